@@ -1,0 +1,29 @@
+"""Tensmith: a superoptimizing compiler and runtime for neural-network inference.
+
+The public interface is what `__all__` lists, `tensmith.compat` and `tensmith.torch`. Every other module is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from tensmith.errors import InputError, ModelError, TensmithError, UnsupportedError
+
+if TYPE_CHECKING:
+    from tensmith.compiler import compile
+    from tensmith.runtime.model import Model
+
+__version__ = "0.1.0"
+__all__ = ["InputError", "Model", "ModelError", "TensmithError", "UnsupportedError", "compile"]
+
+# Imported on first use: running a compiled program must not pay for importing the compiler and onnx.
+_HOMES = {
+    "Model": "tensmith.runtime.model",
+    "compile": "tensmith.compiler",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tensmith' has no attribute {name!r}")
+    globals()[name] = found = getattr(import_module(_HOMES[name]), name)
+    return found

@@ -1,0 +1,23 @@
+"""The errors that Tensmith raises on purpose. Each message names the thing, the cause and the way out."""
+
+
+class TensmithError(Exception):
+    """Base of every error that is about the user's model, input or options."""
+
+
+class ModelError(TensmithError, ValueError):
+    """The model is missing, unreadable or invalid."""
+
+
+class UnsupportedError(TensmithError, NotImplementedError):
+    """The model is valid but needs something that Tensmith, or strict mode, does not offer."""
+
+
+class InputError(TensmithError, ValueError):
+    """An array or an option does not fit the model."""
+
+
+def quoted(text: str, limit: int = 120) -> str:
+    """A name from a model or a user, safe to print: in quotes, on one line, with no control characters."""
+    shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text[:limit])
+    return f'"{shown}{"..." if len(text) > limit else ""}"'

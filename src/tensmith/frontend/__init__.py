@@ -1,0 +1,1 @@
+"""ONNX in and out. Only here are protobuf and opsets known."""

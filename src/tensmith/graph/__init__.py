@@ -1,0 +1,1 @@
+"""Immutable nodes and values, symbolic sizes and scalar expressions."""

@@ -1,0 +1,1 @@
+"""Rules that replace a graph by a cheaper equivalent."""

@@ -1,0 +1,1 @@
+"""Runs compiled programs. Imports no compiler stage."""

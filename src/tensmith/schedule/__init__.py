@@ -1,0 +1,1 @@
+"""Fusion groups and layouts: what becomes one kernel."""
