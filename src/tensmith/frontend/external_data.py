@@ -1,0 +1,115 @@
+"""Tensors whose bytes lie in files beside the model: finding them, and keeping them inside the model's folder."""
+
+import math
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path, PureWindowsPath
+
+import onnx
+from onnx import TensorProto
+
+from tensmith.errors import ModelError, quoted
+from tensmith.files import quoted_path
+
+# Types that ONNX packs several to a byte, by name because older releases of onnx lack some of them.
+_PACKED_BITS = {"INT4": 4, "UINT4": 4, "FLOAT4E2M1": 4, "INT2": 2, "UINT2": 2, "FLOAT6E2M3": 6, "FLOAT6E3M2": 6}
+
+
+@dataclass(frozen=True)
+class Extent:
+    """Where a tensor's bytes are. `location` is relative to the model's folder."""
+
+    location: str
+    offset: int
+    length: int
+
+
+def describe(tensor: TensorProto) -> str:
+    return f"tensor {quoted(str(tensor.name))}"
+
+
+def is_external(tensor: TensorProto) -> bool:
+    return tensor.data_location == TensorProto.EXTERNAL
+
+
+def bits_per_element(tensor: TensorProto) -> int:
+    try:
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
+    except KeyError:
+        raise ModelError(f"{describe(tensor)} has the unknown element type {tensor.data_type}") from None
+    return _PACKED_BITS.get(TensorProto.DataType.Name(tensor.data_type), 8 * dtype.itemsize)
+
+
+def external_tensors(model: onnx.ModelProto) -> list[TensorProto]:
+    """Every tensor with external data: in initializers, attributes, subgraphs and functions."""
+    tensors = list(_in_graph(model.graph))
+    for function in model.functions:
+        tensors += _in_attributes(function.attribute_proto)
+        tensors += _in_attributes(a for node in function.node for a in node.attribute)
+    return [tensor for tensor in tensors if is_external(tensor)]
+
+
+def _in_graph(graph: onnx.GraphProto) -> Iterator[TensorProto]:
+    yield from graph.initializer
+    for sparse in graph.sparse_initializer:
+        yield from (sparse.values, sparse.indices)
+    yield from _in_attributes(a for node in graph.node for a in node.attribute)
+
+
+def _in_attributes(attributes: Iterable[onnx.AttributeProto]) -> Iterator[TensorProto]:
+    for attribute in attributes:
+        if attribute.HasField("t"):
+            yield attribute.t
+        elif attribute.HasField("g"):
+            yield from _in_graph(attribute.g)
+        elif attribute.HasField("sparse_tensor"):
+            yield from (attribute.sparse_tensor.values, attribute.sparse_tensor.indices)
+        else:
+            yield from attribute.tensors
+            for graph in attribute.graphs:
+                yield from _in_graph(graph)
+
+
+def extent_of(tensor: TensorProto) -> Extent:
+    """The tensor's external-data record, checked against its shape."""
+    record = {entry.key: entry.value for entry in tensor.external_data}
+    location = record.get("location", "")
+    if not isinstance(location, str) or not location or "\0" in location:
+        raise ModelError(f"{describe(tensor)} has external data but names no file")
+    spelled = PureWindowsPath(location)  # splits at either slash, and knows drive letters
+    if spelled.anchor or ".." in spelled.parts:
+        raise ModelError(f"{describe(tensor)} has its data at {quoted_path(location)}, outside the model's folder")
+    if tensor.data_type == TensorProto.STRING:
+        raise ModelError(f"{describe(tensor)} holds strings, which cannot be external data")
+    needed = -(-math.prod(tensor.dims) * bits_per_element(tensor) // 8)
+    try:
+        offset, length = int(record.get("offset") or 0), int(record.get("length") or needed)
+    except ValueError:
+        raise ModelError(f"{describe(tensor)} has an external offset or length that is not a number") from None
+    if offset < 0 or needed < 0 or length != needed:
+        raise ModelError(
+            f"{describe(tensor)} of shape {tuple(tensor.dims)} needs {needed} bytes, "
+            f"but its external data is {length} bytes at offset {offset}"
+        )
+    return Extent(location, offset, length)
+
+
+def locate(model_path: Path, location: str) -> Path:
+    """The real file behind `location`. Symbolic links may not lead out of the model's folder."""
+    real = Path(os.path.realpath(model_path.parent / location))
+    if not any(real.is_relative_to(folder) for folder in _allowed_folders(model_path)):
+        raise ModelError(f"the external data {quoted_path(location)} is a link that leads outside the model's folder")
+    return real
+
+
+def _allowed_folders(model_path: Path) -> Iterator[Path]:
+    folder = model_path.parent.resolve()
+    yield folder
+    yield model_path.resolve().parent
+    # Hugging Face's cache links CACHE/models--OWNER--REPO/snapshots/REVISION/FILE to a store of blobs, which is
+    # the repository's own or shared by the whole cache.
+    for ancestor in folder.parents:
+        if ancestor.name == "snapshots" and ancestor.parent.name.startswith("models--"):
+            yield ancestor.parent / "blobs"
+            yield ancestor.parent.parent / "blobs"
