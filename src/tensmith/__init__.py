@@ -10,15 +10,19 @@ from tensmith.errors import InputError, ModelError, TensmithError, UnsupportedEr
 
 if TYPE_CHECKING:
     from tensmith.compiler import compile
+    from tensmith.measure.benchmarking import benchmark
+    from tensmith.measure.verification import verify
     from tensmith.runtime.model import Model
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "Model", "ModelError", "TensmithError", "UnsupportedError", "compile"]
+__all__ = ["InputError", "Model", "ModelError", "TensmithError", "UnsupportedError", "benchmark", "compile", "verify"]
 
 # Imported on first use: running a compiled program must not pay for importing the compiler and onnx.
 _HOMES = {
     "Model": "tensmith.runtime.model",
+    "benchmark": "tensmith.measure.benchmarking",
     "compile": "tensmith.compiler",
+    "verify": "tensmith.measure.verification",
 }
 
 

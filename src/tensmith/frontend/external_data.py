@@ -41,13 +41,17 @@ def bits_per_element(tensor: TensorProto) -> int:
     return _PACKED_BITS.get(TensorProto.DataType.Name(tensor.data_type), 8 * dtype.itemsize)
 
 
-def external_tensors(model: onnx.ModelProto) -> list[TensorProto]:
-    """Every tensor with external data: in initializers, attributes, subgraphs and functions."""
+def all_tensors(model: onnx.ModelProto) -> list[TensorProto]:
+    """Every tensor that the model stores: in initializers, attributes, subgraphs and functions."""
     tensors = list(_in_graph(model.graph))
     for function in model.functions:
         tensors += _in_attributes(function.attribute_proto)
         tensors += _in_attributes(a for node in function.node for a in node.attribute)
-    return [tensor for tensor in tensors if is_external(tensor)]
+    return tensors
+
+
+def external_tensors(model: onnx.ModelProto) -> list[TensorProto]:
+    return [tensor for tensor in all_tensors(model) if is_external(tensor)]
 
 
 def _in_graph(graph: onnx.GraphProto) -> Iterator[TensorProto]:

@@ -1,0 +1,40 @@
+"""`tensmith inspect`."""
+
+from tensmith.cli import options as o
+from tensmith.cli.output import print_json, print_table, say, shapes_text
+
+
+def inspect(
+    model: o.ModelPath,
+    shape: o.ShapeList = None,
+    batch: o.Batch = None,
+    as_json: o.Json = False,
+    debug: o.Debug = False,
+) -> None:
+    """List a model's inputs, outputs, operators, parameters, size and FLOPs."""
+    from tensmith.frontend.source import load_source
+    from tensmith.measure import inspection
+    from tensmith.measure.feeds import shape_text
+
+    source = load_source(model)
+    result = inspection.inspect(source, o.parse_shapes(shape, source), batch)
+    if as_json:
+        print_json(result)
+        return
+    rows = (
+        (role, port.name, "-" if port.dtype is None else port.dtype, shape_text(port.shape))
+        for role, ports in (("input", result.inputs), ("output", result.outputs))
+        for port in ports
+    )
+    print_table(("", "name", "type", "shape"), rows, left=range(4))
+    say()
+    print_table(("operator", "nodes"), result.operators.items())
+    say()
+    say(f"Producer:    {result.producer or 'unknown'}")
+    say(f"Opsets:      {', '.join(f'{domain} {version}' for domain, version in result.opsets.items())}")
+    say(f"Nodes:       {sum(result.operators.values()):,}")
+    say(f"Parameters:  {result.parameters:,} ({result.megabytes:,.1f} MB)")
+    if result.flops is None:
+        say(f"FLOPs:       unknown: {result.note}")
+    else:
+        say(f"FLOPs:       {result.flops:,} ({result.flops / 1e9:.3g} GFLOP) at {shapes_text(result.shapes)}")

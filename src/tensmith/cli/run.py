@@ -1,0 +1,62 @@
+"""`tensmith run`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tensmith.cli import options as o
+from tensmith.cli.output import compile_with_bar, number, print_json, print_table, say, shapes_text
+
+
+def run(
+    model: o.ModelPath,
+    inputs: o.Inputs = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Save the outputs as .npz or .npy.")] = None,
+    shape: o.ShapeList = None,
+    batch: o.Batch = None,
+    seed: o.Seed = 0,
+    threads: o.Threads = None,
+    device: o.Device = "cpu",
+    precision: o.Precision = "fp32",
+    strict: o.Strict = False,
+    as_json: o.Json = False,
+    debug: o.Debug = False,
+) -> None:
+    """Run a model once, and summarise or save its outputs."""
+    from tensmith.errors import InputError
+    from tensmith.files import quoted_path
+    from tensmith.frontend.source import load_source
+    from tensmith.measure.array_files import flattened, write_outputs
+    from tensmith.measure.feeds import shapes_of
+
+    source = load_source(model)
+    if output and source.path and output.exists() and output.samefile(source.path):
+        raise InputError(f"{quoted_path(output)} is the model itself; choose another file for the outputs")
+    feeds = o.feeds_for(source, inputs, shape, batch, seed)
+    compiled = compile_with_bar(source, threads=threads, device=device, precision=precision, strict=strict)
+    results = compiled.run(feeds)
+    if output:
+        write_outputs(output, results)
+    rows = [_summary(name, array) for name, array in flattened(results)]
+    if as_json:
+        print_json({"shapes": shapes_of(feeds), "outputs": rows, "fallbacks": compiled.fallbacks, "saved": output})
+        return
+    say(f"{'Inputs' if inputs else f'Made-up inputs (seed {seed})'}: {shapes_text(shapes_of(feeds))}")
+    print_table(
+        ("output", "type", "shape", "min", "mean", "max"),
+        ((r["name"], r["dtype"], r["shape"], *(number(r[key], ".5g") for key in ("min", "mean", "max"))) for r in rows),
+        left=(0, 1, 2),
+    )
+    if output:
+        say(f"Saved {output}")
+
+
+def _summary(name: str, array: Any) -> dict[str, Any]:
+    import numpy as np
+
+    summary = {"name": name, "dtype": str(array.dtype), "shape": array.shape, "min": None, "mean": None, "max": None}
+    if array.size and array.dtype.kind not in "OUSc":
+        with np.errstate(all="ignore"):
+            summary |= {"min": float(array.min()), "mean": float(array.mean(dtype=float)), "max": float(array.max())}
+    return summary

@@ -1,0 +1,1 @@
+"""Verifying, benchmarking, profiling and describing models."""

@@ -1,0 +1,159 @@
+"""Timing Tensmith, alone or in turns with its peers."""
+
+import math
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tensmith.errors import InputError, quoted
+from tensmith.frontend.onnx_import import ports
+from tensmith.frontend.source import SourceLike, load_source
+from tensmith.measure.compare import check_tolerance, compare_outputs
+from tensmith.measure.engines import PEERS, TENSMITH, Job
+from tensmith.measure.feeds import Feeds, Shapes, given_or_made_up, shapes_of
+from tensmith.measure.worker import EngineError, Worker, take_turns
+
+
+@dataclass(frozen=True)
+class Timing:
+    """One engine's figures. A peer's `relative_error` and `mismatch` set Tensmith's outputs against its own."""
+
+    engine: str
+    version: str
+    device: str
+    threads: int | None
+    runs: int
+    mean_ms: float
+    deviation_ms: float
+    min_ms: float
+    median_ms: float
+    p99_ms: float
+    max_ms: float
+    samples_per_second: float
+    startup_seconds: float  # from the start of a process to its first answer
+    peak_memory_bytes: int | None
+    relative_error: float | None = None
+    mismatch: str | None = None
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    """`speedup` is the median of the fastest peer with the same outputs, over Tensmith's."""
+
+    shapes: dict[str, tuple[int, ...]]
+    tensmith: Timing
+    peers: tuple[Timing, ...]
+    failures: dict[str, str]  # peers that could not run the model, and why
+    fastest_peer: str | None
+    speedup: float | None
+
+    @property
+    def ok(self) -> bool:
+        """False if peers were asked for and none confirmed Tensmith's outputs."""
+        return self.speedup is not None or not (self.peers or self.failures)
+
+
+def benchmark(
+    source: SourceLike,
+    *,
+    inputs: Feeds | None = None,
+    shapes: Shapes | None = None,
+    batch: int | None = None,
+    against: str | Sequence[str] = (),
+    threads: int | None = None,
+    device: str = "cpu",
+    seconds: float = 3.0,
+    runs: int | None = None,
+    warmup: int = 3,
+    tolerance: float | None = None,
+    seed: int | None = None,
+    progress: Callable[[str, int, int], None] | None = None,
+    **options: Any,
+) -> Benchmark:
+    """Times `model.run`, and the same model in the peers named by `against`: "onnxruntime", "openvino".
+
+    Each engine runs in its own process, for about `seconds` or for exactly `runs` calls. Without `inputs`, seeded
+    ones are made up from `shapes` and `batch`. Other options go to `tensmith.compile`.
+    """
+    peers = _peer_names(against)
+    check_tolerance(tolerance)
+    if not 0 <= seconds < math.inf or warmup < 0 or (runs is not None and runs < 1):
+        raise InputError("seconds and warmup must be finite and at least 0, and runs at least 1")
+    report = progress or (lambda stage, done, total: None)
+    with ExitStack() as stack:
+        model = load_source(source)
+        feeds = given_or_made_up(ports(model)[0], inputs, shapes, batch, seed)
+        path = model.path
+        if path is None:
+            path = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "model.onnx"
+            path.write_bytes(model.proto.SerializeToString())
+        del model
+
+        report(f"starting {TENSMITH}", 0, 1 + len(peers))
+        job = Job(TENSMITH, str(path), feeds, threads, device, options)
+        workers, failures = [stack.enter_context(Worker(job))], {}
+        for done, peer in enumerate(peers, 1):
+            report(f"starting {peer}", done, 1 + len(peers))
+            try:
+                peer_job = replace(job, engine=peer, threads=workers[0].started.threads)
+                workers.append(stack.enter_context(Worker(peer_job)))
+            except EngineError as error:
+                failures[peer] = str(error)
+        times = take_turns(workers, seconds, runs, warmup, lambda done, total: report("timing", done, total))
+        samples = batch or next((shape[0] for shape in shapes_of(feeds).values() if shape), 1)
+        ours, *theirs = (_timing(worker, each, samples) for worker, each in zip(workers, times, strict=True))
+
+    checked = tuple(
+        _checked(timing, workers[0].started.outputs, worker.started.outputs, tolerance)
+        for timing, worker in zip(theirs, workers[1:], strict=True)
+    )
+    fastest = min((peer for peer in checked if peer.mismatch is None), key=lambda peer: peer.median_ms, default=None)
+    if fastest is None:
+        return Benchmark(shapes_of(feeds), ours, checked, failures, None, None)
+    return Benchmark(shapes_of(feeds), ours, checked, failures, fastest.engine, fastest.median_ms / ours.median_ms)
+
+
+def _peer_names(against: str | Sequence[str]) -> list[str]:
+    given = against.split(",") if isinstance(against, str) else against
+    names = list(dict.fromkeys(name.strip().lower() for name in given if name.strip()))
+    for name in names:
+        if name not in PEERS:
+            raise InputError(f"unknown peer {quoted(name)}; choose from {', '.join(PEERS)}")
+        if find_spec(name) is None:
+            raise InputError(f"the peer {name} is not installed: pip install {name}")
+    return names
+
+
+def _timing(worker: Worker, seconds: list[float], samples: int) -> Timing:
+    ms = 1e3 * np.array(seconds)
+    return Timing(
+        engine=worker.name,
+        version=worker.started.version,
+        device=worker.started.device,
+        threads=worker.started.threads,
+        runs=len(ms),
+        mean_ms=float(ms.mean()),
+        deviation_ms=float(ms.std()),
+        min_ms=float(ms.min()),
+        median_ms=float(np.median(ms)),
+        p99_ms=float(np.percentile(ms, 99)),
+        max_ms=float(ms.max()),
+        samples_per_second=samples * 1e3 / float(ms.mean()),
+        startup_seconds=worker.startup_seconds,
+        peak_memory_bytes=worker.peak_memory(),
+    )
+
+
+def _checked(timing: Timing, ours: Feeds, theirs: Feeds, tolerance: float | None) -> Timing:
+    differences = compare_outputs(ours, theirs, tolerance)
+    return replace(
+        timing,
+        relative_error=max((d.relative_error for d in differences if d.relative_error is not None), default=None),
+        mismatch=next((f"output {quoted(d.name)} {d.problem}" for d in differences if not d.ok), None),
+    )

@@ -1,0 +1,155 @@
+"""Checking Tensmith's outputs against an oracle, and finding the node at which they part."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import onnx
+
+import tensmith
+from tensmith.errors import TensmithError, quoted
+from tensmith.frontend.onnx_import import ports
+from tensmith.frontend.source import Source, SourceLike, load_source
+from tensmith.measure.compare import Difference, check_tolerance, compare_outputs, compare_values
+from tensmith.measure.feeds import Feeds, Shapes, given_or_made_up, shapes_of
+from tensmith.measure.oracle import RejectedError, ask_oracle, with_outputs
+from tensmith.runtime.model import Model
+
+
+@dataclass(frozen=True)
+class Parting:
+    """The first node whose result differs."""
+
+    node: str
+    op: str
+    value: Difference
+
+
+@dataclass(frozen=True)
+class Verification:
+    """True only if it passed. "unchecked" means that there was no answer to compare with."""
+
+    status: Literal["passed", "failed", "unchecked"]
+    against: str | None
+    shapes: dict[str, tuple[int, ...]]
+    outputs: tuple[Difference, ...] = ()
+    first_node: Parting | None = None
+    note: str | None = None
+
+    @property
+    def ok(self) -> bool:
+        return self.status == "passed"
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        lines = [f"{self.status} against {self.against}" if self.against else self.status]
+        lines += [f"output {quoted(output.name)} {output.problem}" for output in self.outputs if not output.ok]
+        if first := self.first_node:
+            lines.append(
+                f"they part at the {quoted(first.op)} node {quoted(first.node)}: "
+                f"{quoted(first.value.name)} {first.value.problem}"
+            )
+        return "\n".join([*lines, self.note] if self.note else lines)
+
+
+def verify(
+    source: SourceLike,
+    other: "SourceLike | None" = None,
+    *,
+    inputs: Feeds | None = None,
+    shapes: Shapes | None = None,
+    batch: int | None = None,
+    tolerance: float | None = None,
+    seed: int | None = None,
+    **options: Any,
+) -> Verification:
+    """Runs `source` in Tensmith and compares with `other`, or `source` itself, in ONNX Runtime or onnx.reference.
+
+    A float output passes if ‖found - expected‖ / ‖expected‖ is at most `tolerance` (1e-4 for float32); any other
+    must be equal. NaN fails. Without `inputs`, seeded ones are made up from `shapes` and `batch`. Other options go to
+    `tensmith.compile`.
+    """
+    check_tolerance(tolerance)
+    ours = load_source(source)
+    theirs = ours if other is None else load_source(other)
+    feeds = given_or_made_up(ports(ours)[0], inputs, shapes, batch, seed)
+    model = tensmith.compile(ours, **options)
+    return verify_compiled(model, ours, feeds, theirs, made_up=inputs is None, tolerance=tolerance, **options)
+
+
+def verify_compiled(
+    model: Model,
+    ours: Source,
+    feeds: Feeds,
+    theirs: Source | None = None,
+    *,
+    made_up: bool = False,
+    tolerance: float | None = None,
+    **options: Any,
+) -> Verification:
+    """`verify`, for a model already compiled from `ours` with `options`."""
+    theirs = theirs or ours
+    # The caller's own inputs go to Tensmith first, so that a mistake in them raises instead of going unchecked.
+    found = None if made_up else model.run(feeds)
+    try:
+        answer = ask_oracle(theirs, _renamed(feeds, ours, theirs))
+    except RejectedError as error:
+        advice = "; the inputs were made up, so give real ones" if made_up else ""
+        return Verification("unchecked", None, shapes_of(feeds), note=f"{error}{advice}")
+    if found is None:
+        found = model.run(feeds)
+    against = answer.engine if theirs is ours else f"the second model in {answer.engine}"
+    differences = compare_outputs(found, answer.outputs, tolerance)
+    if all(difference.ok for difference in differences):
+        return Verification("passed", against, shapes_of(feeds), differences)
+    try:
+        first, note = _first_parting(ours, theirs, feeds, tolerance, options)
+    except TensmithError as error:
+        first, note = None, f"intermediate values could not be compared: {error}"
+    return Verification("failed", against, shapes_of(feeds), differences, first, note)
+
+
+def _renamed(feeds: Feeds, ours: Source, theirs: Source) -> Feeds:
+    """The feeds under the second model's names. Inputs whose names differ pair up in order."""
+    our_names, their_names = ([port.name for port in ports(source)[0]] for source in (ours, theirs))
+    only_ours = [name for name in our_names if name not in their_names]
+    only_theirs = [name for name in their_names if name not in our_names]
+    partners = dict(zip(only_ours, only_theirs, strict=False))
+    return {partners.get(name, name): value for name, value in feeds.items()}
+
+
+def _first_parting(
+    ours: Source, theirs: Source, feeds: Feeds, tolerance: float | None, options: dict[str, Any]
+) -> tuple[Parting | None, str | None]:
+    known = {name for node in theirs.proto.graph.node for name in node.output if name}
+    nodes = _live_nodes(ours.proto.graph)
+    shared = [name for node in nodes for name in node.output if name in known]
+    if not shared:
+        return None, "the models have no value names in common, so no node can be blamed"
+    found = tensmith.compile(with_outputs(ours, shared), **options).run(feeds)
+    expected = ask_oracle(theirs, _renamed(feeds, ours, theirs), also=shared).outputs
+    for node in nodes:
+        for name in filter(known.__contains__, node.output):
+            for difference in compare_values(name, found[name], expected[name], tolerance):
+                if not difference.ok:
+                    return Parting(node.name or name, node.op_type, difference), None
+    if ours is theirs:
+        return None, "no node differs once every value is an output, which points to a fusion or a rewrite"
+    return None, "no value that both models name differs"
+
+
+def _live_nodes(graph: onnx.GraphProto) -> Sequence[onnx.NodeProto]:
+    """The nodes that the outputs depend on, in order."""
+    needed, live = {output.name for output in graph.output}, []
+    for node in reversed(graph.node):
+        if needed.intersection(node.output):
+            live.append(node)
+            needed |= _names_read(node)
+    return live[::-1]
+
+
+def _names_read(node: onnx.NodeProto) -> set[str]:
+    inner = (inner for attribute in node.attribute for inner in attribute.g.node)
+    return set(filter(None, node.input)).union(*map(_names_read, inner))
