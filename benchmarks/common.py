@@ -1,0 +1,52 @@
+"""What the benchmarks share: the folder of models, and how results are printed."""
+
+import argparse
+import platform
+import subprocess
+import sys
+from collections.abc import Iterable
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+
+ROOT = Path(__file__).parent.parent
+
+
+def parser_with_models(description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--models", type=Path, default=ROOT / "build/models", help="missing models are exported here")
+    return parser
+
+
+def model_and_feeds(folder: Path, name: str, batch: int | None = None) -> tuple[Path, dict[str, np.ndarray]]:
+    """A suite model's file and inputs, which are repeated to fill `batch`."""
+    folder = folder.resolve()
+    if not (folder / f"{name}.npz").exists():
+        # In a process of its own, so that PyTorch's threads and memory are gone before anything is timed.
+        command = [sys.executable, "-m", "benchmarks.models", str(folder), name]
+        subprocess.run(command, cwd=ROOT, stdout=sys.stderr, check=True)
+    with np.load(folder / f"{name}.npz") as file:
+        feeds = {key: np.resize(array, (batch, *array.shape[1:])) if batch else array for key, array in file.items()}
+    return folder / f"{name}.onnx", feeds
+
+
+def print_header(*titles: str) -> None:
+    """The head of a Markdown table whose first column is text and whose others are numbers."""
+    print_row(*titles)
+    print("|---|" + "--:|" * (len(titles) - 1))
+
+
+def print_row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def milliseconds(value: float) -> str:
+    return f"{value:,.1f}" if value >= 10 else f"{value:.2f}" if value >= 1 else f"{value:.3f}"
+
+
+def print_machine(packages: Iterable[str]) -> None:
+    from llvmlite import binding
+
+    versions = ", ".join(f"{package} {version(package)}" for package in packages)
+    print(f"\n{binding.get_host_cpu_name()} ({platform.machine()}, {platform.system()}); {versions}")

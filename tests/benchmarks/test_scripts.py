@@ -1,0 +1,43 @@
+import numpy as np
+import onnx
+import pytest
+from PIL import Image
+
+from benchmarks import compile_time, photos, scaling, suite
+from tests.measure.models import parse
+
+
+@pytest.fixture
+def models(tmp_path):
+    """Options that name a folder holding "tiny", whose class is an image's strongest colour."""
+    text = "g (float[n, 3, h, w] input) => (float[n, 3] output) { p = GlobalAveragePool(input) output = Flatten(p) }"
+    onnx.save(parse(text), tmp_path / "tiny.onnx")
+    np.savez(tmp_path / "tiny.npz", input=np.random.default_rng(0).random((1, 3, 5, 5), np.float32))
+    return ["--models", str(tmp_path)]
+
+
+@pytest.mark.parametrize(
+    ("script", "options", "label"),
+    [
+        (suite, ["tiny@3", "--seconds", "0"], "tiny, batch 3"),
+        (scaling, ["tiny", "--seconds", "0"], "tiny"),
+        (compile_time, ["tiny", "--repeats", "1"], "tiny"),
+    ],
+)
+def test_a_script_prints_a_full_table(models, capsys, script, options, label):
+    assert script.main(models + options) == 0
+    header, _, row = (line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines()[:3])
+    assert len(row) == len(header) and row[0] == label and "-" not in row
+
+
+def test_photos_are_classified_by_both_engines(models, tmp_path, capsys):
+    for index, colour in enumerate(("red", "lime", "blue")):
+        Image.new("RGB", (300, 250), colour).save(tmp_path / f"{index:03}.jpg")
+    assert photos.main([*models, "--model", "tiny", "--data", str(tmp_path), "--batch", "2"]) == 0
+    out = capsys.readouterr().out
+    assert "3 of 3 photos" in out and "Tensmith 100.0%" in out
+
+
+def test_only_an_exact_tie_excuses_another_class():
+    found = np.array([[0, 1.0], [0, 1], [np.nan, 0]])
+    assert list(photos.disagreements(found, np.array([[1, 1], [1, 0.999999], [1, 0]]))) == [1, 2]
