@@ -106,7 +106,8 @@ def _root_mean_square(magnitudes: NDArray[Any]) -> float:
 
 def _default_tolerance(dtype: np.dtype[Any]) -> float:
     # A single rounding in a 16-bit type is already above float32's tolerance.
-    return max(FLOAT32_TOLERANCE, min(4 * float(ml_dtypes.finfo(dtype).eps), 0.05))
+    epsilon = float(ml_dtypes.finfo(dtype).eps)  # type: ignore[no-untyped-call]
+    return max(FLOAT32_TOLERANCE, min(4 * epsilon, 0.05))
 
 
 def _first(wrong: Any, found: NDArray[Any], expected: NDArray[Any]) -> tuple[str | None, tuple[int, ...] | None]:
