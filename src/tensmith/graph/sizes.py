@@ -1,0 +1,459 @@
+"""Symbolic integers: tensor sizes, and the index arithmetic of kernels.
+
+A size is an `int` or a `Sym`, a polynomial over atoms. Both are interned and kept in one normal form, so `==` means
+"provably equal". Conditions are sizes that are 0 or 1.
+"""
+
+from __future__ import annotations
+
+import math
+import zlib
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property, reduce
+from typing import Any, TypeAlias
+from weakref import WeakValueDictionary
+
+from tensmith.graph.arithmetic import OPERATIONS
+
+# No dimension comes near this, so clamping one to INT64_MAX, as exporters do, simplifies away.
+LARGEST_DIMENSION = 2**48
+
+Size: TypeAlias = "int | Sym"
+Shape: TypeAlias = "tuple[Size, ...]"
+Monomial: TypeAlias = "tuple[Atom, ...]"
+Bounds: TypeAlias = tuple[float, float]
+
+_atoms: WeakValueDictionary[Any, Atom] = WeakValueDictionary()
+_polynomials: WeakValueDictionary[Any, Sym] = WeakValueDictionary()
+
+
+class Atom:
+    """A variable ("symbol", "index", "data") or an operation that a polynomial cannot express."""
+
+    def __init__(self, op: str, args: tuple[Size, ...], label: Any, bounds: Bounds) -> None:
+        self.op, self.args, self.label, self.bounds = op, args, label, bounds
+        # Terms are sorted by a digest of their structure, so that generated code is the same in every process.
+        name = label if isinstance(label, str) else ""
+        digests = (a if isinstance(a, int) else a.digest for a in args)
+        self.digest: int = hash((zlib.crc32(f"{op} {name}".encode(errors="replace")), *digests))
+
+    @cached_property
+    def variables(self) -> frozenset[Atom]:
+        inner = self.label.variables if self.op == "data" else frozenset()
+        if self.op in ("symbol", "index"):
+            return frozenset([self])
+        return inner.union(*map(variables, self.args), [self] if self.op == "data" else [])
+
+    def __repr__(self) -> str:
+        return str(self.label) if self.op in ("symbol", "index") else f"{self.op}({', '.join(map(str, self.args))})"
+
+
+class Sym:
+    """A sum of products of atoms, with integer coefficients. Never a constant."""
+
+    __array_priority__ = 1  # NumPy scalars defer to the operators below.
+
+    def __init__(self, terms: tuple[tuple[Monomial, int], ...]) -> None:
+        self.terms = terms
+        self.digest: int = hash(tuple((c, *(a.digest for a in m)) for m, c in terms))
+
+    @cached_property
+    def variables(self) -> frozenset[Atom]:
+        return frozenset[Atom]().union(*(a.variables for m, _ in self.terms for a in m))
+
+    @cached_property
+    def bounds(self) -> Bounds:
+        spans = [reduce(_times, (a.bounds for a in m), (c, c)) for m, c in self.terms]
+        return sum(s[0] for s in spans), sum(s[1] for s in spans)
+
+    @cached_property
+    def atom(self) -> Atom | None:
+        """The atom, if this is exactly one."""
+        (monomial, coefficient), *rest = self.terms
+        return monomial[0] if not rest and coefficient == 1 and len(monomial) == 1 else None
+
+    def __add__(self, other: Size) -> Size:
+        if isinstance(other, int) and other == 0:
+            return self
+        return _polynomial((*self.terms, *terms(other)))
+
+    def __mul__(self, other: Size) -> Size:
+        if isinstance(other, int) and other == 1:
+            return self
+        return _polynomial(
+            (tuple(sorted(m + n, key=_digest)) if m and n else m or n, c * d)
+            for m, c in self.terms
+            for n, d in terms(other)
+        )
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> Size:
+        return self * -1
+
+    def __sub__(self, other: Size) -> Size:
+        return self + other * -1
+
+    def __rsub__(self, other: Size) -> Size:
+        return -self + other
+
+    def __floordiv__(self, other: Size) -> Size:
+        return floordiv(self, other)
+
+    def __rfloordiv__(self, other: Size) -> Size:
+        return floordiv(other, self)
+
+    def __mod__(self, other: Size) -> Size:
+        return modulo(self, other)
+
+    def __rmod__(self, other: Size) -> Size:
+        return modulo(other, self)
+
+    def __bool__(self) -> bool:
+        raise TypeError(f"the size {self} is not known until run time; compare it with == or use `facts`")
+
+    def __repr__(self) -> str:
+        parts = ["*".join([*([str(c)] if c != 1 or not m else []), *map(str, m)]) for m, c in reversed(self.terms)]
+        return " + ".join(parts).replace("+ -", "- ")
+
+
+def _digest(atom: Atom) -> int:
+    return atom.digest
+
+
+def _order(monomial: Monomial) -> tuple[int, list[int]]:
+    return len(monomial), [a.digest for a in monomial]
+
+
+def _times(a: Bounds, b: Bounds) -> Bounds:
+    corners = [x * y if x and y else 0 for x in a for y in b]
+    return min(corners), max(corners)
+
+
+def _polynomial(parts: Iterable[tuple[Monomial, int]]) -> Size:
+    sums: dict[Monomial, int] = {}
+    for monomial, coefficient in parts:
+        sums[monomial] = sums.get(monomial, 0) + coefficient
+    kept = [term for term in sums.items() if term[1]]
+    if not kept or (len(kept) == 1 and not kept[0][0]):
+        return kept[0][1] if kept else 0
+    key = tuple(sorted(kept, key=lambda term: _order(term[0])))
+    found = _polynomials.get(key)
+    return _polynomials.setdefault(key, Sym(key)) if found is None else found
+
+
+def _atom(op: str, args: tuple[Size, ...], span: Bounds, label: Any = None) -> Size:
+    if span[0] == span[1]:
+        return int(span[0])
+    key = (op, args, label, span)
+    found = _atoms.get(key)
+    return of_atom(_atoms.setdefault(key, Atom(op, args, label, span)) if found is None else found)
+
+
+def of_atom(atom: Atom) -> Size:
+    return _polynomial([((atom,), 1)])
+
+
+def as_atom(size: Size) -> Atom | None:
+    return size.atom if isinstance(size, Sym) else None
+
+
+def terms(size: Size) -> tuple[tuple[Monomial, int], ...]:
+    return size.terms if isinstance(size, Sym) else (((), int(size)),)
+
+
+def variables(size: Size) -> frozenset[Atom]:
+    return size.variables if isinstance(size, Sym) else frozenset()
+
+
+def bounds(size: Size) -> Bounds:
+    return size.bounds if isinstance(size, Sym) else (size, size)
+
+
+def symbol(name: str, signed: bool = False) -> Size:
+    """A number that is bound at run time: a dimension, or (`signed`) an element of an integer tensor."""
+    return _atom("symbol", (), (-(2**63), 2**63 - 1) if signed else (0, LARGEST_DIMENSION), name)
+
+
+def index(name: str, extent: Size) -> Size:
+    """A loop variable that runs from 0 up to `extent`."""
+    return _atom("index", (extent,), (0, 1 if extent == 0 else max(bounds(extent)[1] - 1, 0)), name)
+
+
+def data_index(source: Any, extent: Size) -> Size:
+    """An index that the integer expression `source` computes from tensor data, known to lie below `extent`."""
+    return _atom("data", (extent,), (0, max(bounds(extent)[1] - 1, 1)), source)
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    return reduce(lambda a, b: a * b, sizes, 1)
+
+
+def total(sizes: Iterable[Size]) -> Size:
+    return _polynomial(term for size in sizes for term in terms(size))
+
+
+def _divide(a: Size, b: Size) -> tuple[Size, Size]:
+    """Polynomial division: q and r with a == q*b + r, where b's leading term divides no term of r."""
+    lead, scale = terms(b)[-1]
+    quotient: Size = 0
+    while True:
+        for monomial, coefficient in reversed(terms(a)):
+            rest = list(monomial)
+            for atom in lead:
+                if atom not in rest:
+                    break
+                rest.remove(atom)
+            else:
+                if coefficient and coefficient % scale == 0:
+                    step = _polynomial([(tuple(rest), coefficient // scale)])
+                    quotient, a = quotient + step, a - step * b
+                    break
+        else:
+            return quotient, a
+
+
+def _largest(size: Size) -> Size:
+    """An upper bound that is free of loop variables where their extents allow it."""
+
+    def of(atom: Atom) -> Size:
+        if atom.op in ("index", "data"):
+            return atom.args[0] - 1
+        if atom.op == "mod" and bounds(atom.args[1])[0] >= 0:
+            return atom.args[1] - 1
+        if atom.op == "div" and atom.bounds[0] >= 0 and bounds(atom.args[1])[0] >= 0:
+            quotient, rest = _divide(_largest(atom.args[0]) + 1, atom.args[1])
+            if rest == 0 and any(v.op == "index" for v in atom.variables):
+                return quotient - 1
+        return of_atom(atom)
+
+    def grows(monomial: Monomial, coefficient: int) -> bool:
+        return coefficient > 0 and all(a.bounds[0] >= 0 for a in monomial)
+
+    return total(product(map(of, m)) * c if grows(m, c) else _polynomial([(m, c)]) for m, c in terms(size))
+
+
+def never_negative(size: Size) -> bool:
+    if bounds(size)[0] >= 0:
+        return True
+    return any(v.op != "symbol" for v in variables(size)) and bounds(_largest(-size))[1] <= 0
+
+
+def _split_division(a: Size, b: Size) -> tuple[Size, Size, Size, Size]:
+    """(q, r, d, low) such that a // b == q + r // d and a % b == (r % d) * (b / d) + low."""
+    quotient, rest = _divide(a, b)
+    if not isinstance(b, int) or b < 0:
+        return quotient, rest, b, 0
+    carry = next((c for m, c in terms(rest) if not m), 0) // b
+    quotient, rest = quotient + carry, rest - carry * b
+    # (4*i + j) // 12 == i // 3 when j < 4.
+    for factor in sorted({math.gcd(c, b) for m, c in terms(rest) if m} - {1}, reverse=True):
+        high, low = _divide(rest, factor)
+        if bounds(low)[0] >= 0 and bounds(low)[1] < factor:
+            return quotient, high, b // factor, low
+    return quotient, rest, b, 0
+
+
+def _below(a: Size, b: Size) -> bool:
+    return a == 0 or (never_negative(a) and never_negative(b - 1 - a))
+
+
+def floordiv(a: Size, b: Size) -> Size:
+    """Rounds down. Division by zero gives 0; where it can happen and matters, a requirement rules it out."""
+    if b == 0 or (isinstance(a, int) and isinstance(b, int)):
+        return OPERATIONS["div"](a, b) if b != 0 else 0
+    if isinstance(b, int) and b < 0:
+        return floordiv(-a, -b)
+    if _below(a, b):
+        return 0
+    quotient, rest, b, _ = _split_division(a, b)
+    if _below(rest, b):
+        return quotient
+    if bounds(a)[0] >= 0 > bounds(rest)[0] and not isinstance(b, int):
+        quotient, rest = 0, a
+    inner = as_atom(rest)
+    if inner and inner.op == "div" and bounds(inner.args[1])[0] >= 0 and bounds(b)[0] >= 0:
+        return quotient + floordiv(inner.args[0], inner.args[1] * b)
+    low, high = bounds(rest)
+    if isinstance(b, int):
+        span: Bounds = (low // b, high // b)
+    else:
+        span = (0, high) if low >= 0 and bounds(b)[0] >= 0 else (-max(-low, high), max(-low, high))
+    return quotient + _atom("div", (rest, b), span)
+
+
+def modulo(a: Size, b: Size) -> Size:
+    """Takes the sign of `b`, as in Python."""
+    if b == 0 or (isinstance(a, int) and isinstance(b, int)):
+        return OPERATIONS["mod"](a, b) if b != 0 else a
+    if _below(a, b):
+        return a
+    _, rest, divisor, low = _split_division(a, b)
+    if not _below(rest, divisor):
+        if bounds(a)[0] >= 0 > bounds(rest)[0] and not isinstance(b, int):
+            rest = a
+        least, most = bounds(divisor)
+        rest = _atom("mod", (rest, divisor), (min(least + 1, 0), max(most - 1, 0)))
+    return rest * (1 if divisor == b else floordiv(b, divisor)) + low
+
+
+def ceildiv(a: Size, b: Size) -> Size:
+    return floordiv(a + b - 1, b)
+
+
+def round_up(a: Size, multiple: Size) -> Size:
+    return ceildiv(a, multiple) * multiple
+
+
+def _extreme(op: str, a: Size, b: Size) -> Size:
+    for low, high in ((a, b), (b, a)):
+        if never_negative(high - low):
+            return low if op == "min" else high
+    for outer, other in ((a, b), (b, a)):
+        if (atom := as_atom(outer)) and atom.op == op and other in atom.args:
+            return outer
+    pick = min if op == "min" else max
+    span = pick(bounds(a)[0], bounds(b)[0]), pick(bounds(a)[1], bounds(b)[1])
+    return _atom(op, tuple(sorted((a, b), key=lambda s: s if isinstance(s, int) else s.digest)), span)
+
+
+def minimum(a: Size, b: Size) -> Size:
+    return _extreme("min", a, b)
+
+
+def maximum(a: Size, b: Size) -> Size:
+    return _extreme("max", a, b)
+
+
+def clamp(size: Size, low: Size, high: Size) -> Size:
+    return minimum(maximum(size, low), high)
+
+
+def at_least(a: Size, b: Size) -> Size:
+    gap = a - b
+    if never_negative(gap):
+        return 1
+    return 0 if never_negative(-1 - gap) else _atom("nonnegative", (gap,), (0, 1))
+
+
+def less(a: Size, b: Size) -> Size:
+    return at_least(b, a + 1)
+
+
+def equal(a: Size, b: Size) -> Size:
+    gap = a - b
+    if isinstance(gap, int) or not gap.bounds[0] <= 0 <= gap.bounds[1]:
+        return int(gap == 0)
+    return _atom("zero", (gap if gap.terms[-1][1] > 0 else -gap,), (0, 1))
+
+
+def all_of(*conditions: Size) -> Size:
+    return reduce(minimum, conditions, 1)
+
+
+def any_of(*conditions: Size) -> Size:
+    return reduce(maximum, conditions, 0)
+
+
+def select(condition: Size, then: Size, otherwise: Size) -> Size:
+    if isinstance(condition, int) or then == otherwise:
+        return otherwise if condition == 0 else then
+    span = min(bounds(then)[0], bounds(otherwise)[0]), max(bounds(then)[1], bounds(otherwise)[1])
+    return _atom("select", (condition, then, otherwise), span)
+
+
+def scaled(size: Size, numerator: Size, denominator: Size) -> Size:
+    """floor(size * numerator / denominator), with the product rounded to float32 as ONNX's Resize has it."""
+    assert isinstance(numerator, int) and isinstance(denominator, int)
+    if isinstance(size, int):
+        return OPERATIONS["scaled"](size, numerator, denominator)
+    if numerator <= 64:  # Exact in float32 for any real dimension.
+        return floordiv(size * numerator, denominator)
+    return _atom("scaled", (size, numerator, denominator), (0, LARGEST_DIMENSION))
+
+
+_BUILDERS: dict[str, Callable[..., Size]] = {
+    "div": floordiv,
+    "mod": modulo,
+    "min": minimum,
+    "max": maximum,
+    "select": select,
+    "scaled": scaled,
+    "nonnegative": lambda gap: at_least(gap, 0),
+    "zero": lambda gap: equal(gap, 0),
+}
+
+
+def rewrite(size: Size, replace: Callable[[Atom], Size | None], memo: dict[Atom, Size] | None = None) -> Size:
+    """Rebuilds `size`, and simplifies it, with each atom for which `replace` gives a size swapped for that."""
+    done = {} if memo is None else memo
+
+    def visit(atom: Atom) -> Size:
+        if atom not in done:
+            new = replace(atom)
+            if new is None and atom.op in _BUILDERS:
+                args = tuple(rewrite(a, replace, done) for a in atom.args)
+                new = _BUILDERS[atom.op](*args) if args != atom.args else None
+            done[atom] = of_atom(atom) if new is None else new
+        return done[atom]
+
+    return size if isinstance(size, int) else total(product(map(visit, m)) * c for m, c in size.terms)
+
+
+def substitute(size: Size, values: Mapping[Atom, Size]) -> Size:
+    return size if variables(size).isdisjoint(values) else rewrite(size, values.get)
+
+
+def evaluate(size: Size, value_of: Callable[[str], int]) -> int:
+    """The number that `size` is when each symbol has the value of its name."""
+    result = rewrite(size, lambda atom: value_of(atom.label) if atom.op == "symbol" else None)
+    assert isinstance(result, int)
+    return result
+
+
+def coefficient(size: Size, variable: Atom) -> Size | None:
+    """The step of `size` per step of `variable`, or None if it is not linear in it."""
+    steps = []
+    for monomial, scale in terms(size):
+        varying = [a for a in monomial if variable in a.variables]
+        if varying and varying != [variable]:
+            return None
+        if varying:
+            steps.append((tuple(a for a in monomial if a is not variable), scale))
+    return _polynomial(steps)
+
+
+def complexity(size: Size) -> int:
+    """How many operations other than sums and products stand at the top of `size`."""
+    return len({a for m, _ in terms(size) for a in m if a.op in _BUILDERS})
+
+
+def recombine(size: Size) -> Size:
+    """Undoes the splitting of an index into digits: (i // n) * n + i % n is i."""
+    if complexity(size) < 2:
+        return size
+
+    def unfolded(atom: Atom) -> Size:
+        if atom.op != "mod":
+            return of_atom(atom)
+        return atom.args[0] - floordiv(*atom.args) * atom.args[1]
+
+    joined = total(product(map(unfolded, m)) * c for m, c in terms(size))
+    return recombine(joined) if complexity(joined) < complexity(size) else size
+
+
+def flatten(position: Iterable[Size], shape: Iterable[Size]) -> Size:
+    """The row-major offset of a position."""
+    offset: Size = 0
+    for i, extent in zip(position, shape, strict=True):
+        offset = offset * extent + i
+    return recombine(offset)
+
+
+def unflatten(offset: Size, shape: Shape) -> Shape:
+    """The position at a row-major offset, which must lie inside the shape."""
+    position: list[Size] = []
+    for axis, extent in enumerate(shape):
+        digit = 0 if extent == 1 else floordiv(offset, product(shape[axis + 1 :]))
+        position.append(digit if all(d == 1 for d in shape[:axis]) else modulo(digit, extent))
+    return tuple(position)

@@ -1,0 +1,143 @@
+"""Operators that choose and arrange elements. Most become views, or part of the kernel that reads them."""
+
+from itertools import accumulate
+
+import numpy as np
+
+from tensmith.errors import ModelError
+from tensmith.graph import facts, sizes
+from tensmith.graph.dtypes import Array
+from tensmith.graph.expr import Expr, checked_index, const, when
+from tensmith.graph.sizes import Shape, Size
+from tensmith.ops.build import current_origin
+from tensmith.ops.registry import Kind, operator
+from tensmith.ops.tensor import NotNative, Tensor, broadcast_shapes, replaced
+
+
+def matching_runs(old: Shape, new: Shape) -> list[tuple[slice, slice]]:
+    """Cuts two shapes of one volume into as many runs of equal volume as can be proved."""
+    runs, start = [], (0, 0)
+    known = facts.current().holds
+    for i in range(1, len(old)):
+        volume = sizes.product(old[start[0] : i])
+        for j in range(start[1] + 1, len(new)):
+            if known(sizes.equal(volume, sizes.product(new[start[1] : j]))):
+                runs.append((slice(start[0], i), slice(start[1], j)))
+                start = (i, j)
+                break
+    return [*runs, (slice(start[0], None), slice(start[1], None))]
+
+
+@operator("Reshape", Kind.MOVEMENT, numpy=lambda x, shape: x.reshape(shape))
+def reshape(x: Tensor, *, shape: Shape) -> Tensor:
+    """`shape` is explicit: no 0 that copies and no -1."""
+    before, after = sizes.product(x.shape), sizes.product(shape)
+    facts.require(sizes.equal(before, after), "{} elements cannot be reshaped to a shape of {} elements", before, after)
+
+    def at(*i: Size) -> Expr:
+        runs = matching_runs(x.shape, shape)
+        return x[(j for old, new in runs for j in sizes.unflatten(sizes.flatten(i[new], shape[new]), x.shape[old]))]
+
+    return Tensor(shape, x.dtype, at)
+
+
+@operator("Transpose", Kind.MOVEMENT, numpy=lambda x, perm: x.transpose(perm))
+def transpose(x: Tensor, *, perm: tuple[int, ...]) -> Tensor:
+    if sorted(perm) != list(range(x.rank)):
+        raise ModelError(f"{list(perm)} is not an order of {x.rank} axes")
+    return Tensor(tuple(x.shape[p] for p in perm), x.dtype, lambda *i: x[(i[perm.index(a)] for a in range(x.rank))])
+
+
+def _slice_array(x: Array, axes: Shape, starts: Shape, counts: Shape, steps: Shape) -> Array:
+    for axis, start, count, step in zip(axes, starts, counts, steps, strict=True):
+        x = x[(*(slice(None),) * axis, slice(start, None, step))][(*(slice(None),) * axis, slice(count))]  # type: ignore[operator]
+    return x
+
+
+@operator("Slice", Kind.MOVEMENT, numpy=_slice_array)
+def slice_(x: Tensor, *, axes: tuple[int, ...], starts: Shape, counts: Shape, steps: Shape) -> Tensor:
+    """Along each of `axes`, `count` elements from `start`, all in range."""
+    cuts = dict(zip(axes, zip(starts, counts, steps, strict=True), strict=True))
+    shape = tuple(cuts[a][1] if a in cuts else extent for a, extent in enumerate(x.shape))
+    return Tensor(
+        shape, x.dtype, lambda *i: x[(cuts[a][0] + j * cuts[a][2] if a in cuts else j for a, j in enumerate(i))]
+    )
+
+
+@operator("Expand", Kind.MOVEMENT)
+def expand(x: Tensor, *, shape: Shape) -> Tensor:
+    for extent in shape:
+        facts.require(sizes.at_least(extent, 0), "a size of {} is negative", extent)
+    return x.broadcast_to(broadcast_shapes(x.shape, shape))
+
+
+@operator("Concat", Kind.MAPPED, numpy=lambda *xs, axis: np.concatenate(xs, axis))
+def concat(*parts: Tensor, axis: int) -> Tensor:
+    first = parts[0]
+    axis, shape = first.axis(axis), first.shape
+    for part in parts:
+        if (part.rank, part.dtype) != (first.rank, first.dtype):
+            raise ModelError("its inputs differ in rank or type")
+        pairs = enumerate(zip(shape, part.shape, strict=True))
+        shape = tuple(a if n == axis else facts.same(a, b, f"the sizes of axis {n}") for n, (a, b) in pairs)
+    ends = list(accumulate((part.shape[axis] for part in parts), initial=0))
+
+    def among(low: int, high: int, i: Shape) -> Expr:
+        if high - low == 1:
+            return parts[low][replaced(i, axis, i[axis] - ends[low])]
+        middle = (low + high) // 2
+        before = sizes.less(i[axis], ends[middle])
+        if isinstance(before, int):
+            return among(low, middle, i) if before else among(middle, high, i)
+        return when(before, among(low, middle, i), among(middle, high, i))
+
+    return Tensor(replaced(shape, axis, ends[-1]), first.dtype, lambda *i: among(0, len(parts), i))
+
+
+@operator("Gather", Kind.MAPPED)
+def gather(data: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    axis, node = data.axis(axis), current_origin()
+    extent, end = data.shape[axis], axis + indices.rank
+    nothing_read = sizes.equal(sizes.product(indices.shape), 0)
+    facts.require(sizes.any_of(sizes.less(0, extent), nothing_read), "an empty axis cannot be indexed")
+    return Tensor(
+        replaced(data.shape, axis, *indices.shape),
+        data.dtype,
+        lambda *i: data[(*i[:axis], checked_index(indices[i[axis:end]], extent, node), *i[end:])],
+    )
+
+
+def inside(position: Shape, shape: Shape) -> Size:
+    return sizes.all_of(
+        *(sizes.all_of(sizes.at_least(i, 0), sizes.less(i, n)) for i, n in zip(position, shape, strict=True))
+    )
+
+
+@operator("Pad", Kind.MAPPED)
+def pad(x: Tensor, constant_value: Tensor | None = None, *, pads: Shape, mode: str = "constant") -> Tensor:
+    """`pads` has the start of every axis, then the end of every axis. Negative ones crop."""
+    if len(pads) != 2 * x.rank:
+        raise ModelError(f"it has {len(pads)} pads for a tensor of rank {x.rank}")
+    starts, ends = pads[: x.rank], pads[x.rank :]
+    shape = tuple(n + a + b for n, a, b in zip(x.shape, starts, ends, strict=True))
+    for extent, padded in zip(x.shape, shape, strict=True):
+        facts.require(sizes.at_least(padded, 0), "cropping an axis of size {} leaves {}", extent, padded)
+        if mode != "constant":
+            facts.require(sizes.any_of(sizes.less(0, extent), sizes.equal(padded, 0)), "an empty axis cannot be padded")
+    if mode not in ("constant", "edge", "wrap", "reflect"):
+        raise NotNative(f"it pads by {mode!r}")
+
+    def folded(i: Size, n: Size) -> Size:
+        if mode == "reflect":
+            period = sizes.maximum(2 * n - 2, 1)
+            return sizes.minimum(i % period, period - i % period)
+        return i % n if mode == "wrap" else sizes.clamp(i, 0, n - 1)
+
+    def at(*i: Size) -> Expr:
+        source = tuple(j - start for j, start in zip(i, starts, strict=True))
+        if mode != "constant":
+            return x[(j if inside((j,), (n,)) == 1 else folded(j, n) for j, n in zip(source, x.shape, strict=True))]
+        fill = constant_value[(0,) * constant_value.rank] if constant_value else const(0, x.dtype)
+        return when(inside(source, x.shape), x[source], fill)
+
+    return Tensor(shape, x.dtype, at)

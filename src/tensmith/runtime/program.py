@@ -1,0 +1,139 @@
+"""A compiled model as plain data: object code, size arithmetic, steps and packed weights."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from tensmith.graph.dtypes import Array, DType
+
+# Every buffer starts on a cache line, which is also the widest vector.
+ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output. A size is a number, the name of a dynamic axis, or None; `dtype` is None unless a tensor."""
+
+    name: str
+    dtype: DType | None
+    shape: tuple[int | str | None, ...] | None
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """A node that runs outside generated code."""
+
+    node: str
+    op: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Tape:
+    """Straight-line integer arithmetic. Registers hold the symbols, then the constants, then each result."""
+
+    symbols: tuple[str, ...]
+    constants: tuple[int, ...]
+    operations: tuple[tuple[str, tuple[int, ...]], ...]
+
+
+@dataclass(frozen=True)
+class Guard:
+    """A register that must be 1. With a message it is a requirement; without, an assumption."""
+
+    register: int
+    message: str | None
+    shown: tuple[int, ...]
+    node: str
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One run of a kernel. The numbers are registers."""
+
+    function: str
+    tasks: int
+    arguments: tuple[int, ...]
+    kind: str
+    nodes: tuple[str, ...]
+    flops: int
+    bytes: int
+    blamed: tuple[str, ...]  # The node behind each index check in the kernel.
+
+
+@dataclass(frozen=True)
+class Result:
+    slot: int
+    dtype: DType
+    shape: tuple[int, ...]  # Registers.
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Kernels that run in one foreign call. They address the arena, the weights, then each input and result."""
+
+    tape: Tape
+    guards: tuple[Guard, ...]
+    launches: tuple[Launch, ...]
+    inputs: tuple[int, ...]
+    results: tuple[Result, ...]
+    arena: int  # The register with its bytes.
+    scratch: int  # The register with each thread's own bytes.
+
+
+@dataclass(frozen=True)
+class Bind:
+    """Gives symbols the dimensions, or the elements, of the array in a slot."""
+
+    slot: int
+    symbols: tuple[str | None, ...]
+    from_elements: bool
+
+
+@dataclass(frozen=True)
+class HostCall:
+    """A node that Python runs: control flow, or a fallback. `attrs` is plain data; `bodies` are its subgraphs."""
+
+    op: str
+    node: str
+    inputs: tuple[int | None, ...]
+    outputs: tuple[int, ...]
+    attrs: dict[str, Any]
+    bodies: dict[str, Routine]
+
+
+Step: TypeAlias = Segment | Bind | HostCall
+
+
+@dataclass(frozen=True)
+class Routine:
+    """A graph or subgraph. Values pass between its steps in numbered slots; its inputs arrive in the first ones."""
+
+    slots: int
+    constants: dict[int, Array]
+    steps: tuple[Step, ...]
+    outputs: tuple[int, ...]
+
+    def all_steps(self) -> Iterator[Step]:
+        for step in self.steps:
+            yield step
+            for body in step.bodies.values() if isinstance(step, HostCall) else ():
+                yield from body.all_steps()
+
+
+@dataclass(frozen=True)
+class Program:
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    main: Routine
+    objects: tuple[bytes, ...] = field(repr=False)
+    pool: bytes = field(repr=False)  # The object code of the thread pool that these kernels expect.
+    weights: Array = field(repr=False)
+    defaults: tuple[Port, ...] = ()  # Inputs whose default was folded in.
+
+    @property
+    def fallbacks(self) -> tuple[Fallback, ...]:
+        calls = (step for step in self.main.all_steps() if isinstance(step, HostCall) and step.op == "Fallback")
+        return tuple(Fallback(call.node, call.attrs["op"], call.attrs["reason"]) for call in calls)
