@@ -1,0 +1,44 @@
+"""Attention as one operator, so that a back end can compute it in tiles."""
+
+from tensmith.graph.nodes import Value
+from tensmith.ops.build import apply, reshape, transpose
+from tensmith.ops.registry import composite
+
+
+@composite("FusedAttention")
+def attention(
+    q: Value,
+    k: Value,
+    v: Value,
+    bias: Value | None = None,
+    keep: Value | None = None,
+    *,
+    scale: float,
+    fill: float = float("-inf"),
+    nan_to_zero: bool = False,
+) -> Value:
+    """softmax(where(keep, q @ k^T * scale, fill) + bias) @ v.
+
+    q is (..., queries, depth), k is (..., keys, depth) and v is (..., keys, width), all of one rank. The leading axes
+    broadcast, except that k and v may have a divisor of q's number of heads, the last of those axes. With
+    `nan_to_zero`, weights that are NaN, as in a row with every key masked, count as 0.
+    """
+    k, v = (repeat_heads(x, q) for x in (k, v))
+    scores = apply("Mul", apply("MatMul", q, transpose(k, *range(k.rank - 2), k.rank - 1, k.rank - 2)), scale)
+    if keep is not None:
+        scores = apply("Where", keep, scores, fill)
+    weights = apply("Softmax", scores if bias is None else apply("Add", scores, bias), axis=-1)
+    if nan_to_zero:
+        weights = apply("Where", apply("Equal", weights, weights), weights, 0)
+    return apply("MatMul", weights, v)
+
+
+def repeat_heads(x: Value, q: Value) -> Value:
+    """Keys or values of grouped heads, with one head for each of the queries'."""
+    if x.rank < 3:
+        return x
+    (*batch, own, keys, width), heads = x.shape, q.shape[-3]
+    if not (isinstance(own, int) and isinstance(heads, int) and 1 < own < heads):
+        return x
+    spread = apply("Expand", reshape(x, *batch, own, 1, keys, width), shape=(*batch, own, heads // own, keys, width))
+    return reshape(spread, *batch, heads, keys, width)

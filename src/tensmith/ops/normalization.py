@@ -1,0 +1,156 @@
+"""Softmax and the norms. Variances are taken about the mean, so a mean of thousands costs no accuracy."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tensmith.errors import ModelError
+from tensmith.graph import facts, sizes
+from tensmith.graph.dtypes import FLOAT32, FLOATS, HALVES
+from tensmith.graph.expr import Expr, call, exp, reduce, sqrt, when
+from tensmith.graph.nodes import Value
+from tensmith.graph.sizes import Shape, Size
+from tensmith.ops.build import apply, cast, per_channel, reshape
+from tensmith.ops.reductions import Term, mean
+from tensmith.ops.registry import Kind, composite, operator
+from tensmith.ops.tensor import NotNative, Tensor, replaced, resolve_axis
+
+
+def _rowwise(x: Tensor, first: int, end: int, formula: Callable[[Expr, Shape, Term], Expr]) -> Tensor:
+    """`formula(element, extents, term)` sees an element and the row, along axes `first` to `end`, that it is in."""
+    if x.dtype not in FLOATS:
+        raise ModelError(f"it cannot take {x.dtype}")
+
+    def at(*i: Size) -> Expr:
+        return formula(x[i].widened(), x.shape[first:end], lambda *r: x[(*i[:first], *r, *i[end:])].widened()).to(
+            x.dtype
+        )
+
+    return Tensor(x.shape, x.dtype, at)
+
+
+def _mean_square(extents: Shape, term: Term, centre: Expr | None) -> Expr:
+    def square(*r: Size) -> Expr:
+        deviation = term(*r) if centre is None else term(*r) - centre
+        return deviation * deviation
+
+    return mean(extents, square)
+
+
+@operator("Softmax", Kind.REDUCTION)
+def softmax(x: Tensor, *, axis: int = -1) -> Tensor:
+    def formula(element: Expr, extents: Shape, term: Term) -> Expr:
+        top = reduce("max", extents, term)
+        return exp(element - top) * (1 / reduce("add", extents, lambda r: exp(term(r) - top)))
+
+    return _rowwise(x, x.axis(axis), x.axis(axis) + 1, formula)
+
+
+@operator("LogSoftmax", Kind.REDUCTION)
+def log_softmax(x: Tensor, *, axis: int = -1) -> Tensor:
+    def formula(element: Expr, extents: Shape, term: Term) -> Expr:
+        top = reduce("max", extents, term)
+        return element - top - call("log", reduce("add", extents, lambda r: exp(term(r) - top)))
+
+    return _rowwise(x, x.axis(axis), x.axis(axis) + 1, formula)
+
+
+@operator("Standardize", Kind.REDUCTION)
+def standardize(x: Tensor, *, axis: int, epsilon: float, centred: bool) -> Tensor:
+    """Scales the axes from `axis` on to a mean square of 1, after removing their mean if `centred`."""
+
+    def formula(element: Expr, extents: Shape, term: Term) -> Expr:
+        centre = mean(extents, term) if centred else None
+        return (element if centre is None else element - centre) * (
+            1 / sqrt(_mean_square(extents, term, centre) + epsilon)
+        )
+
+    return _rowwise(x, x.axis(axis), x.rank, formula)
+
+
+@composite("LayerNormalization")
+def layer_norm(
+    x: Value, scale: Value, bias: Value | None = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Value:
+    y = apply("Mul", apply("Standardize", x, axis=resolve_axis(axis, x.rank), epsilon=epsilon, centred=True), scale)
+    return y if bias is None else apply("Add", y, bias)
+
+
+@composite("RMSNormalization")
+def rms_norm(x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Value:
+    y = apply("Standardize", x, axis=resolve_axis(axis, x.rank), epsilon=epsilon, centred=False)
+    return apply("Mul", cast(y, scale.dtype), scale)
+
+
+@operator("RowMoments", Kind.REDUCTION)
+def row_moments(x: Tensor) -> Tensor:
+    """Replaces the last axis by its mean and its variance."""
+
+    def at(*i: Size) -> Expr:
+        def term(r: Size) -> Expr:
+            return x[(*i[:-1], r)]
+
+        centre = mean(x.shape[-1:], term)
+        return when(sizes.equal(i[-1], 0), centre, _mean_square(x.shape[-1:], term, centre))
+
+    return Tensor((*x.shape[:-1], 2), x.dtype, at)
+
+
+@operator("GroupMoments", Kind.REDUCTION)
+def group_moments(rows: Tensor, *, groups: Size, epsilon: float) -> Tensor:
+    """From `RowMoments`, each group's mean and inverse deviation, as (batch, groups, 2)."""
+    width = rows.shape[1] // groups
+    extents = (*rows.shape[2:-1], width)
+
+    def at(n: Size, group: Size, which: Size) -> Expr:
+        def moment(order: int) -> Term:
+            return lambda *r: rows[(n, group * width + r[-1], *r[:-1], order)]
+
+        centre = mean(extents, moment(0))
+        variance = mean(extents, moment(1)) + _mean_square(extents, moment(0), centre)
+        return when(sizes.equal(which, 0), centre, 1 / sqrt(variance + epsilon))
+
+    return Tensor((rows.shape[0], groups, 2), rows.dtype, at)
+
+
+@operator("SpreadGroups", Kind.REDUCTION)
+def spread_groups(moments: Tensor, *, channels: Size, which: int) -> Tensor:
+    """One of `GroupMoments` for each channel. It counts as a reduction so that it is stored, and read as vectors."""
+    width = channels // moments.shape[1]
+    return Tensor((moments.shape[0], channels), moments.dtype, lambda n, c: moments[n, c // width, which])
+
+
+@composite("GroupNormalization")
+def group_norm(
+    x: Value, scale: Value, bias: Value, *, num_groups: Size, epsilon: float = 1e-5, stash_type: int = 1
+) -> Value:
+    """`scale` and `bias` are per channel. Statistics go row by row, which suits any layout and reads memory once."""
+    if x.rank < 2 or num_groups == 0:
+        raise ModelError("it needs a batch axis, a channel axis and at least one group")
+    batch, channels = x.shape[:2]
+    facts.require(sizes.equal(channels % num_groups, 0), "{} channels cannot form {} groups", channels, num_groups)
+    wide = cast(x, FLOAT32) if x.dtype in HALVES else x
+    rows = apply("RowMoments", wide if x.rank > 2 else reshape(wide, batch, channels, 1))
+    moments = apply("GroupMoments", rows, groups=num_groups, epsilon=epsilon)
+    spread = replaced((batch, *(1,) * (x.rank - 1)), 1, channels)
+    centre, inverse = (reshape(apply("SpreadGroups", moments, channels=channels, which=n), *spread) for n in (0, 1))
+    y = cast(apply("Mul", apply("Sub", wide, centre), inverse), x.dtype)
+    return apply("Add", apply("Mul", y, per_channel(scale, x.rank)), per_channel(bias, x.rank))
+
+
+@composite("InstanceNormalization")
+def instance_norm(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
+    return group_norm(x, scale, bias, num_groups=x.shape[1] if x.rank > 1 else 0, epsilon=epsilon)
+
+
+@operator("BatchNormalization", Kind.ALIAS)
+def batch_norm(
+    x: Value, scale: Value, bias: Value, centre: Value, variance: Value, *, epsilon: float = 1e-5, **mode: Any
+) -> Value:
+    if mode.get("training_mode") or not mode.get("spatial", 1):
+        raise NotNative("it is in training mode, or has statistics for each position")
+    wide = FLOAT32 if x.dtype in HALVES else x.dtype
+    scale, bias, centre, variance = (
+        per_channel(cast(v, wide), max(x.rank, 2)) for v in (scale, bias, centre, variance)
+    )
+    gain = apply("Div", scale, apply("Sqrt", apply("Add", variance, epsilon)))
+    return cast(apply("Add", apply("Mul", apply("Sub", cast(x, wide), centre), gain), bias), x.dtype)
