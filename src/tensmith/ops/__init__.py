@@ -1,5 +1,25 @@
-"""The operators, one file for each family. Importing the package fills the table."""
+from tensmith.ops import (
+    activations,
+    attention,
+    convolution,
+    elementwise,
+    movement,
+    normalization,
+    pooling,
+    products,
+    reductions,
+    resize,
+)
 
-from tensmith.ops import attention, convolution, elementwise, movement, normalization, pooling, products, reductions
-
-__all__ = ["attention", "convolution", "elementwise", "movement", "normalization", "pooling", "products", "reductions"]
+__all__ = [
+    "activations",
+    "attention",
+    "convolution",
+    "elementwise",
+    "movement",
+    "normalization",
+    "pooling",
+    "products",
+    "reductions",
+    "resize",
+]

@@ -6,8 +6,8 @@ import numpy as np
 
 from tensmith.errors import ModelError
 from tensmith.graph import facts, sizes
-from tensmith.graph.dtypes import Array
-from tensmith.graph.expr import Expr, checked_index, const, when
+from tensmith.graph.dtypes import INT64, Array
+from tensmith.graph.expr import Expr, checked_index, const, of_size, when
 from tensmith.graph.sizes import Shape, Size
 from tensmith.ops.build import current_origin
 from tensmith.ops.registry import Kind, operator
@@ -69,6 +69,24 @@ def expand(x: Tensor, *, shape: Shape) -> Tensor:
     for extent in shape:
         facts.require(sizes.at_least(extent, 0), "a size of {} is negative", extent)
     return x.broadcast_to(broadcast_shapes(x.shape, shape))
+
+
+@operator("Tile", Kind.MOVEMENT, numpy=lambda x, repeats: np.tile(x, repeats))
+def tile(x: Tensor, *, repeats: Shape) -> Tensor:
+    if len(repeats) != x.rank:
+        raise ModelError(f"it has {len(repeats)} repeats for a tensor of rank {x.rank}")
+    for count in repeats:
+        facts.require(sizes.at_least(count, 0), "it cannot repeat an axis {} times", count)
+    shape = tuple(n * count for n, count in zip(x.shape, repeats, strict=True))
+    return Tensor(shape, x.dtype, lambda *i: x[(j % n for j, n in zip(i, x.shape, strict=True))])
+
+
+@operator("Range", Kind.MAPPED)
+def range_(*, start: Size, limit: Size, delta: Size) -> Tensor:
+    """Always of int64."""
+    facts.require(1 - sizes.equal(delta, 0), "its step is 0")
+    count = sizes.maximum(-((start - limit) // delta), 0)
+    return Tensor((count,), INT64, lambda i: of_size(start + i * delta))
 
 
 @operator("Concat", Kind.MAPPED, numpy=lambda *xs, axis: np.concatenate(xs, axis))

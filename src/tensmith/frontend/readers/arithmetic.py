@@ -2,6 +2,7 @@
 
 from tensmith.errors import ModelError
 from tensmith.frontend.binding import reader
+from tensmith.graph import sizes
 from tensmith.graph.nodes import Value
 from tensmith.ops.build import apply, reshape
 from tensmith.ops.tensor import resolve_axis
@@ -21,3 +22,12 @@ def reduction(
 ) -> Value:
     chosen = axes if axes or noop_with_empty_axes else range(x.rank)
     return apply(op, x, axes=tuple(sorted({resolve_axis(a, x.rank) for a in chosen})), keepdims=keepdims)
+
+
+@reader("Softmax", "LogSoftmax", "Hardmax")
+def softmax(x: Value, *, op: str, version: int, axis: int | None = None) -> Value:
+    """Before opset 13, `axis` and all after it count as one."""
+    axis = resolve_axis((-1 if version >= 13 else 1) if axis is None else axis, x.rank)
+    if version >= 13 or all(n == 1 for n in x.shape[axis + 1 :]):
+        return apply(op, x, axis=axis)
+    return reshape(apply(op, reshape(x, *x.shape[:axis], sizes.product(x.shape[axis:])), axis=axis), *x.shape)

@@ -1,15 +1,21 @@
 """Constants, shape arithmetic and views."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 from tensmith.errors import ModelError
 from tensmith.frontend.binding import reader
+from tensmith.frontend.readers.axes import listed, marked, pick, unmarked
 from tensmith.graph import facts, sizes
-from tensmith.graph.dtypes import FLOAT32, INT64
+from tensmith.graph.dtypes import FLOAT32, FLOAT64, FLOATS, HALVES, INT64, Array
 from tensmith.graph.nodes import Value, constant, size_constant
 from tensmith.graph.sizes import Shape, Size
-from tensmith.ops.build import apply, reshape, transpose
+from tensmith.ops.build import apply, cast, reshape, transpose
 from tensmith.ops.tensor import NotNative
+
+if TYPE_CHECKING:
+    from tensmith.frontend.scope import Scope
 
 
 @reader("Constant")
@@ -32,6 +38,65 @@ def shape_of(x: Value, *, start: int = 0, end: int | None = None) -> Value:
     return size_constant(x.shape[start:end], (len(x.shape[start:end]),), INT64)
 
 
+@reader("Size")
+def size_of(x: Value) -> Value:
+    return size_constant([sizes.product(x.shape)], (), INT64)
+
+
+@reader("ConstantOfShape")
+def constant_of_shape(*, input: Shape, value: Array | None = None) -> Value:
+    fill = constant(0, FLOAT32) if value is None else constant(value.ravel()[0])
+    if not fill.is_native:
+        raise NotNative(f"generated code has no {fill.dtype}")
+    return apply("Expand", fill, shape=listed(input))
+
+
+@reader("Range")
+def read_range(start: Value, limit: Value, delta: Value, *, scope: Scope, stash_type: int = 1) -> Value:
+    ends = [reshape(v) for v in (start, limit, delta)]
+    whole = [_whole_number(v, scope) for v in ends]
+    if None not in whole:
+        return cast(apply("Range", start=whole[0], limit=whole[1], delta=whole[2]), start.dtype)
+    first, last, step = (cast(v, FLOAT32) if v.dtype in HALVES else v for v in ends)
+    span = apply("Div", cast(apply("Sub", last, first), FLOAT64), cast(step, FLOAT64))
+    (count,) = scope.sizes_of(cast(apply("Ceil", span), INT64))
+    steps = cast(apply("Range", start=0, limit=count, delta=1), step.dtype)
+    return cast(apply("Add", apply("Mul", steps, step), first), start.dtype)
+
+
+def _whole_number(scalar: Value, scope: Scope) -> Size | None:
+    if scalar.dtype not in FLOATS:
+        return scope.sizes_of(scalar)[0]
+    if scalar.array is not None:
+        return int(scalar.array) if float(scalar.array).is_integer() else None
+    if scalar.node and scalar.op == "Cast" and scalar.dtype not in HALVES and scalar.node.operands[0].is_symbolic:
+        return scope.sizes_of(scalar.node.operands[0])[0]
+    return None
+
+
+@reader("Expand")
+def expand(x: Value, *, shape: Shape) -> Value:
+    y = apply("Expand", x, shape=listed(shape))
+    return x if y.shape == x.shape else y
+
+
+@reader("Squeeze")
+def squeeze(x: Value, *, axes: Shape | None = None) -> Value:
+    if axes is None:
+        return reshape(x, *(n for n in x.shape if not facts.decide(sizes.equal(n, 1), usual=False)))
+    dropped = marked(axes, x.rank)
+    for drop, n in zip(dropped, x.shape, strict=True):
+        facts.require(sizes.any_of(1 - drop, sizes.equal(n, 1)), "an axis of size {} cannot be squeezed", n)
+    return reshape(x, *unmarked(x.shape, dropped, x.rank - len(listed(axes))))
+
+
+@reader("Unsqueeze")
+def unsqueeze(x: Value, *, axes: Shape) -> Value:
+    added = marked(axes, x.rank + len(listed(axes)))
+    own = (pick(x.shape, axis - sizes.total(added[:axis]), 1) for axis in range(len(added)))
+    return reshape(x, *(sizes.select(new, 1, n) for new, n in zip(added, own, strict=True)))
+
+
 @reader("Reshape")
 def read_reshape(x: Value, *, shape: Shape, allowzero: int = 0) -> Value:
     def explicit(axis: int, size: Size) -> Size:
@@ -41,7 +106,7 @@ def read_reshape(x: Value, *, shape: Shape, allowzero: int = 0) -> Value:
             return sizes.select(sizes.equal(size, 0), x.shape[axis], size)
         return size
 
-    given = [explicit(*place) for place in enumerate(shape)]
+    given = [explicit(*place) for place in enumerate(listed(shape))]
     for size in given:
         facts.require(sizes.at_least(size, -1), "a size of {} is negative", size)
     inferred = [sizes.equal(size, -1) for size in given]
@@ -59,8 +124,3 @@ def flatten(x: Value, *, axis: int = 1) -> Value:
 @reader("Transpose")
 def read_transpose(x: Value, *, perm: tuple[int, ...] | None = None) -> Value:
     return transpose(x, *(reversed(range(x.rank)) if perm is None else perm))
-
-
-@reader("Pad")
-def pad(x: Value, value: Value | None = None, *, pads: Shape, mode: str = "constant") -> Value:
-    return apply("Pad", x, value, pads=pads, mode=mode)
