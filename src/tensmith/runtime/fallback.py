@@ -1,0 +1,108 @@
+"""Runs a node that is kept as ONNX: by its NumPy meaning if it has one, else with onnx.reference."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import onnx
+
+from tensmith.errors import quoted
+from tensmith.graph.dtypes import DType
+from tensmith.runtime.meanings import MEANINGS, RANDOM
+from tensmith.runtime.program import HostCall
+
+
+class EvaluationError(Exception):
+    """The node cannot be computed on these arguments. The caller knows whether the model or its input is at fault."""
+
+
+class Evaluator:
+    """Computes the one node of a serialized model. A random node draws from a stream of its own."""
+
+    def __init__(self, model: bytes, seed: int | None = None) -> None:
+        self._proto = onnx.ModelProto.FromString(model)
+        self._dtypes = [_element_dtype(output.type) for output in self._proto.graph.output]
+        self._compute = _meaning(self._proto, seed) or _reference(self._proto)
+
+    def __call__(self, arguments: Sequence[Any]) -> list[Any]:
+        try:
+            with np.errstate(all="ignore"):
+                made = self._compute(*arguments)
+                results = made if isinstance(made, tuple) else (made,)
+                return [_conformed(results[place], dtype) for place, dtype in enumerate(self._dtypes)]
+        except MemoryError:
+            raise
+        except Exception as error:  # onnx.reference has no class of errors of its own.
+            raise EvaluationError(_text(error)) from error
+
+
+_evaluators: dict[int, Evaluator] = {}
+
+
+def evaluator_of(call: HostCall) -> Evaluator:
+    """Made on first use, and kept as long as the program is."""
+    key = id(call)
+    if key not in _evaluators:
+        _evaluators[key] = Evaluator(call.attrs["model"], call.attrs.get("seed"))
+        weakref.finalize(call, _evaluators.pop, key, None)
+    return _evaluators[key]
+
+
+def knows(domain: str, op: str, version: int) -> bool:
+    """Whether a standard operator can be evaluated."""
+    if op in MEANINGS:
+        return True
+    from onnx.reference import ReferenceEvaluator
+
+    node = onnx.helper.make_node(op, [], [], domain=domain)
+    try:
+        # Only this looks an operator up without also building a node, which needs valid attributes.
+        ReferenceEvaluator(onnx.GraphProto(), opsets={domain: version})._load_impl(node)
+    except (NotImplementedError, RuntimeError):
+        return False
+    return True
+
+
+def _text(error: BaseException) -> str:
+    return quoted(" ".join(str(error.__cause__ or error).split()) or type(error).__name__, limit=300)[1:-1]
+
+
+def _element_dtype(kind: onnx.TypeProto) -> DType | None:
+    element = kind.tensor_type.elem_type
+    return onnx.helper.tensor_dtype_to_np_dtype(element) if element else None
+
+
+def _conformed(result: Any, dtype: DType | None) -> Any:
+    # onnx.reference often widens to float64, and gives strings in NumPy's fixed-width type.
+    if dtype is not None:
+        return np.asarray(result, dtype, order="C")
+    return result
+
+
+def _meaning(model: onnx.ModelProto, seed: int | None) -> Callable[..., Any] | None:
+    (node,) = model.graph.node
+    meaning = MEANINGS.get(node.op_type)
+    version = next(opset.version for opset in model.opset_import if opset.domain == node.domain)
+    if meaning is None or version >= meaning.before:
+        return None
+    attrs = {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
+    if node.op_type in RANDOM:
+        own = attrs.pop("seed", None)
+        attrs["generator"] = np.random.default_rng(seed if own is None else int(np.float32(own).view(np.uint32)))
+        attrs["dtype"] = _element_dtype(model.graph.output[0].type)
+    return partial(meaning.function, **attrs)
+
+
+def _reference(model: onnx.ModelProto) -> Callable[..., Any]:
+    from onnx.reference import ReferenceEvaluator
+
+    try:
+        run = ReferenceEvaluator(model).run
+    except Exception as error:
+        raise EvaluationError(_text(error)) from error
+    names = list(model.graph.node[0].input)
+    return lambda *arguments: tuple(run(None, {n: x for n, x in zip(names, arguments, strict=False) if n}))

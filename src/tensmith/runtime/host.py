@@ -1,0 +1,101 @@
+"""The nodes that Python runs: control flow, and the way to the fallbacks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import count
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tensmith.errors import InputError, quoted
+from tensmith.graph.dtypes import Array
+from tensmith.runtime.program import HostCall, Routine
+
+RunBody: TypeAlias = Callable[[Routine, Sequence[Any]], list[Any]]
+
+
+def run_host(call: HostCall, arguments: list[Any], run_body: RunBody) -> Sequence[Any]:
+    """The results of `call`. No argument is changed, but a result may be one of them."""
+    return _RUNNERS[call.op](call, arguments, run_body)
+
+
+def _error(call: HostCall, message: str) -> InputError:
+    return InputError(f"node {quoted(call.node)} ({call.op}): {message}")
+
+
+def _single(call: HostCall, array: Array, what: str) -> Any:
+    if np.size(array) != 1:
+        raise _error(call, f"its {what} must be one element, but has shape {np.shape(array)}")
+    return array.item()
+
+
+def _if(call: HostCall, arguments: list[Any], run_body: RunBody) -> Sequence[Any]:
+    taken = "then_branch" if _single(call, arguments[0], "condition") else "else_branch"
+    return run_body(call.bodies[taken], arguments[1:])
+
+
+def _loop(call: HostCall, arguments: list[Any], run_body: RunBody) -> Sequence[Any]:
+    limit, condition, *rest = arguments
+    carried = call.attrs["carried"]
+    state, captured = rest[:carried], rest[carried:]
+    step_shape, condition_shape = call.attrs["counter_shapes"]
+    counted_only = condition is None and limit is not None  # ONNX then ignores the condition that the body gives.
+    going = condition is None or _single(call, condition, "condition")
+    steps = []
+    for step in count() if limit is None else range(int(_single(call, limit, "trip count"))):
+        if not (going or counted_only):
+            break
+        counters = np.full(step_shape, step, np.int64), np.full(condition_shape, going, np.bool_)
+        condition, *results = run_body(call.bodies["body"], [*counters, *state, *captured])
+        going, state = _single(call, condition, "condition"), results[:carried]
+        if len(results) > carried:
+            steps.append(results[carried:])
+    return [*state, *_stacked(call, steps)]
+
+
+def _stacked(call: HostCall, steps: Sequence[Sequence[Array]]) -> list[Array]:
+    """Each scan output, with the steps along a new first axis."""
+    if not steps:
+        return [np.empty((0, *shape), dtype) for dtype, shape in call.attrs["empty_steps"]]
+    columns = list(zip(*steps, strict=True))
+    for column in columns:
+        if len(shapes := sorted({part.shape for part in column})) > 1:
+            raise _error(call, f"a scan output has shape {shapes[0]} in one step and {shapes[1]} in another")
+    return [np.stack(column) for column in columns]
+
+
+def _scan(call: HostCall, arguments: list[Any], run_body: RunBody) -> Sequence[Any]:
+    attrs: Mapping[str, Any] = call.attrs
+    carried = attrs["carried"]
+    end = carried + attrs["num_scan_inputs"]
+    state, captured = arguments[:carried], arguments[end:]
+    ways_in = zip(arguments[carried:end], attrs["scan_input_axes"], attrs["scan_input_directions"], strict=True)
+    scanned = [np.moveaxis(x, axis, 0)[:: -1 if backward else 1] for x, axis, backward in ways_in]
+    if len(lengths := sorted({len(x) for x in scanned})) > 1:
+        raise _error(call, f"its scanned inputs must be equally long, but have {lengths[0]} and {lengths[1]} steps")
+    steps = []
+    for step in range(lengths[0]):
+        slices = (x[step, ...].copy() for x in scanned)
+        results = run_body(call.bodies["body"], [*state, *slices, *captured])
+        state = results[:carried]
+        steps.append(results[carried:])
+    ways_out = zip(_stacked(call, steps), attrs["scan_output_axes"], attrs["scan_output_directions"], strict=True)
+    outputs = (np.moveaxis(y[:: -1 if backward else 1], 0, axis) for y, axis, backward in ways_out)
+    return [*state, *map(np.ascontiguousarray, outputs)]
+
+
+def _raise(call: HostCall, arguments: list[Any], run_body: RunBody) -> Sequence[Any]:
+    raise InputError(f"these inputs lead to a subgraph that cannot run: {call.attrs['message']}")
+
+
+def _fallback(call: HostCall, arguments: list[Any], run_body: RunBody) -> Sequence[Any]:
+    from tensmith.runtime import fallback  # Imports onnx, which most programs never need.
+
+    try:
+        return fallback.evaluator_of(call)(arguments)
+    except fallback.EvaluationError as error:
+        raise InputError(f"node {quoted(call.node)} ({call.attrs['op']}): {error}") from error
+
+
+_RUNNERS = {"If": _if, "Loop": _loop, "Scan": _scan, "Raise": _raise, "Fallback": _fallback}
