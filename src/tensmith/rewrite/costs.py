@@ -1,0 +1,178 @@
+"""What a node costs, in seconds, given its neighbours. One model for our kernels, one for an ordinary runtime.
+
+The rates are those of two AVX2 cores. Only their ratios matter, and those vary little between processors.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping
+
+from tensmith.graph import sizes
+from tensmith.graph.nodes import Node, Value
+from tensmith.graph.sizes import Size
+from tensmith.ops.build import flops_of
+from tensmith.ops.registry import OPERATORS, Kind
+from tensmith.rewrite.constants import is_constant
+from tensmith.rewrite.rule import Target
+
+PRODUCT_FLOPS = 200e9
+OTHER_FLOPS = 40e9  # Outside a register tile, every operation waits for its loads.
+WEIGHT_BYTES = 25e9  # From memory.
+ACTIVATION_BYTES = 50e9  # Mostly from cache.
+VECTOR = 8
+
+# Operations for each element, where that is not about one.
+_WORK = {"Cast": 0.5, "Div": 2, "Sqrt": 2, "Resize": 2, "Softmax": 12, "LogSoftmax": 12}
+_WORK |= dict.fromkeys(["Exp", "Log", "Erf", "Tanh", "Sigmoid", "Gelu", "Softplus", "Pow", "Sin", "Cos"], 8)
+_WORK |= dict.fromkeys(["LayerNormalization", "RMSNormalization", "GroupNormalization", "InstanceNormalization"], 5)
+_LOOPS = (Kind.ELEMENTWISE, Kind.MAPPED)
+
+Users = Mapping[Value, Collection[Node]]
+
+
+def kind_of(node: Node | None) -> Kind | None:
+    return OPERATORS[node.op].kind if node is not None and node.op in OPERATORS else None
+
+
+class Costs:
+    """A node's price may depend on its producers and its readers, but on nothing further away."""
+
+    def __init__(self, typical: Mapping[str, int]) -> None:
+        self._typical = typical
+        self._numbers: dict[Size, int] = {}
+
+    def __call__(self, node: Node, users: Users) -> float:
+        if node.op not in OPERATORS or is_constant(node.outputs[0]):
+            return 0
+        return self.price(node, users)
+
+    def price(self, node: Node, users: Users) -> float:
+        raise NotImplementedError
+
+    def number(self, size: Size) -> int:
+        if isinstance(size, int):
+            return size
+        if size not in self._numbers:
+            self._numbers[size] = max(sizes.evaluate(size, self._symbol), 1)
+        return self._numbers[size]
+
+    def _symbol(self, name: str) -> int:
+        """Without a hint, a first axis is a batch of one and any other a length of a hundred or so."""
+        return self._typical.get(name, 1 if name.endswith("[0]") else 128)
+
+    def count(self, value: Value) -> int:
+        return math.prod(map(self.number, value.shape))
+
+    def traffic(self, value: Value, limit: float = math.inf) -> float:
+        """The time to read or write a value once, or `limit` elements of it."""
+        rate = WEIGHT_BYTES if is_constant(value) else ACTIVATION_BYTES
+        return min(self.count(value), limit) * value.dtype.itemsize / rate
+
+    def reading(self, node: Node, value: Value) -> float:
+        picks = node.op.startswith("Gather") or node.op == "Slice"
+        return self.traffic(value, self.count(node.outputs[0]) if picks else math.inf)
+
+    def arithmetic(self, node: Node) -> float:
+        y, (x, *rest) = node.outputs[0], node.operands or node.outputs
+        if node.op == "MatMul":
+            return self._product(2 * self.count(y) * self.number(x.shape[-1]), y.shape[-1])
+        if node.op == "Conv":
+            flops, filters = 2 * self.count(y) * self.count(rest[0]) / max(self.number(y.shape[1]), 1), y.shape[1]
+            depthwise = node.attrs["group"] > 1 and rest[0].shape[1] == 1
+            return flops / OTHER_FLOPS if depthwise else self._product(flops, filters // node.attrs["group"])
+        if node.op == "FusedAttention":
+            scores = self.scores(node)
+            products = 2 * scores * self.number(x.shape[-1] + y.shape[-1])
+            return products / PRODUCT_FLOPS + scores * _WORK["Softmax"] / OTHER_FLOPS
+        if OPERATORS[node.op].flops:
+            return self.number(flops_of(node)) / self.rate(node)
+        counted = x if kind_of(node) is Kind.REDUCTION else y
+        return self.count(counted) * _WORK.get(node.op, 1) / OTHER_FLOPS
+
+    def rate(self, node: Node) -> float:
+        return OTHER_FLOPS
+
+    def scores(self, attention: Node) -> int:
+        return math.prod(map(self.number, (*attention.outputs[0].shape[:-1], attention.operands[1].shape[-2])))
+
+    def _product(self, flops: float, columns: Size) -> float:
+        """Columns fill whole vectors, used or not."""
+        used = max(self.number(columns), 1)
+        return flops * math.ceil(used / VECTOR) * VECTOR / used / PRODUCT_FLOPS
+
+
+class KernelCosts(Costs):
+    """Views are free, and elementwise work runs in the kernel that makes its operand."""
+
+    LAUNCH = 1e-6
+
+    def price(self, node: Node, users: Users) -> float:
+        y = node.outputs[0]
+        if kind_of(node) is Kind.MOVEMENT:
+            return self.LAUNCH + 2 * self.traffic(y) if self._is_copied(node, users) else 0
+        time = self.arithmetic(node)
+        if self._suits_winograd(node):
+            time = min(time, time / 3 + 3 * self.traffic(node.operands[1]))
+        inputs = [v for v in dict.fromkeys(node.operands) if not self._fuses(v, node)]
+        time += sum(self.reading(node, v) for v in inputs)
+        fused = [user for user in users[y] if self._fuses(y, user)]
+        if len(fused) < len(users[y]):
+            return time + self.LAUNCH + self.traffic(y) * (1 + len(fused))
+        return time
+
+    def _fuses(self, value: Value, reader: Node) -> bool:
+        made, read = kind_of(value.node), kind_of(reader)
+        if made is None or made is Kind.MOVEMENT or read is not Kind.ELEMENTWISE:
+            return False
+        if made is not Kind.ELEMENTWISE:  # Of several kernels, only one can take the reader as its epilogue.
+            first = next(v for v in reader.operands if kind_of(v.node) not in (None, Kind.ELEMENTWISE, Kind.MOVEMENT))
+            if first is not value:
+                return False
+        return value.shape == reader.outputs[0].shape
+
+    def _is_copied(self, view: Node, users: Users) -> bool:
+        readers = users[view.outputs[0]]
+        if view.op == "Reshape":  # Axes that a transposition has parted cannot be joined in place.
+            source = view.operands[0]
+            joins = sum(n != 1 for n in view.outputs[0].shape) < sum(n != 1 for n in source.shape)
+            return joins and source.op in ("Transpose", "Expand")
+        moves_last = view.op == "Transpose" and view.attrs["perm"][-1] != len(view.attrs["perm"]) - 1
+        return moves_last and any(reader.op in ("MatMul", "FusedAttention") for reader in readers)
+
+    @staticmethod
+    def _suits_winograd(node: Node) -> bool:
+        if node.op != "Conv" or node.operands[1].shape[2:] != (3, 3) or not is_constant(node.operands[1]):
+            return False
+        plain = node.attrs["strides"] == node.attrs["dilations"] == (1, 1) and node.attrs["group"] == 1
+        return plain and all(sizes.bounds(n)[0] >= 2 * VECTOR for n in node.operands[1].shape[:2])
+
+
+class RuntimeCosts(Costs):
+    """Every node but a Reshape reads and writes memory, except what ONNX Runtime fuses into a convolution."""
+
+    LAUNCH = 2e-6
+    COPY = 3  # Transpose, Slice, Concat and Resize run on one thread, well below the speed of the cache.
+
+    def price(self, node: Node, users: Users) -> float:
+        y = node.outputs[0]
+        if node.op == "Reshape":
+            return self.LAUNCH / 2
+        if node.op in ("Add", "Relu", "Clip") and any(self._is_convolved(v) for v in node.operands):
+            return self.traffic(y) / 2
+        time = sum(self.reading(node, v) for v in node.operands) + self.traffic(y)
+        if kind_of(node) in (Kind.MOVEMENT, Kind.MAPPED):
+            time *= self.COPY
+        if node.op == "FusedAttention":  # Written out, it stores its scores and its weights.
+            time += 4 * self.LAUNCH + 4 * self.scores(node) * y.dtype.itemsize / ACTIVATION_BYTES
+        return self.LAUNCH + time + self.arithmetic(node)
+
+    def rate(self, node: Node) -> float:
+        return PRODUCT_FLOPS if node.op == "ConvTranspose" else OTHER_FLOPS
+
+    @staticmethod
+    def _is_convolved(value: Value) -> bool:
+        return value.op == "Conv"
+
+
+COSTS: dict[Target, type[Costs]] = {"kernels": KernelCosts, "onnx": RuntimeCosts}

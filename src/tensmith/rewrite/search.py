@@ -1,0 +1,219 @@
+"""Looks for the cheapest graph that the rules can reach.
+
+Rules that always help run to a fixed point. The others are moves of a best-first search, which starts at one node and
+spreads to whatever its moves touch. It may go uphill for a few steps, and keeps the cheapest state it has seen.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from tensmith.graph.nodes import Graph, Node
+from tensmith.rewrite import rules  # noqa: F401  (fills RULES)
+from tensmith.rewrite.costs import COSTS, Costs
+from tensmith.rewrite.draft import Draft, Edit
+from tensmith.rewrite.rewriter import MERGE, Rewriter
+from tensmith.rewrite.rule import RULES, Rule, Target
+
+# Candidates for each node of the graph, unless a budget is given, and the least in all.
+CANDIDATES_PER_NODE, FEWEST_CANDIDATES = 2, 400
+# A region is left after this many states in a row whose moves brought no new best.
+PATIENCE = 6
+# A gain below this share of the price of what changed is within the error of the costs.
+WORTHWHILE = 0.002
+
+Progress = Callable[[int, int], None]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    graph: Graph
+    fired: Mapping[str, int]
+    declined: Mapping[str, Mapping[str, int]]  # For each rule and reason, at how many nodes of the result.
+    candidates: int
+    cost_before: float  # Estimated seconds.
+    cost_after: float
+
+
+def superoptimize(
+    graph: Graph,
+    *,
+    target: Target,
+    typical: Mapping[str, int],
+    budget: int | None = None,
+    progress: Progress | None = None,
+    price: Costs | None = None,
+    disabled: Collection[str] = (),
+    uphill: bool = True,
+) -> Outcome:
+    """`typical` gives symbols the values at which candidates are priced, and `budget` bounds their number.
+
+    `progress(candidates, budget)` is called as they are tried. `price` replaces the target's costs. Without `uphill`,
+    the same rules are used greedily: a move is taken if it costs no more, and never looked behind otherwise.
+    """
+    if budget is None:
+        budget = max(CANDIDATES_PER_NODE * _size(graph), FEWEST_CANDIDATES)
+    chosen = [rule for rule in RULES.values() if target in rule.targets and rule.name not in disabled]
+    job = _Job(chosen, target, price or COSTS[target](typical), budget, progress, MERGE not in disabled, uphill)
+    result = job.optimize(graph)
+    declined = {name: dict(reasons) for name, reasons in sorted(job.declined.items())}
+    return Outcome(result, dict(job.fired), declined, job.candidates, job.cost_before, job.cost_after)
+
+
+def _size(graph: Graph) -> int:
+    return sum(1 + sum(_size(a) for a in node.attrs.values() if isinstance(a, Graph)) for node in graph.nodes)
+
+
+@dataclass
+class _Job:
+    """The settings and the tally that a graph shares with its subgraphs."""
+
+    rules: Sequence[Rule]
+    target: Target
+    costs: Costs
+    budget: int
+    progress: Progress | None
+    merge: bool
+    uphill: bool
+    fired: Counter[str] = field(default_factory=Counter)
+    declined: dict[str, Counter[str]] = field(default_factory=dict)
+    candidates: int = 0
+    cost_before: float = 0
+    cost_after: float = 0
+
+    def optimize(self, graph: Graph) -> Graph:
+        with replace(graph.facts, closed=True).active():
+            draft = Draft(graph)
+            for node in draft.nodes():
+                if inner := {name: self.optimize(a) for name, a in node.attrs.items() if isinstance(a, Graph)}:
+                    node.attrs = {**node.attrs, **inner}
+            rewriter = Rewriter(draft, self.rules, self.target, self.merge)
+            self.cost_before += self._cost(draft)
+            self.fired.update(rewriter.settle_all())
+            if _Search(self, rewriter).run():
+                self.fired.update(rewriter.settle_all())
+            self.cost_after += self._cost(draft)
+            for (node, name), reason in rewriter.declined.items():
+                if node in draft.live:
+                    self.declined.setdefault(name, Counter())[reason] += 1
+            return draft.finish()
+
+    def _cost(self, draft: Draft) -> float:
+        return sum(self.costs(node, draft.users) for node in draft.live)
+
+
+class _Entry(NamedTuple):
+    cost: float
+    digest: int  # Of the node and its producers. Their sum identifies a state, whatever the order of its moves.
+
+
+_ABSENT = _Entry(0, 0)
+
+
+@dataclass(frozen=True, eq=False)
+class _State:
+    """A candidate, as the step from its parent. Costs count from the start of the region."""
+
+    parent: _State | None = None
+    depth: int = 0
+    fired: Sequence[str] = ()
+    edits: Sequence[Edit] = ()
+    entries: Mapping[Node, tuple[_Entry, _Entry]] = field(default_factory=dict)
+    sites: Sequence[Node] = ()  # Where the next move may be.
+    cost: float = 0
+    margin: float = 0  # What it must gain to count as cheaper.
+    digest: int = 0
+
+
+class _Search:
+    def __init__(self, job: _Job, rewriter: Rewriter) -> None:
+        self.job, self.rewriter, self.draft = job, rewriter, rewriter.draft
+        self.entries = {node: self._entry(node) for node in self.draft.live}
+        self.state = _State()
+
+    def run(self) -> bool:
+        """Readers come first, so that work nobody needs is gone before it is merged with other work."""
+        changed = False
+        for node in reversed(self.draft.nodes()):
+            if self.job.candidates >= self.job.budget:
+                break
+            if node in self.draft.live and self.rewriter.rules_for(node, always=False):
+                changed |= self._explore(node)
+        return changed
+
+    def _explore(self, seed: Node) -> bool:
+        start = best = self.state = _State(sites=[seed])
+        frontier, seen, stale = [(0.0, 0, start)], {0}, 0
+        while frontier and stale < PATIENCE:
+            parent = heapq.heappop(frontier)[-1]
+            stale += 1
+            for state in self._moves(parent):
+                if state.digest in seen or not (self.job.uphill or state.cost <= parent.cost):
+                    continue
+                seen.add(state.digest)
+                heapq.heappush(frontier, (state.cost, -len(seen), state))
+                if state.cost + state.margin < best.cost + best.margin:
+                    best, stale = state, 0
+            if not self.job.uphill:
+                del frontier[1:]
+        self._go_to(best)
+        while best.parent is not None:
+            self.job.fired.update(best.fired)
+            best = best.parent
+        return self.state is not start
+
+    def _moves(self, parent: _State) -> Iterable[_State]:
+        self._go_to(parent)
+        for node in parent.sites:
+            for rule in self.rewriter.rules_for(node, always=False):
+                if self.job.candidates >= self.job.budget:
+                    return
+                self.draft.journal.clear()
+                if edits := self.rewriter.attempt(rule, node):
+                    fired = [rule.name, *self.rewriter.settle(self.rewriter.affected(edits))]
+                    state = self._priced(parent, fired, list(self.draft.journal))
+                    self.draft.undo(state.edits)
+                    self.rewriter.declined[node, rule.name] = "it would not be faster"
+                    self.job.candidates += 1
+                    if self.job.progress:
+                        self.job.progress(self.job.candidates, self.job.budget)
+                    yield state
+
+    def _priced(self, parent: _State, fired: Sequence[str], edits: Sequence[Edit]) -> _State:
+        touched = dict.fromkeys(edit.node for edit in edits)
+        touched.update((v.node, None) for e in edits for v in (*(e.before or ()), *(e.after or ())) if v and v.node)
+        entries = {node: (self.entries.get(node, _ABSENT), self._entry(node)) for node in touched}
+        cost = sum(new.cost - old.cost for old, new in entries.values())
+        dropped = sum(old.cost for old, new in entries.values() if new is _ABSENT)
+        digest = sum(new.digest - old.digest for old, new in entries.values())
+        near = self.rewriter.affected(edits)
+        sites = [node for node in dict.fromkeys([*near, *parent.sites]) if node in self.draft.live]
+        cost = round(parent.cost + cost, 15)  # Sums in another order must not look like a gain.
+        margin = parent.margin + WORTHWHILE * dropped
+        return _State(parent, parent.depth + 1, fired, edits, entries, sites, cost, margin, parent.digest + digest)
+
+    def _entry(self, node: Node) -> _Entry:
+        if node not in self.draft.live:
+            return _ABSENT
+        digest = hash((node.op, *(v.type for v in node.outputs), *((v.op, v.type) for v in node.operands)))
+        return _Entry(self.job.costs(node, self.draft.users), digest)
+
+    def _go_to(self, goal: _State) -> None:
+        """Undoes steps back to the common ancestor, and redoes those that lead on from there."""
+        here, there, ahead = self.state, goal, []
+        while here is not there:
+            if here.depth >= there.depth:
+                self.draft.undo(here.edits)
+                self.entries.update((node, old) for node, (old, _) in here.entries.items())
+                here = here.parent or here
+            else:
+                ahead.append(there)
+                there = there.parent or there
+        for state in reversed(ahead):
+            self.draft.redo(state.edits)
+            self.entries.update((node, new) for node, (_, new) in state.entries.items())
+        self.state = goal
