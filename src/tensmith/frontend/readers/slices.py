@@ -21,7 +21,7 @@ def _larger(a: Size, b: Size, likely: bool) -> Size:
     return a if likely and facts.assume(sizes.at_least(a, b)) else sizes.maximum(a, b)
 
 
-def _cut(extent: Size, start: Size, end: Size, step: Size) -> tuple[Size, Size]:
+def cut(extent: Size, start: Size, end: Size, step: Size) -> tuple[Size, Size]:
     """The first position and the number of elements."""
     facts.require(1 - sizes.equal(step, 0), "its step is 0")
     backward = sizes.less(step, 0)
@@ -59,7 +59,7 @@ def read_slice(x: Value, *, starts: Shape, ends: Shape, axes: Shape | None = Non
     steps = (1,) * x.rank if steps is None else for_every_axis(steps, axes, (1,) * x.rank)
     cuts = []
     for axis, (extent, start, end, step) in enumerate(zip(x.shape, starts, ends, steps, strict=True)):
-        first, count = _cut(extent, start, end, step)
+        first, count = cut(extent, start, end, step)
         if (first, count, step) != (0, extent, 1):
             cuts.append((axis, first, count, 1 if count in (0, 1) else step))
     if not cuts:
