@@ -54,6 +54,11 @@ class Source:
         for tensor in external_tensors(proto):
             self._external_bytes(tensor)
 
+    @property
+    def file(self) -> Path | None:
+        """The file that holds this very model. An edited copy has none: its `path` only locates external data."""
+        return self.path if self.path in self._stamps else None
+
     def array(self, tensor: TensorProto) -> NDArray[Any]:
         """The tensor's value. Treat it as read-only: external data is mapped, not copied."""
         if any(size < 0 for size in tensor.dims):
@@ -76,8 +81,8 @@ class Source:
 
     def reopener(self) -> Callable[[], "Source"]:
         """A way to get this model again later. For a file, it keeps no weights in memory meanwhile."""
-        if self.path in self._stamps:
-            return partial(_reopen, self.path, dict(self._stamps))
+        if self.file:
+            return partial(_reopen, self.file, dict(self._stamps))
         return partial(Source, self.proto, self.path)
 
     def _external_bytes(self, tensor: TensorProto) -> memoryview:

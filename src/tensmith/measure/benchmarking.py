@@ -89,7 +89,7 @@ def benchmark(
     with ExitStack() as stack:
         model = load_source(source)
         feeds = given_or_made_up(ports(model)[0], inputs, shapes, batch, seed)
-        path = model.path
+        path = model.file
         if path is None:
             path = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "model.onnx"
             path.write_bytes(model.proto.SerializeToString())

@@ -40,7 +40,7 @@ def ask_oracle(source: Source, feeds: Feeds, also: Sequence[str] = ()) -> Answer
     """The model's outputs, and the intermediate values that `also` names."""
     if also:
         source = with_outputs(source, also)
-    run = _onnxruntime(source, as_on_disk=not also)
+    run = _onnxruntime(source)
     engine = "onnxruntime" if run else "onnx.reference"
     try:
         with np.errstate(all="ignore"):
@@ -50,7 +50,7 @@ def ask_oracle(source: Source, feeds: Feeds, also: Sequence[str] = ()) -> Answer
     return Answer(engine, dict(zip((output.name for output in source.proto.graph.output), outputs, strict=True)))
 
 
-def _onnxruntime(source: Source, as_on_disk: bool) -> Callable[..., Any] | None:
+def _onnxruntime(source: Source) -> Callable[..., Any] | None:
     graph = source.proto.graph
     if any(port.type.tensor_type.elem_type >= _FIRST_EXOTIC_TYPE for port in (*graph.input, *graph.output)):
         return None
@@ -64,7 +64,7 @@ def _onnxruntime(source: Source, as_on_disk: bool) -> Callable[..., Any] | None:
             options.add_session_config_entry(
                 "session.model_external_initializers_file_folder_path", str(source.path.parent)
             )
-        model = str(source.path) if source.path and as_on_disk else source.proto.SerializeToString()
+        model = str(source.file) if source.file else source.proto.SerializeToString()
         run: Callable[..., Any] = ort.InferenceSession(model, options, providers=["CPUExecutionProvider"]).run
     except Exception:  # not installed, or it lacks an operator or the opset
         return None
