@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeVar
 
-from tensmith.errors import ModelError
+from onnx import AttributeProto, NodeProto
+from onnx.defs import OpSchema
+
+from tensmith.errors import ModelError, quoted
 from tensmith.graph.dtypes import FLOATS
 from tensmith.graph.nodes import Value, constant
 from tensmith.graph.sizes import Shape
 from tensmith.ops.tensor import NotNative
 
 F = TypeVar("F", bound=Callable[..., Any])
+_OPTIONAL = OpSchema.FormalParameterOption.Optional
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,43 @@ def reader(*ops: str, any_type: bool = False) -> Callable[[F], F]:
         return function
 
     return register
+
+
+def check_signature(schema: OpSchema, node: NodeProto, inputs: Sequence[Value | None]) -> None:
+    """The node must have what its schema requires. Neither readers nor ONNX's own inference check that first."""
+    counts = ("inputs", inputs, schema.min_input, schema.max_input), ("outputs", node.output, 1, schema.max_output)
+    for what, given, least, most in counts:
+        if len(given) < least or any(given[most:]):
+            limit = f"at least {least}" if len(given) < least else f"at most {most}"
+            raise ModelError(f"the number of its {what} is {len(given)}, but must be {limit}")
+    formals = schema.inputs
+    for place, value in enumerate(inputs):
+        formal = formals[min(place, len(formals) - 1)] if formals else None
+        if value is None and formal and place < schema.max_input and formal.option != _OPTIONAL:
+            raise ModelError(f"its input {quoted(formal.name)} is missing")
+    kinds = {attribute.name: attribute.type for attribute in node.attribute}
+    for name, expected in schema.attributes.items():
+        if name not in kinds and expected.required:
+            raise ModelError(f"its attribute {quoted(name)} is missing")
+        if kinds.get(name, int(expected.type)) != int(expected.type):
+            found = AttributeProto.AttributeType.Name(kinds[name])
+            raise ModelError(f"its attribute {quoted(name)} must be of type {expected.type.name}, not {found}")
+
+
+def without_unread(schema: OpSchema, node: NodeProto, wanted: Collection[str]) -> NodeProto:
+    """The node without the optional outputs that nothing reads, which are often all that keeps it from being native."""
+    formals = schema.outputs
+    pairs = enumerate(zip(node.output, formals, strict=False))
+    unread = [place for place, (name, formal) in pairs if name and name not in wanted and formal.option == _OPTIONAL]
+    if not unread or node.op_type == "BatchNormalization":  # Its outputs once said whether it is training.
+        return node
+    trimmed = NodeProto()
+    trimmed.CopyFrom(node)
+    for place in unread:
+        trimmed.output[place] = ""
+    while not trimmed.output[-1]:
+        trimmed.output.pop()
+    return trimmed
 
 
 @cache

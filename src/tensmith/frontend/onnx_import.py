@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 
-from onnx import ValueInfoProto
+from onnx import TypeProto, ValueInfoProto
 
-from tensmith.frontend.scope import Scope, dtype_of, initializers
+from tensmith.errors import ModelError
+from tensmith.frontend.onnx_types import dtype_of, from_onnx
+from tensmith.frontend.reading import Reading, initializers
+from tensmith.frontend.scope import Scope
 from tensmith.frontend.source import Source
+from tensmith.frontend.survey import surveyed
 from tensmith.graph import sizes
 from tensmith.graph.facts import Check, Facts
-from tensmith.graph.nodes import Definition, Graph, Type, Value
+from tensmith.graph.nodes import Definition, Graph, Value
 from tensmith.graph.sizes import Atom, Size
 from tensmith.runtime.program import Port
+
+# How many guesses at a branch are reversed before an error is put down to the model.
+_RETRIES = 8
 
 
 def port_of(info: ValueInfoProto) -> Port:
@@ -32,7 +38,7 @@ def port_of(info: ValueInfoProto) -> Port:
 def ports(source: Source, supplied: Collection[str] = ()) -> tuple[tuple[Port, ...], tuple[Port, ...]]:
     """The inputs and outputs. An input with a default is left out unless it is `supplied`."""
     graph = source.proto.graph
-    folded = {tensor.name for tensor in graph.initializer} - set(supplied)
+    folded = {t.name for t in (*graph.initializer, *(s.values for s in graph.sparse_initializer))} - set(supplied)
     return tuple(port_of(i) for i in graph.input if i.name not in folded), tuple(map(port_of, graph.output))
 
 
@@ -48,35 +54,47 @@ def import_graph(
 
     `example` and `general` say which assumptions may be made: see `Facts`.
     """
+    source = surveyed(source)
     inputs, _ = ports(source, supplied)
+    declared = {info.name: info.type for info in source.proto.graph.input}
+    if len(declared) < len(source.proto.graph.input):
+        raise ModelError("two of the model's inputs have one name")
     arrays = initializers(source, source.proto.graph)
     names = {
         p.name: [None if isinstance(d, int) else axis_symbol(p.name, a) for a, d in enumerate(p.shape or ())]
         for p in inputs
+        if p.dtype is not None
     }
     free = [atom for axes in names.values() for name in axes if name and (atom := sizes.as_atom(sizes.symbol(name)))]
     solved: dict[Atom, Size] = {}
     checks: dict[Size, Check] = {}
+    contrary: list[Size] = []
+    errors: list[ModelError] = []
     while True:
-        values = {port.name: _input_value(port, solved) for port in inputs}
-        scope = Scope(source, Facts(example or {}, general, checks=checks), arrays)
+        values = {port.name: _input_value(port.name, declared[port.name], solved) for port in inputs}
+        scope = Scope(Reading(source, free, contrary), Facts(example or {}, general, checks=dict(checks)))
         scope.definitions += [Definition(values[name], tuple(axes)) for name, axes in names.items() if any(axes)]
-        graph = scope.read(source.proto.graph, values)
+        try:
+            graph = scope.read(source.proto.graph, values, arrays)
+        except ModelError as error:
+            # The fault may lie in a guess at a branch, and not in the model.
+            errors.append(error)
+            untried = [guess for guess in scope.reading.guesses if guess not in contrary]
+            if not untried or len(errors) > _RETRIES:
+                raise errors[0] from errors[0].__cause__
+            contrary.append(untried[-1])
+            continue
         used = _solve(graph.facts.checks, free, solved)
         if used is None:
-            return replace(graph, facts=replace(graph.facts, closed=True))
+            return graph
         # The checks that justify the substitution, and those that come before them, must still be made.
-        checks = {c: check for c, check in list(checks.items())[: used + 1] if sizes.variables(c) <= set(free)}
+        earlier = list(graph.facts.checks.items())[: used + 1]
+        checks = {c: check for c, check in earlier if sizes.variables(c) <= set(free)}
 
 
-def _input_value(port: Port, solved: Mapping[Atom, Size]) -> Value:
-    def size(axis: int, declared: int | str | None) -> Size:
-        if isinstance(declared, int):
-            return declared
-        return sizes.substitute(sizes.symbol(axis_symbol(port.name, axis)), solved)
-
-    shape = None if port.shape is None else tuple(size(*dimension) for dimension in enumerate(port.shape))
-    return Value(Type(port.dtype, shape), name=port.name)
+def _input_value(name: str, declared: TypeProto, solved: Mapping[Atom, Size]) -> Value:
+    kind = from_onnx(declared, lambda axis, _: sizes.substitute(sizes.symbol(axis_symbol(name, axis)), solved))
+    return Value(kind, name=name)
 
 
 def _solve(checks: Mapping[Size, Check], free: list[Atom], solved: dict[Atom, Size]) -> int | None:

@@ -37,7 +37,7 @@ class Evaluator:
         except MemoryError:
             raise
         except Exception as error:  # onnx.reference has no class of errors of its own.
-            raise EvaluationError(_text(error)) from error
+            raise EvaluationError(error_text(error)) from error
 
 
 _evaluators: dict[int, Evaluator] = {}
@@ -67,7 +67,8 @@ def knows(domain: str, op: str, version: int) -> bool:
     return True
 
 
-def _text(error: BaseException) -> str:
+def error_text(error: BaseException) -> str:
+    """Another library's exception on one printable line."""
     return quoted(" ".join(str(error.__cause__ or error).split()) or type(error).__name__, limit=300)[1:-1]
 
 
@@ -103,6 +104,6 @@ def _reference(model: onnx.ModelProto) -> Callable[..., Any]:
     try:
         run = ReferenceEvaluator(model).run
     except Exception as error:
-        raise EvaluationError(_text(error)) from error
+        raise EvaluationError(error_text(error)) from error
     names = list(model.graph.node[0].input)
     return lambda *arguments: tuple(run(None, {n: x for n, x in zip(names, arguments, strict=False) if n}))
