@@ -10,7 +10,7 @@ export ORT_DISABLE_TELEMETRY = 1
 export OPENVINO_TELEMETRY_OPTOUT = 1
 export HF_HUB_DISABLE_TELEMETRY = 1
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test lint bench conformance clients clean
 
 demo: $(DEMO)/installed
 	$(DEMO)/bin/tensmith demo
@@ -27,6 +27,12 @@ lint: $(DEV)/installed
 bench: $(DEV)/installed
 	$(DEV)/bin/python -m benchmarks.suite --models "$(MODELS)" $(ROWS)
 
+conformance: $(DEV)/installed
+	$(DEV)/bin/python -m benchmarks.conformance $(ARGS)
+
+clients: $(DEV)/clients-installed
+	$(DEV)/bin/python -m benchmarks.clients $(ARGS)
+
 clean:
 	rm -rf .venv .venv-demo build dist
 
@@ -38,4 +44,8 @@ $(DEMO)/installed: pyproject.toml requirements-dev.txt
 $(DEV)/installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(DEV)
 	$(DEV)/bin/pip install -q --disable-pip-version-check -r requirements-dev.txt -e .
+	touch $@
+
+$(DEV)/clients-installed: $(DEV)/installed benchmarks/clients/requirements.txt
+	$(DEV)/bin/pip install -q --disable-pip-version-check -c requirements-dev.txt -r benchmarks/clients/requirements.txt
 	touch $@

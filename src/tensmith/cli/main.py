@@ -10,6 +10,7 @@ from tensmith import __version__
 from tensmith.cli import options
 from tensmith.cli.bench import bench
 from tensmith.cli.demo import demo
+from tensmith.cli.exec import SETTINGS, execute
 from tensmith.cli.inspect import inspect
 from tensmith.cli.output import BAD_INPUT, INTERNAL_ERROR, plain
 from tensmith.cli.profile import profile
@@ -26,6 +27,7 @@ app.command()(bench)
 app.command()(profile)
 app.command()(verify)
 app.command()(inspect)
+app.command("exec", context_settings=SETTINGS)(execute)
 
 
 @app.callback(invoke_without_command=True)

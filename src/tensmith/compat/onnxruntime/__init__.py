@@ -1,0 +1,102 @@
+"""ONNX Runtime's Python interface, on Tensmith.
+
+Use `import tensmith.compat.onnxruntime as onnxruntime`, or call `install()` before anything imports `onnxruntime`.
+"""
+
+import sys
+import warnings
+
+import tensmith
+from tensmith.compat.onnxruntime import capi
+from tensmith.compat.onnxruntime._metadata import ModelMetadata, NodeArg
+from tensmith.compat.onnxruntime._options import (
+    ExecutionMode,
+    ExecutionOrder,
+    GraphOptimizationLevel,
+    RunOptions,
+    SessionOptions,
+)
+from tensmith.compat.onnxruntime._session import InferenceSession, get_available_providers, set_seed
+from tensmith.compat.onnxruntime._values import IOBinding, OrtValue
+
+# The release of ONNX Runtime whose interface this follows. Programs compare it with the oldest that they accept.
+__version__ = "1.32.0"
+__all__ = [
+    "ExecutionMode",
+    "ExecutionOrder",
+    "GraphOptimizationLevel",
+    "IOBinding",
+    "InferenceSession",
+    "ModelMetadata",
+    "NodeArg",
+    "OrtValue",
+    "RunOptions",
+    "SessionOptions",
+    "capi",
+    "disable_telemetry_events",
+    "enable_telemetry_events",
+    "get_all_providers",
+    "get_available_providers",
+    "get_build_info",
+    "get_device",
+    "get_version_string",
+    "install",
+    "preload_dlls",
+    "set_default_logger_severity",
+    "set_default_logger_verbosity",
+    "set_seed",
+]
+
+
+def install() -> None:
+    """Makes `import onnxruntime` give this module, in this process only. Nothing on disk changes."""
+    if sys.modules.get("onnxruntime") not in (None, sys.modules[__name__]):
+        warnings.warn(
+            "onnxruntime was imported before install(); the modules that imported it keep using it", stacklevel=2
+        )
+    for name in [name for name in sys.modules if name.partition(".")[0] == "onnxruntime"]:
+        del sys.modules[name]
+    for suffix in ("", ".capi", ".capi.onnxruntime_pybind11_state"):
+        sys.modules[f"onnxruntime{suffix}"] = sys.modules[f"{__name__}{suffix}"]
+    # Where type annotations, and older programs, look for the same names.
+    sys.modules["onnxruntime.capi._pybind_state"] = capi.onnxruntime_pybind11_state
+    sys.modules["onnxruntime.capi.onnxruntime_inference_collection"] = sys.modules[__name__]
+    vars(capi).update(
+        _pybind_state=capi.onnxruntime_pybind11_state, onnxruntime_inference_collection=sys.modules[__name__]
+    )
+
+
+def get_all_providers() -> list[str]:
+    return get_available_providers()
+
+
+def get_device() -> str:
+    return "CPU"
+
+
+def get_version_string() -> str:
+    return __version__
+
+
+def get_build_info() -> str:
+    return f"Tensmith {tensmith.__version__}, with the interface of ONNX Runtime {__version__}"
+
+
+def set_default_logger_severity(severity: int) -> None:
+    """Tensmith writes no log."""
+
+
+def set_default_logger_verbosity(verbosity: int) -> None:
+    """Tensmith writes no log."""
+
+
+def disable_telemetry_events() -> None:
+    """Tensmith has no telemetry."""
+
+
+def enable_telemetry_events() -> None:
+    """Tensmith has no telemetry."""
+
+
+def preload_dlls(cuda: bool = True, cudnn: bool = True, msvc: bool = True, directory: str | None = None) -> None:
+    """Tensmith needs none of these libraries."""

@@ -1,0 +1,64 @@
+"""ONNX Runtime's exceptions. Those that Tensmith never raises are here for the `except` clauses that name them."""
+
+from typing import Any
+
+
+class Fail(Exception):
+    """The model needs something that is not offered, or a run was stopped."""
+
+
+class InvalidArgument(Exception):
+    """An input, or the name of an output, does not fit the model."""
+
+
+class NoSuchFile(Exception):
+    """The model's file does not exist."""
+
+
+class InvalidProtobuf(Exception):
+    """The file is not an ONNX model."""
+
+
+class InvalidGraph(Exception):
+    """The model breaks the rules of ONNX."""
+
+
+class NotImplemented(Exception):
+    """This part of ONNX Runtime's interface is not offered."""
+
+
+class RuntimeException(Exception):
+    """Memory ran out."""
+
+
+class DeviceReset(Exception): ...
+
+
+class EPFail(Exception): ...
+
+
+class EngineError(Exception): ...
+
+
+class ModelLoadCanceled(Exception): ...
+
+
+class ModelLoaded(Exception): ...
+
+
+class ModelRequiresCompilation(Exception): ...
+
+
+class NoModel(Exception): ...
+
+
+class NotFound(Exception): ...
+
+
+def __getattr__(name: str) -> Any:
+    """The classes and functions of the top level are found here too."""
+    from tensmith.compat import onnxruntime
+
+    if name not in onnxruntime.__all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(onnxruntime, name)
