@@ -355,9 +355,23 @@ def any_of(*conditions: Size) -> Size:
     return reduce(maximum, conditions, 0)
 
 
+def _equal_where(condition: Sym, a: Size, b: Size) -> bool:
+    """Whether a == b follows from a condition that fixes a dimension: h * w is h, where h is 0."""
+    test = condition.atom
+    if not test or test.op != "zero" or any(v.op != "symbol" for v in (*test.variables, *variables(a - b))):
+        return False
+    *rest, (monomial, scale) = terms(test.args[0])
+    if rest and (len(rest) > 1 or rest[0][0] or len(monomial) > 1 or rest[0][1] % scale):
+        return False
+    root = -rest[0][1] // scale if rest else 0
+    return all(rewrite(a - b, {factor: root}.get) == 0 for factor in monomial)
+
+
 def select(condition: Size, then: Size, otherwise: Size) -> Size:
     if isinstance(condition, int) or then == otherwise:
         return otherwise if condition == 0 else then
+    if _equal_where(condition, then, otherwise):
+        return otherwise
     span = min(bounds(then)[0], bounds(otherwise)[0]), max(bounds(then)[1], bounds(otherwise)[1])
     return _atom("select", (condition, then, otherwise), span)
 
