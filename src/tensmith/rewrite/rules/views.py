@@ -5,8 +5,10 @@ import numpy as np
 from tensmith.graph import facts, sizes
 from tensmith.graph.dtypes import BFLOAT16, BOOL, FLOAT32, FLOAT64, FLOATS, DType
 from tensmith.graph.nodes import Value
+from tensmith.graph.sizes import Shape
 from tensmith.ops.build import apply, cast, narrow, reshape, transpose
 from tensmith.ops.tensor import broadcast_shapes
+from tensmith.rewrite.axes import carried_order, cuts_of, inverse, sliced
 from tensmith.rewrite.rule import Declined, Match, Result, attrs, operands, redo, rule
 
 
@@ -155,3 +157,77 @@ def join_adjacent_slices(m: Match) -> Result:
     if len(runs) == len(m.node.operands):
         return None
     return redo(m.value, *(narrow(whole, axis, start, count) for whole, start, count in runs))
+
+
+@rule(
+    "Slice(x)",
+    always=True,
+    examples=[
+        "x(9, 8)[1::2, 1:][::-1, 2:5]",
+        "Slice(x(n, a), axes=(0,), starts=(0,), counts=(n,), steps=(1,))",
+        "Slice(x(n, 4), axes=(0, 1), starts=(0, 1), counts=(n, 2), steps=(1, 1))",
+    ],
+    near_misses=["x(a, b)[::-1]"],
+)
+def merge_slices(m: Match, x: Value) -> Result:
+    """x[a::s][b::t] == x[a + b*s :: s*t], and x[:] == x"""
+    cuts = cuts_of(m.value)
+    if x.op == "Slice":
+        inner, x = cuts_of(x), operands(x)[0]
+        for axis, (first, count, step) in inner.items():
+            start, count, stride = cuts.get(axis, (0, count, 1))
+            cuts[axis] = (first + start * step, count, step * stride)
+    cuts = {axis: cut for axis, cut in sorted(cuts.items()) if cut != (0, x.shape[axis], 1)}
+    if x is m.node.inputs[0] and len(cuts) == len(m.attrs["axes"]):
+        return None
+    return sliced(x, cuts)
+
+
+def _reshape_last(x: Value, perm: tuple[int, ...], result: Value) -> Value | None:
+    """Transpose(Reshape(x)) as Reshape(Transpose(x))."""
+    reshaped = tuple(result.shape[axis] for axis in inverse(perm))
+    order = carried_order(x.shape, reshaped, perm)
+    return None if order is None else reshape(transpose(x, *order), *result.shape)
+
+
+def _transpose_last(x: Value, perm: tuple[int, ...], shape: Shape) -> Value | None:
+    """Reshape(Transpose(x)) as Transpose(Reshape(x))."""
+    order = carried_order(shape, tuple(x.shape[axis] for axis in perm), inverse(perm))
+    return None if order is None else transpose(reshape(x, *(shape[axis] for axis in order)), *inverse(order))
+
+
+@rule(
+    "Reshape(moved := Transpose(inner := Reshape(x)))",
+    always=True,
+    examples=[
+        "x(n, a, b, c).reshape(n * a, b, c).transpose(0, 2, 1).reshape(n, a, c, b)",
+        "x(b, n, a * c).reshape(b, n * a, c).transpose(1, 0, 2).reshape(n, a, b, c)",
+    ],
+    near_misses=["x(n, a * b, c).reshape(n, a, b, c).transpose(0, 2, 1, 3).reshape(n, a * b, c)"],
+)
+def merge_reshapes_round_transpose(m: Match, moved: Value, inner: Value, x: Value) -> Result:
+    """A Transpose changes places with a Reshape whose runs of axes it keeps whole, so that two Reshapes meet"""
+    if m.shared(moved):
+        return None
+    if (exchanged := _reshape_last(x, attrs(moved)["perm"], moved)) is not None:
+        return reshape(exchanged, *m.value.shape)
+    return _transpose_last(inner, attrs(moved)["perm"], m.value.shape)
+
+
+@rule(
+    "Transpose(reshaped := Reshape(inner := Transpose(x)))",
+    always=True,
+    examples=[
+        "x(n, a, b, c).transpose(0, 3, 1, 2).reshape(n, c, a * b).transpose(0, 2, 1)",
+        "x(n, a * b, c).transpose(1, 0, 2).reshape(a, b, n, 1, c).transpose(1, 2, 3, 0, 4)",
+    ],
+    near_misses=["x(2, 3, 5).transpose(1, 0, 2).reshape(2, 3, 5).transpose(1, 0, 2)"],
+)
+def merge_transposes_round_reshape(m: Match, reshaped: Value, inner: Value, x: Value) -> Result:
+    """A Reshape changes places with a Transpose that keeps its runs of axes whole, so that two Transposes meet"""
+    if m.shared(reshaped):
+        return None
+    if (exchanged := _reshape_last(inner, m.attrs["perm"], m.value)) is not None:
+        return exchanged
+    exchanged = _transpose_last(x, attrs(inner)["perm"], reshaped.shape)
+    return exchanged and redo(m.value, exchanged)

@@ -1,0 +1,121 @@
+"""The notation of rule examples: a Python expression for the outputs of a small graph.
+
+| Name | Meaning |
+|---|---|
+| `Relu(y)`, `Softmax(y, axis=1)` | any operator; also `+ - * / @ **`, slicing, `.reshape` and `.transpose` |
+| `x(2, 3)`, `flags(2)`, `ids(9, 2)` | a new input: of floats, of booleans, of indices into an axis of 9 |
+| `w(2, 3)`, `gain(3)`, `ints(1)`, `floats([1])` | a constant: random, random and positive, or as given |
+| `a`, `b`, `c`, `d` | random sizes from 2 to 5 |
+| `n` | a size that is symbolic when the rule runs |
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tensmith.graph import sizes
+from tensmith.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT64, Array
+from tensmith.graph.nodes import Graph, Type, Value, constant
+from tensmith.graph.sizes import Size
+from tensmith.ops.build import apply, narrow, reshape, transpose
+from tensmith.ops.registry import OPERATORS
+
+
+def _call(op: str, *operands: Any, **attrs: Any) -> Term:
+    return Term(apply(op, *(x.value if isinstance(x, Term) else x for x in operands), **attrs))
+
+
+def _binary(op: str, flipped: bool = False) -> Callable[[Term, Any], Term]:
+    return lambda self, other: _call(op, other, self) if flipped else _call(op, self, other)
+
+
+@dataclass(frozen=True)
+class Term:
+    value: Value
+
+    __add__, __radd__ = _binary("Add"), _binary("Add", flipped=True)
+    __sub__, __rsub__ = _binary("Sub"), _binary("Sub", flipped=True)
+    __mul__, __rmul__ = _binary("Mul"), _binary("Mul", flipped=True)
+    __truediv__, __rtruediv__ = _binary("Div"), _binary("Div", flipped=True)
+    __matmul__, __pow__ = _binary("MatMul"), _binary("Pow")
+
+    def __getitem__(self, cuts: slice | tuple[slice, ...]) -> Term:
+        value = self.value
+        for axis, cut in enumerate(cuts if isinstance(cuts, tuple) else (cuts,)):
+            if isinstance(extent := value.shape[axis], int):
+                chosen = range(extent)[cut]
+                value = narrow(value, axis, chosen.start, len(chosen), chosen.step)
+            else:
+                start, stop, step = cut.start or 0, extent if cut.stop is None else cut.stop, cut.step or 1
+                value = narrow(value, axis, start, sizes.ceildiv(stop - start, step), step)
+        return Term(value)
+
+    def reshape(self, *shape: Size) -> Term:
+        return Term(reshape(self.value, *shape))
+
+    def transpose(self, *perm: int) -> Term:
+        return Term(transpose(self.value, *perm))
+
+
+def _conv(op: str, x: Term, w: Term, pad: int = 0, stride: int = 1, dilation: int = 1, **attrs: Any) -> Term:
+    axes = x.value.rank - 2
+    window = {"pads": (pad,) * 2 * axes, "strides": (stride,) * axes, "dilations": (dilation,) * axes}
+    return _call(op, x, w, **window | attrs)
+
+
+def _pool(op: str, x: Term, size: int, stride: int, pad: int = 0) -> Term:
+    axes = x.value.rank - 2
+    window = {"pads": (pad,) * 2 * axes, "strides": (stride,) * axes, "dilations": (1,) * axes}
+    return _call(op, x, kernel_shape=(size,) * axes, **window)
+
+
+_NAMES: dict[str, Any] = {
+    "ints": lambda data: Term(constant(data, INT64)),
+    "floats": lambda data: Term(constant(data, FLOAT64)),
+    "true": Term(constant(True)),
+    "mean": lambda x, *axes, keepdims=1: _call("ReduceMean", x, axes=axes, keepdims=keepdims),
+    "conv": partial(_conv, "Conv"),
+    "deconv": partial(_conv, "ConvTranspose"),
+    "maxpool": partial(_pool, "MaxPool"),
+    "avgpool": partial(_pool, "AveragePool"),
+    **{"f32": FLOAT32, "f64": FLOAT64, "i64": INT64, "inf": math.inf, "pi": math.pi},
+}
+
+
+@dataclass(frozen=True)
+class Instance:
+    graph: Graph
+    feeds: Mapping[Value, Array]
+    symbols: Mapping[str, int]
+
+
+def instantiate(example: str, seed: int) -> Instance:
+    """`example` is code: it must come from the source of a rule or a test, never from a model."""
+    random = np.random.default_rng(seed)
+    symbols = {"n": int(random.integers(1, 5))}
+    feeds: dict[Value, Array] = {}
+
+    def new_input(draw: Callable[[list[int]], Array], *shape: Size) -> Term:
+        array = np.asarray(draw([sizes.evaluate(n, symbols.__getitem__) for n in shape]))
+        value = Value(Type(array.dtype, shape), name=f"x{len(feeds)}")
+        feeds[value] = array
+        return Term(value)
+
+    names = _NAMES | {op: partial(_call, op) for op in OPERATORS}
+    names |= {letter: int(random.integers(2, 6)) for letter in "abcd"} | {"n": sizes.symbol("n")}
+    names |= {
+        "x": partial(new_input, lambda shape: random.normal(0, 2, shape)),
+        "flags": partial(new_input, lambda shape: np.asarray(random.random(shape) < 0.6, BOOL)),
+        "ids": lambda rows, *shape: new_input(lambda shape: random.integers(-rows, rows, shape), *shape),
+        "w": lambda *shape: Term(constant(random.normal(0, 1, shape))),
+        "gain": lambda *shape: Term(constant(random.uniform(0.5, 2, shape))),
+    }
+    made = eval(example, names)
+    outputs = tuple(term.value for term in (made if isinstance(made, tuple) else (made,)))
+    return Instance(Graph(tuple(feeds), outputs), feeds, symbols)

@@ -1,0 +1,125 @@
+"""A product with constant weights and its bias, which many rules treat as one layer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensmith.graph.dtypes import FLOAT32, FLOAT64, Array
+from tensmith.graph.nodes import Value
+from tensmith.ops.build import apply
+from tensmith.ops.tensor import broadcast_shapes
+from tensmith.rewrite.constants import derived, is_constant
+from tensmith.rewrite.rule import Declined, Match, attrs, operands, redo
+
+# Rules that change the order of arithmetic keep to these. In 16 bits the rounding would show, or a weight overflow.
+REALS = (FLOAT32, FLOAT64)
+NOT_REAL = Declined("the type is not float32 or float64")
+# A shared weight up to this size may be copied, to be changed for one of its readers.
+_COPIED_ELEMENTS = 1 << 16
+
+
+@dataclass(frozen=True)
+class Layer:
+    result: Value
+    product: Value  # A MatMul by a matrix, a Conv or a ConvTranspose.
+    bias: Value | None  # A constant of any shape that broadcasts to the product's.
+
+    @property
+    def x(self) -> Value:
+        return operands(self.product)[0]
+
+    @property
+    def weights(self) -> Value:
+        return operands(self.product)[1]
+
+    @property
+    def axis(self) -> int:
+        """That of the channels, in both the input and the result."""
+        return self.product.rank - 1 if self.product.op == "MatMul" else 1
+
+    @property
+    def groups(self) -> int:
+        return int(attrs(self.product).get("group", 1))
+
+    @property
+    def has_channel_bias(self) -> bool:
+        """Or none at all."""
+        return self.bias is None or varies_only_along(self.bias, self.product, self.axis)
+
+    def rebuilt(self, weights: Value, bias: Value | None) -> Value:
+        return biased(redo(self.product, self.x, weights), bias)
+
+    def weights_times(self, gain: Value, *, side: str) -> Value:
+        """Scaled for each channel of the "input" or of the "result"."""
+        op, groups, channels = self.product.op, self.groups, (self.x if side == "input" else self.product).shape
+        on_first_axis = (side == "input") == (op != "Conv")
+        count = channels[self.axis]
+
+        def scaled(w: Array, g: Array) -> Array:
+            grouped = w.reshape(groups, w.shape[0] // groups, w.shape[1], -1) if w.size and w.ndim > 2 else w
+            each = np.broadcast_to(g.ravel(), count)  # type: ignore[arg-type]
+            if grouped.ndim == 2:
+                return w * (each[:, None] if on_first_axis else each)
+            return grouped * each.reshape((groups, -1, 1, 1) if on_first_axis else (groups, 1, -1, 1))
+
+        return derived(self.weights.shape, scaled, self.weights, gain)
+
+    def would_bloat(self, m: Match) -> bool:
+        """Whether new weights would be kept beside the old. Our kernels pack a copy for each reader anyway."""
+        count = int(np.prod(self.weights.shape))  # type: ignore[arg-type]
+        return m.target == "onnx" and count > _COPIED_ELEMENTS and m.shared(self.weights)
+
+
+BLOATS = Declined("the weights are shared, and a copy would bloat the file")
+
+
+def is_weighted(product: Value) -> bool:
+    if product.op not in ("MatMul", "Conv", "ConvTranspose") or product.dtype not in REALS:
+        return False
+    weights = operands(product)[1]
+    return is_constant(weights) and 0 not in weights.shape and (product.op != "MatMul" or weights.rank == 2)
+
+
+def layer_of(m: Match, value: Value) -> Layer | None:
+    """The layer that ends in `value`, if nothing else reads its product."""
+    if is_weighted(value):
+        return Layer(value, value, None)
+    if value.op == "Add":
+        for product, bias in (operands(value), operands(value)[::-1]):
+            if is_weighted(product) and is_constant(bias) and product.shape == value.shape and not m.shared(product):
+                return Layer(value, product, bias)
+    return None
+
+
+def layer_from(m: Match, product: Value) -> Layer:
+    """The layer that starts with a weighted product."""
+    reader = next(iter(m.users[product]))
+    return (layer_of(m, reader.outputs[0]) if reader.op == "Add" else None) or Layer(product, product, None)
+
+
+def biased(y: Value, bias: Value | None) -> Value:
+    return y if bias is None else apply("Add", y, bias)
+
+
+def varies_only_along(part: Value, whole: Value, axis: int) -> bool:
+    """Whether `part` broadcasts to `whole` with one number for each position on `axis`, or just one."""
+    first = whole.rank - part.rank
+    return first >= 0 and all(n == 1 or (a, n) == (axis, whole.shape[a]) for a, n in enumerate(part.shape, first))
+
+
+def combined(operation: Callable[[Array, Array], Array], a: Value, b: Value) -> Value:
+    """An elementwise function of two constants."""
+    return derived(broadcast_shapes(a.shape, b.shape), operation, a, b)
+
+
+def summed(a: Value | None, b: Value | None) -> Value | None:
+    return a or b if a is None or b is None else combined(np.add, a, b)
+
+
+def is_pointwise(conv: Value) -> bool:
+    """Whether a Conv only mixes channels."""
+    window = attrs(conv)
+    return set(operands(conv)[1].shape[2:]) == set(window["strides"]) == {1} and set(window["pads"]) == {0}

@@ -1,0 +1,252 @@
+"""Scales and shifts by constants, folded into each other and into neighbouring weights."""
+
+import numpy as np
+
+from tensmith.graph.dtypes import Array
+from tensmith.graph.nodes import Value, constant
+from tensmith.ops.build import apply
+from tensmith.rewrite.algebra import unscaled
+from tensmith.rewrite.constants import derived, filled, is_constant, scalar
+from tensmith.rewrite.linear import (
+    BLOATS,
+    REALS,
+    Layer,
+    biased,
+    combined,
+    is_weighted,
+    layer_from,
+    layer_of,
+    summed,
+    varies_only_along,
+)
+from tensmith.rewrite.rule import SHARED, Declined, Match, Result, attrs, operands, redo, rule
+
+# Folded into a bias, a shift cancels only after rounding. Up to this size that costs a result near 1 about 4e-6.
+_LARGEST_FOLDED_SHIFT = 64
+_NORMS = ("LayerNormalization", "RMSNormalization", "GroupNormalization", "InstanceNormalization")
+
+
+def gain_of(op: str | None, c: Value) -> Value | None:
+    """What a Mul or a Div by the constant multiplies by, if that is finite."""
+    if c.array is None:
+        return None
+    with np.errstate(all="ignore"):
+        gain = c.array if op == "Mul" else 1 / c.array
+    return constant(gain, c.dtype) if np.isfinite(gain).all() else None
+
+
+def shift_of(op: str | None, c: Value) -> Value:
+    return c if op == "Add" else derived(c.shape, np.negative, c)
+
+
+@rule(
+    "(Mul | Div)(y, c)",
+    always=True,
+    examples=[
+        "(conv(x(n, 4, a, b), w(6, 2, 3, 3), pad=1, group=2) + w(6, 1, 1)) * w(6, 1, 1)",
+        "(x(n, a, b) @ w(b, c) + w(a, 1)) / gain(c)",
+        "0.5 * (x(n, a) @ w(a, b))",
+    ],
+    near_misses=[
+        "conv(x(n, a, a, a), w(a, a, 1, 1)) * w(a)",
+        "(x(a, a) @ w(a, a)) * w(a, 1)",
+        "(x(n, a) @ w(a, 1)) * w(b)",
+        "gain(b) / (x(n, a) @ w(a, b))",
+        "(x(n, a) @ w(a, b)) * inf",
+        "(y := x(n, a) @ w(a, b)) * w(b), y",
+    ],
+)
+def scale_into_weights(m: Match, y: Value, c: Value) -> Result:
+    """(x @ w + b) * c == x @ (w * c) + b * c, for one c to a channel"""
+    if c.array is None or (layer := layer_of(m, y)) is None:
+        return None
+    if m.shared(y):
+        return SHARED
+    if not varies_only_along(c, y, layer.axis):
+        return Declined("the factor is not one number for each channel")
+    if (gain := gain_of(m.node.op, c)) is None:
+        return Declined("the factor is not finite")
+    if layer.would_bloat(m):
+        return BLOATS
+    bias = layer.bias and combined(np.multiply, layer.bias, gain)
+    return layer.rebuilt(layer.weights_times(gain, side="result"), bias)
+
+
+@rule(
+    "(Add | Sub)(y, c)",
+    always=True,
+    examples=["conv(x(n, a, 5), w(b, a, 3)) - w(b, 1)", "w(a, c) + (x(n, a, b) @ w(b, c) + w(c))"],
+    near_misses=["x(n, a) @ w(a, b) + w(b)", "w(b) - x(n, a) @ w(a, b)", "(x(n, a, b) @ w(b, c) + w(c)) + w(a, 1)"],
+)
+def shift_into_bias(m: Match, y: Value, c: Value) -> Result:
+    """(x @ w + b) + c == x @ w + (b + c)"""
+    if not is_constant(c) or (layer := layer_of(m, y)) is None or y.shape != m.value.shape:
+        return None
+    if layer.bias is None:
+        return biased(y, shift_of("Sub", c)) if m.node.op == "Sub" else None
+    if m.shared(y):
+        return SHARED
+    bias = combined(np.add, layer.bias, shift_of(m.node.op, c))
+    # A runtime fuses a bias for each channel into a convolution, but no other.
+    stays_fused = m.target == "kernels" or varies_only_along(bias, y, layer.axis) or not layer.has_channel_bias
+    if not stays_fused or _count(bias) > max(_count(layer.bias), _count(c)):
+        return Declined("the sum of the two constants would cost more than they do")
+    return biased(layer.product, bias)
+
+
+def _count(value: Value) -> int:
+    return int(np.prod(value.shape))  # type: ignore[arg-type]
+
+
+@rule(
+    "(Mul | Div)(inner := (Mul | Div)(...), c)",
+    always=True,
+    examples=["x(n, a) * 3 / 7", "0.5 * (2 * x(a))"],
+    near_misses=["x(a) * 1e200 * 1e200", "3 / x(a) * 2", "Cast(x(a), to=i64) / 2 * 2"],
+)
+def merge_factors(m: Match, inner: Value, c: Value) -> Result:
+    """(x * a) * b == x * (a * b), for numbers"""
+    (outer_factor, rest), (inner_factor, x) = unscaled(m.value), unscaled(inner)
+    if rest is not inner or x is inner or scalar(c) is None or m.shared(inner):
+        return None
+    factor = outer_factor * inner_factor
+    if factor == 1:
+        return x
+    if x.dtype not in REALS or not np.finfo(x.dtype).tiny <= abs(factor) <= float(np.finfo(x.dtype).max):
+        return Declined("the product of the factors would not fit their type")
+    return apply("Mul", x, factor)
+
+
+def _norm_axis(norm: Value) -> int | None:
+    """The axis of a norm's channels. None if its scale broadcasts like any operand."""
+    return None if norm.op in _NORMS[:2] else 1
+
+
+@rule(
+    f"(Mul | Div | Add | Sub)(y := ({' | '.join(_NORMS)})(...), c)",
+    always=True,
+    examples=[
+        "LayerNormalization(x(n, a, b), w(b), w(b)) * w(b)",
+        "LayerNormalization(x(n, a, b), w(a, b), axis=1) - w(b)",
+        "w(1, 1, b) * RMSNormalization(x(n, a, b), w(b))",
+        "GroupNormalization(x(n, 6, a), w(6), w(6), num_groups=2) / gain(6, 1)",
+        "InstanceNormalization(x(n, a, b, c), w(a), w(a)) + 2",
+    ],
+    near_misses=[
+        "LayerNormalization(x(n, a, a), w(a)) * w(a, 1)",
+        "RMSNormalization(x(n, a), w(a)) + w(a)",
+        "InstanceNormalization(x(n, a, a), w(a), w(a)) * w(a)",
+    ],
+)
+def affine_into_norm(m: Match, y: Value, c: Value) -> Result:
+    """norm(x, g, b) * c + d == norm(x, g * c, b * c + d)"""
+    x, scale, *rest = operands(y)
+    bias, scales = rest[0] if rest else None, m.node.op in ("Mul", "Div")
+    if c.array is None or y.shape != m.value.shape or not all(map(is_constant, (scale, *rest))):
+        return None
+    if y.op == "RMSNormalization" and not scales:
+        return None
+    if m.shared(y):
+        return SHARED
+    if _norm_axis(y) is None:
+        shape = y.shape[attrs(y)["axis"] :]
+        fits = set(c.shape[: -len(shape)]) <= {1} and all(isinstance(n, int) for n in shape)
+        own = c.array.reshape(c.array.shape[-len(shape) :]) if fits else None
+    else:
+        shape, own = scale.shape, c.array.ravel() if varies_only_along(c, y, 1) else None
+    if own is None:
+        return Declined("the constant varies along an axis that the norm's own do not")
+    number = constant(np.broadcast_to(own, shape))  # type: ignore[arg-type]
+    if not scales:
+        return redo(y, x, scale, summed(bias, shift_of(m.node.op, number)))
+    if (gain := gain_of(m.node.op, number)) is None:
+        return Declined("the factor is not finite")
+    return redo(y, x, combined(np.multiply, scale, gain), bias and combined(np.multiply, bias, gain))
+
+
+def _shifted(layer: Layer, shift: Value) -> Value | Declined:
+    """What the product makes of an input that is `shift` everywhere, as a bias."""
+    product, groups = layer.product, layer.groups
+    if product.op == "ConvTranspose" or (product.op == "Conv" and set(attrs(product)["pads"]) != {0}):
+        return Declined("the padding would be shifted too")
+    channels, filters = layer.x.shape[layer.axis], product.shape[layer.axis]
+
+    def response(w: Array, s: Array) -> Array:
+        each = np.broadcast_to(s.ravel(), channels)  # type: ignore[arg-type]
+        if w.ndim == 2:
+            return np.asarray(each @ w)
+        taps = w.reshape(groups, w.shape[0] // groups, w.shape[1], -1).sum(-1)
+        return np.asarray(taps @ each.reshape(groups, -1, 1))
+
+    return derived((filters, *(1,) * (product.rank - 1 - layer.axis)), response, layer.weights, shift)
+
+
+@rule(
+    "(MatMul | Conv | ConvTranspose)(y := (Mul | Div)(x, c), _)",
+    examples=["(x(n, a, b) * w(b)) @ w(b, c)", "conv(x(n, 4, a, b) / gain(4, 1, 1), w(6, 2, 3, 3), pad=1, group=2)"],
+    near_misses=["(x(a, a) * w(a, 1)) @ w(a, b)", "(x(n, 1) * w(a)) @ w(a, b)"],
+)
+def scale_input_into_weights(m: Match, y: Value, x: Value, c: Value) -> Result:
+    """(x * c) @ w == x @ (c[:, None] * w)"""
+    if c.array is None or not is_weighted(m.value) or x.shape != y.shape:
+        return None
+    layer = Layer(m.value, m.value, None)
+    if not varies_only_along(c, x, layer.axis) or (gain := gain_of(y.op, c)) is None:
+        return Declined("the factor is not one finite number for each channel")
+    return BLOATS if layer.would_bloat(m) else redo(m.value, x, layer.weights_times(gain, side="input"))
+
+
+@rule(
+    "(MatMul | Conv)(y := (Add | Sub)(x, c), weights)",
+    examples=["(x(n, a, b) - w(b)) @ w(b, c) + w(c)", "conv(x(n, 4, 5, 6) + w(4, 1, 1), w(6, 2, 3, 3), group=2)"],
+    near_misses=["conv(x(n, a, 5) + w(a, 1), w(b, a, 3), pad=1)", "(x(n, a) - 1e4) @ gain(a, b)"],
+)
+def shift_input_into_bias(m: Match, y: Value, x: Value, c: Value, weights: Value) -> Result:
+    """(x + c) @ w == x @ w + c @ w"""
+    if c.array is None or not is_weighted(m.value) or x.shape != y.shape or m.shared(y):
+        return None
+    layer = layer_from(m, m.value)
+    if not varies_only_along(c, x, layer.axis):
+        return None
+    if isinstance(shift := _shifted(layer, shift_of(y.op, c)), Declined):
+        return shift
+    array = weights.array
+    if array is None or not abs(c.array).max() * max(array.max(), -array.min()) <= _LARGEST_FOLDED_SHIFT:
+        return Declined("the shift may cancel a large mean, and must do so before the sum is rounded")
+    return {layer.result: biased(redo(m.value, x, weights), summed(layer.bias, shift))}
+
+
+@rule(
+    "(LayerNormalization | RMSNormalization)(x, scale, ...)",
+    examples=[
+        "(y := LayerNormalization(x(n, a, b), w(b), w(b))) @ w(b, c) + w(c), y @ w(b, d)",
+        "RMSNormalization(x(n, a), w(a)) @ w(a, b)",
+    ],
+    near_misses=[
+        "(y := LayerNormalization(x(n, a), w(a), w(a))) @ w(a, a) + y",
+        "LayerNormalization(x(n, a, b), w(a, b), axis=1) @ w(b, c)",
+    ],
+)
+def norm_affine_into_weights(m: Match, x: Value, scale: Value) -> Result:
+    """(standardize(x) * g + b) @ w == standardize(x) @ (g[:, None] * w) + b @ w"""
+    readers, constants = m.users[m.value], m.node.operands[1:]
+    if not all(r.op == "MatMul" and r.inputs[0] is m.value and is_weighted(r.outputs[0]) for r in readers):
+        return None
+    if not all(v.array is not None and varies_only_along(v, x, x.rank - 1) for v in constants):
+        return None
+    # The affine is nearly free where it is. Without it, this norm may turn out to be the same as another.
+    if sum(reader.op == m.node.op for reader in m.users[x]) < 2 and m.target == "onnx":
+        return None
+    assert scale.array is not None
+    if len(constants) == 1 and (scale.array == 1).all():
+        return None
+    layers = [layer_from(m, reader.outputs[0]) for reader in readers]
+    if any(layer.would_bloat(m) for layer in layers):
+        return BLOATS
+    plain = redo(m.value, x, filled(1, scale, *scale.array.shape))
+    replacements = {}
+    for layer in layers:
+        shifts = [shift for c in constants[1:] if isinstance(shift := _shifted(layer, c), Value)]
+        product = apply("MatMul", plain, layer.weights_times(scale, side="input"))
+        replacements[layer.result] = biased(product, summed(layer.bias, shifts[0] if shifts else None))
+    return replacements

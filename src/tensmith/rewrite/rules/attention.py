@@ -1,0 +1,226 @@
+"""Attention, recognised by its structure, and what can be left out of it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tensmith.graph.nodes import Value
+from tensmith.graph.sizes import Shape
+from tensmith.ops.build import apply, reshape, transpose
+from tensmith.rewrite.algebra import unscaled
+from tensmith.rewrite.constants import is_constant, scalar, uniform
+from tensmith.rewrite.linear import NOT_REAL, REALS
+from tensmith.rewrite.rule import SHARED, Declined, Match, Result, attrs, operands, redo, rule
+
+# More steps than any exporter puts between the product and the softmax.
+_DEPTH = 8
+
+
+@dataclass(frozen=True)
+class _Scores:
+    """where(keep, q @ kt * scale, fill) + bias, of `shape`. The graph may have grouped its leading axes otherwise."""
+
+    q: Value
+    kt: Value
+    shape: Shape
+    scale: float = 1
+    keep: Value | None = None
+    fill: float = -np.inf
+    bias: Value | None = None
+
+    def shaped_like(self, value: Value) -> _Scores | None:
+        if self.shape == value.shape:
+            return self
+        if self.keep or self.bias or not self.q.shape[:-2] == self.kt.shape[:-2] == self.shape[:-2]:
+            return None
+        q, kt = (reshape(x, *value.shape[:-2], *x.shape[-2:]) for x in (self.q, self.kt))
+        return replace(self, q=q, kt=kt, shape=value.shape)
+
+    def times(self, factor: float) -> _Scores:
+        with np.errstate(over="ignore"):
+            fill = float(np.multiply(self.fill, factor, dtype=self.q.dtype))
+        return replace(self, scale=self.scale * factor, fill=fill, bias=self.bias and apply("Mul", self.bias, factor))
+
+    def plus(self, bias: Value) -> _Scores:
+        return replace(self, bias=bias if self.bias is None else apply("Add", self.bias, bias))
+
+    def masked(self, keep: Value, fill: float) -> _Scores | None:
+        if self.keep and fill != self.fill:
+            return None
+        bias = self.bias and apply("Where", keep, self.bias, 0)
+        return replace(self, keep=apply("And", self.keep, keep) if self.keep else keep, fill=fill, bias=bias)
+
+
+def _scores(m: Match, value: Value, depth: int = _DEPTH) -> _Scores | None:
+    if not depth or value.node is None or m.shared(value):
+        return None
+    if value.op == "MatMul":
+        q, kt = operands(value)
+        return None if is_constant(kt) and kt.rank == 2 else _Scores(q, kt, value.shape)
+    if value.op == "Reshape":
+        inner = operands(value)[0]
+        return _scores(m, inner, depth - 1) if inner.shape[-2:] == value.shape[-2:] else None
+
+    def below(inner: Value) -> _Scores | None:
+        found = _scores(m, inner, depth - 1) if inner.shape == value.shape else None
+        return found and found.shaped_like(value)
+
+    factor, rest = unscaled(value)
+    if rest is not value:
+        return (found := _scores(m, rest, depth - 1)) and found.times(factor)
+    if value.op == "Add":
+        for inner, bias in (operands(value), operands(value)[::-1]):
+            if inner is not bias and (found := below(inner)):
+                return found.plus(bias)
+    if value.op == "Where":
+        condition, then, otherwise = operands(value)
+        if (fill := uniform(otherwise)) is not None and (found := below(then)):
+            return found.masked(condition, fill)
+        if (fill := uniform(then)) is not None and (found := below(otherwise)):
+            return found.masked(apply("Not", condition), fill)
+    return None
+
+
+def _unguarded(m: Match, weights: Value) -> Value | None:
+    """p, if `weights` is where(isnan(p), 0, p) and nothing else reads p."""
+    if weights.op != "Where":
+        return None
+    test, zero, p = operands(weights)
+    if test.op == "Equal":
+        zero, p = p, zero
+    guards = test.op in ("IsNaN", "Equal") and set(operands(test)) == {p} and scalar(zero) == 0
+    return p if guards and p.shape == weights.shape and len(m.users[p]) == 2 else None
+
+
+def _swapped(x: Value) -> Value:
+    return transpose(x, *range(x.rank - 2), x.rank - 1, x.rank - 2)
+
+
+_QK = "x(n, 2, a, c) @ x(n, 2, c, b)"
+_V = "x(n, 2, b, d)"
+
+
+@rule(
+    "MatMul(weights := (Softmax | Where | Reshape)(...), v)",
+    always=True,
+    examples=[
+        f"Softmax({_QK} / 3 + x(n, 1, 1, b)) @ {_V}",
+        f"Softmax(Where(flags(n, 1, a, b), -1e30, {_QK} + x(a, b)) * 0.5 + x(b)) @ {_V}",
+        f"Softmax(Where(flags(a, b), Where(flags(n, 1, 1, b), {_QK}, -9.0) + x(b), -9.0)) @ {_V}",
+        f"Where(IsNaN(p := Softmax({_QK} + Where(flags(a, 1), floats(0), -inf))), 0, p) @ {_V}",
+        f"Softmax(Where(flags(a, 1), {_QK}, -inf)) @ {_V}",
+        "Softmax(((x(2 * n, a, c) @ x(2 * n, c, b)).reshape(n, 2, a, b) + x(n, 1, a, b)).reshape(2 * n, a, b))"
+        " @ x(2 * n, b, d)",
+        "Softmax(x(a, c) @ x(n, c, b)) @ x(1, b, d)",
+    ],
+    near_misses=[
+        f"Softmax({_QK}, axis=2) @ {_V}",
+        f"Softmax(Tanh({_QK})) @ {_V}",
+        f"Softmax({_QK} * x(b)) @ {_V}",
+        f"(p := Softmax({_QK})) @ {_V}, p",
+        f"Where(IsNaN(p := Softmax({_QK})), 1, p) @ {_V}",
+        f"Softmax(Where(flags(a, b), Where(flags(b), {_QK}, -inf), -9.0)) @ {_V}",
+    ],
+)
+def recognise_attention(m: Match, weights: Value, v: Value) -> Result:
+    """softmax(mask(q @ k^T * scale)) @ v is one operator, which stores no scores"""
+    outer = weights
+    if weights.op == "Reshape" and operands(weights)[0].shape[-2:] == weights.shape[-2:]:
+        weights = operands(weights)[0]
+    p = _unguarded(m, weights) or weights
+    if p.op != "Softmax":
+        return None
+    if m.shared(outer, weights):
+        return SHARED
+    if attrs(p)["axis"] % p.rank != p.rank - 1:
+        return Declined("the softmax is not over the keys")
+    if p.dtype not in REALS:
+        return NOT_REAL
+    if (scores := _scores(m, operands(p)[0])) is None:
+        return Declined("the scores are not a scaled and masked product that nothing else reads")
+    if scores.shape != outer.shape:
+        if v.shape[:-2] != outer.shape[:-2]:
+            return Declined("the values are broadcast over axes that are grouped in another way than the scores'")
+        v = reshape(v, *scores.shape[:-2], *v.shape[-2:])
+    rank = max(len(scores.shape), v.rank)
+    q, kt, v = (reshape(x, *(1,) * (rank - x.rank), *x.shape) for x in (scores.q, scores.kt, v))
+    settings = {"scale": float(scores.scale), "nan_to_zero": p is not weights}
+    fill = float(scores.fill) if scores.keep else -np.inf
+    y = apply("FusedAttention", q, _swapped(kt), v, scores.bias, scores.keep, fill=fill, **settings)
+    return reshape(y, *m.value.shape)
+
+
+def _without_factor(m: Match, x: Value) -> tuple[float, Value]:
+    """Takes a factor out from under any views."""
+    if x.op in ("Transpose", "Reshape") and not m.shared(x):
+        factor, rest = _without_factor(m, operands(x)[0])
+        return (factor, redo(x, rest)) if factor != 1 else (1, x)
+    return unscaled(x)
+
+
+@rule(
+    "FusedAttention(q, k, ...)",
+    always=True,
+    examples=["FusedAttention(x(n, a, c) * 3, (x(n, c, b) / 2).transpose(0, 2, 1), x(n, b, d), x(b), scale=0.5)"],
+    near_misses=["FusedAttention(x(n, a, c) * w(c), x(n, b, c), x(n, b, d) * 2, scale=0.5)"],
+)
+def gather_attention_scales(m: Match, q: Value, k: Value) -> Result:
+    """(q * a) @ (k * b)^T == q @ k^T * (a * b)"""
+    (a, q), (b, k) = _without_factor(m, q), _without_factor(m, k)
+    return None if a == b == 1 else redo(m.value, q, k, *m.node.inputs[2:], scale=m.attrs["scale"] * a * b)
+
+
+def _unrepeated(x: Value) -> Value:
+    """Keys or values from before their heads were repeated."""
+    spread = operands(x)[0] if x.op == "Reshape" else x
+    if spread.op != "Expand" or x.rank < 3:
+        return x
+    own, batch, tail = operands(spread)[0], x.shape[:-3], x.shape[-2:]
+    groups = own.shape[-4] if spread is not x and own.rank > 3 else 1
+    expected = (*batch, 1, *tail) if spread is x else (*batch, groups, 1, *tail)
+    keeps_batch = spread.shape[: len(batch)] == batch and spread.shape[-2:] == tail and spread.rank == own.rank
+    if own.shape == expected and keeps_batch and isinstance(groups, int) and isinstance(x.shape[-3], int):
+        return reshape(own, *batch, groups, *tail) if spread is x or spread.shape[-4] == groups else x
+    return x
+
+
+_REPEATED = "Expand(x(n, 2, 1, b, {0}), shape=(n, 2, 3, b, {0})).reshape(n, 6, b, {0})"
+_TILED = "Expand(x(n, 1, 2, b, {0}), shape=(n, 3, 2, b, {0})).reshape(n, 6, b, {0})"
+
+
+@rule(
+    "FusedAttention(q, k, v, ...)",
+    always=True,
+    examples=[
+        f"FusedAttention(x(n, 6, a, c), {_REPEATED.format('c')}, {_REPEATED.format('d')}, scale=0.5)",
+        "FusedAttention(x(3, a, c), y := Expand(x(1, b, c), shape=(3, b, c)), y, scale=0.5)",
+    ],
+    near_misses=[f"FusedAttention(x(n, 6, a, c), {_TILED.format('c')}, {_TILED.format('d')}, scale=0.5)"],
+)
+def share_grouped_heads(m: Match, q: Value, k: Value, v: Value) -> Result:
+    """Keys and values that are repeated for a group of heads are read in place"""
+    keys, values = _unrepeated(k), _unrepeated(v)
+    if keys is k or values is v or keys.shape[-3] != values.shape[-3] or q.shape[-3] != k.shape[-3]:
+        return None
+    return redo(m.value, q, keys, values, *m.node.inputs[3:])
+
+
+@rule(
+    "FusedAttention(q, k, v, ...)",
+    always=True,
+    examples=[
+        "FusedAttention(x(n, a, c), x(n, b, c), x(n, b, d), Expand(x(n, 1, b), shape=(n, a, b)), scale=0.5)",
+        "FusedAttention(x(a, c), x(b, c), x(b, d), floats([0] * b), Expand(true, shape=(a, b)), scale=0.5)",
+    ],
+    near_misses=["FusedAttention(x(n, a, c), x(n, b, c), x(n, b, d), floats(-inf), scale=0.5)"],
+)
+def simplify_masks(m: Match, q: Value, k: Value, v: Value) -> Result:
+    """Attention broadcasts its masks itself, and needs none that masks nothing"""
+    masks = (*m.node.inputs[3:], None, None)[:2]
+    simpler = [
+        None if mask is None or uniform(mask) == idle else operands(mask)[0] if mask.op == "Expand" else mask
+        for mask, idle in zip(masks, (0, True), strict=True)
+    ]
+    return None if tuple(simpler) == masks else redo(m.value, q, k, v, *simpler)
