@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -144,14 +144,14 @@ class Graph:
         return found
 
 
-def ancestors(values: Iterable[Value], stop: Iterable[Value] = ()) -> Iterator[Node]:
+def ancestors(values: Iterable[Value], stop: Container[Value] = ()) -> Iterator[Node]:
     """The nodes behind `values`, producers first, going no further back than `stop`."""
-    boundary, seen = set(stop), set()
+    seen = set()
     stack: list[tuple[Node | None, Iterator[Value]]] = [(None, iter(values))]
     while stack:
         owner, waiting = stack[-1]
         for value in waiting:
-            if value.node and value.node not in seen and value not in boundary:
+            if value.node and value.node not in seen and value not in stop:
                 seen.add(value.node)
                 stack.append((value.node, iter(value.node.operands)))
                 break

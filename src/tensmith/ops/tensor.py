@@ -8,7 +8,7 @@ from functools import reduce
 
 from tensmith.errors import ModelError
 from tensmith.graph import expr, facts, sizes
-from tensmith.graph.dtypes import DType
+from tensmith.graph.dtypes import INT64, DType
 from tensmith.graph.expr import Expr
 from tensmith.graph.nodes import Value
 from tensmith.graph.sizes import Shape, Size
@@ -43,8 +43,8 @@ class Tensor:
                 return lambda i: i
             return lambda i: i * (1 - sizes.equal(own, 1))
 
-        follow = [follower(own, full) for own, full in zip(self.shape, shape[skipped:], strict=True)]
-        return Tensor(shape, self.dtype, lambda *i: self[(f(j) for f, j in zip(follow, i[skipped:], strict=True))])
+        followers = [follower(own, full) for own, full in zip(self.shape, shape[skipped:], strict=True)]
+        return Tensor(shape, self.dtype, lambda *i: self[(f(j) for f, j in zip(followers, i[skipped:], strict=True))])
 
     def stretched_to(self, shape: Shape) -> Tensor:
         """Broadcasts in one direction only: `shape` itself may not grow."""
@@ -71,6 +71,11 @@ class NotNative(Exception):
 def replaced(position: Sequence[Size], axis: int, *new: Size) -> Shape:
     """A position or shape with what is at `axis` swapped for any number of others."""
     return (*position[:axis], *new, *position[axis + 1 :])
+
+
+def follow(own: Shape, full: Shape, position: Shape) -> Shape:
+    """The position in a tensor of shape `own` that is read at `position` once it is broadcast to `full`."""
+    return Tensor(own, INT64, lambda *i: expr.load(None, INT64, *i)).broadcast_to(full)[position].indices
 
 
 def broadcast_size(a: Size, b: Size) -> Size:

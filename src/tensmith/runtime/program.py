@@ -11,6 +11,9 @@ from tensmith.graph.dtypes import Array, DType
 # Every buffer starts on a cache line, which is also the widest vector.
 ALIGNMENT = 64
 
+# The symbol for the number of threads, by which kernels divide their work.
+THREADS = "<threads>"
+
 
 @dataclass(frozen=True)
 class Port:
@@ -64,7 +67,9 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class Result:
+class Passed:
+    """An array that enters or leaves a segment."""
+
     slot: int
     dtype: DType
     shape: tuple[int, ...]  # Registers.
@@ -77,10 +82,10 @@ class Segment:
     tape: Tape
     guards: tuple[Guard, ...]
     launches: tuple[Launch, ...]
-    inputs: tuple[int, ...]
-    results: tuple[Result, ...]
+    inputs: tuple[Passed, ...]
+    results: tuple[Passed, ...]
     arena: int  # The register with its bytes.
-    scratch: int  # The register with each thread's own bytes.
+    scratch: tuple[int, ...]  # Registers. Each thread needs as many bytes of its own as the largest says.
 
 
 @dataclass(frozen=True)
@@ -137,3 +142,9 @@ class Program:
     def fallbacks(self) -> tuple[Fallback, ...]:
         calls = (step for step in self.main.all_steps() if isinstance(step, HostCall) and step.op == "Fallback")
         return tuple(Fallback(call.node, call.attrs["op"], call.attrs["reason"]) for call in calls)
+
+    @property
+    def may_need_another(self) -> bool:
+        """Whether some valid input could need a second program."""
+        guards = (guard for step in self.main.all_steps() if isinstance(step, Segment) for guard in step.guards)
+        return bool(self.defaults) or any(guard.message is None for guard in guards)

@@ -1,0 +1,41 @@
+"""What every generator is given, and what it gives back."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from tensmith.backends.cpu.isa import InstructionSet
+from tensmith.graph import sizes
+from tensmith.graph.sizes import Size
+from tensmith.runtime.program import THREADS
+from tensmith.schedule.storage import Buffer
+
+threads = sizes.symbol(THREADS)
+
+
+@dataclass(frozen=True)
+class Target:
+    isa: InstructionSet
+    symbols: Mapping[str, int] = field(default_factory=dict)  # Typical values. They guide choices and restrict nothing.
+    tile_block: int = 32  # The most row tiles that pass over a panel of weights while it is in cache.
+
+    def typical(self, size: Size) -> int:
+        return sizes.evaluate(size, lambda name: self.symbols.get(name, 64))
+
+
+@dataclass(frozen=True)
+class Code:
+    """A function `(arguments, call, task, previous task, scratch)`, and what to call it with.
+
+    The pool calls it once for each task. `previous task` is the one that this thread ran just before in the same
+    launch, or -1; it tells what the thread's scratch memory still holds.
+    """
+
+    text: str  # LLVM IR, with the function named `kernel`.
+    callees: Mapping[str, str]  # The IR of the shared functions that it calls, by name.
+    arguments: tuple[Size | Buffer, ...]  # A buffer takes two words: which base address, and the offset from it.
+    tasks: Size
+    scratch: Size
+    blamed: tuple[str, ...]
+    detail: str = ""

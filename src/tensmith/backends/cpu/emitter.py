@@ -1,0 +1,361 @@
+"""Writes a kernel: turns sizes, expressions and stores into instructions, for scalars or across vector lanes."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any
+
+from tensmith.backends.cpu.abi import Code, Target
+from tensmith.backends.cpu.approximations import spelled_out
+from tensmith.backends.cpu.language import WORD, Function, Number, Pointer, Register, Variable
+from tensmith.backends.cpu.primitives import across_lanes, floor_division, primitive
+from tensmith.graph import expr, sizes
+from tensmith.graph.dtypes import BOOL, FLOAT32, FLOATS, HALVES, DType
+from tensmith.graph.expr import Expr
+from tensmith.graph.sizes import Atom, Size
+from tensmith.runtime.call import BASES, FAULT_CHECK, FAULT_EXTENT, FAULT_VALUE
+from tensmith.runtime.program import ALIGNMENT
+from tensmith.schedule.storage import Buffer, Store
+from tensmith.schedule.work import COMPUTED
+
+# A running float sum loses accuracy with its length, so long ones start afresh this often and add up the parts.
+SUM_BLOCK = 1024
+# Independent vectors that hide the four cycles of latency of an addition.
+CHAINS = 4
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """A loop variable that takes consecutive values across a vector. At least one lane is always active."""
+
+    variable: Atom | None = None
+    count: int = 1
+    mask: Register | None = None
+
+
+def loads_under(*roots: Expr) -> list[Expr]:
+    return [e for e in expr.walk(*roots) if e.op == "load"]
+
+
+def atom_of(variable: Size) -> Atom:
+    atom = sizes.as_atom(variable)
+    assert atom is not None
+    return atom
+
+
+class Emitter:
+    def __init__(self, target: Target) -> None:
+        self.target, self.isa = target, target.isa
+        self.f = Function(5)
+        arguments, call, self.task, self.previous_task, self._scratch = self.f.parameters
+        self._table, self._call = arguments.pointer(WORD), call.pointer(WORD)
+        self.f.end_entry()
+        self._arguments: dict[Size | Buffer, Any] = {}
+        self._words = 0
+        self._scratch_bytes: Size = 0
+        self._blamed: dict[str, int] = {}
+        self._callees: dict[str, str] = {}
+        # What has been computed at places that every path to here passes through.
+        self._known: ChainMap[Any, Register] = ChainMap()
+        self.lanes = Lanes()
+
+    def finish(self, tasks: Size, detail: str = "") -> Code:
+        arguments = tuple(self._arguments)
+        return Code(
+            self.f.text("kernel"), self._callees, arguments, tasks, self._scratch_bytes, tuple(self._blamed), detail
+        )
+
+    def run(self, callee: tuple[str, str], *arguments: Register | Pointer | int) -> None:
+        """Calls a shared function, given as its name and its IR."""
+        self._callees[callee[0]] = callee[1]
+        self.f.run(callee[0], *(a.address if isinstance(a, Pointer) else a for a in arguments))
+
+    def pointer(self, buffer: Buffer) -> Pointer:
+        if buffer not in self._arguments:
+            with self.f.at_entry():
+                base = self._call[self._table[self._words] + BASES]
+                self._arguments[buffer] = (base + self._table[self._words + 1]).pointer(buffer.dtype)
+            self._words += 2
+        pointer: Pointer = self._arguments[buffer]
+        return pointer
+
+    def scratch(self, count: Size, dtype: DType = FLOAT32) -> Pointer:
+        """Memory of this thread's own."""
+        start = self._scratch_bytes
+        self._scratch_bytes += sizes.round_up(count * dtype.itemsize, ALIGNMENT)
+        return (self._scratch + self.size(start)).pointer(dtype)
+
+    def _argument(self, size: Size) -> Register:
+        if isinstance(size, int):
+            return self.f.constant(size)
+        if size not in self._arguments:
+            with self.f.at_entry():
+                self._arguments[size] = self._table[self._words]
+            self._words += 1
+        register: Register = self._arguments[size]
+        return register
+
+    @contextmanager
+    def scope(self, lanes: Lanes | None = None) -> Iterator[None]:
+        outer = self._known, self.lanes
+        self._known, self.lanes = self._known.new_child(), lanes or self.lanes
+        yield
+        self._known, self.lanes = outer
+
+    def bind(self, variable: Size, value: Register) -> None:
+        """Gives a loop variable its value: in the first lane, if it runs across lanes."""
+        if atom := sizes.as_atom(variable):
+            self._known[atom, False] = value
+
+    def bind_all(self, variables: Sequence[Size], offset: Register) -> None:
+        """Gives loop variables the position at a row-major offset."""
+        real = [v for v in variables if sizes.as_atom(v)]
+        for variable in reversed(real[1:]):
+            extent = self.size(atom_of(variable).args[0])
+            self.bind(variable, offset % extent)
+            offset = offset // extent
+        for variable in real[:1]:
+            self.bind(variable, offset)
+
+    def bind_computed(self, value: Register) -> None:
+        self._known[COMPUTED] = value
+
+    @contextmanager
+    def when(self, condition: Register) -> Iterator[None]:
+        with self.f.when(condition), self.scope():
+            yield
+
+    @contextmanager
+    def loop(self, start: Number, end: Number, step: Number = 1, variable: Size = 0) -> Iterator[Register]:
+        with self.f.loop(start, end, step) as counter, self.scope():
+            self.bind(variable, counter)
+            yield counter
+
+    def vector_loop(
+        self,
+        variable: Size,
+        start: Register | int,
+        count: Register | int,
+        widest: int,
+        body: Callable[[Register], None],
+    ) -> None:
+        """Runs `body(offset from start)` over `count` values: `widest` at a time, then by vectors, the last masked."""
+        atom, done = sizes.as_atom(variable), self.f.constant(0)
+
+        def step(offset: Register, lanes: int, mask: Register | None = None) -> None:
+            with self.scope(Lanes(atom, lanes, mask) if lanes > 1 else None):
+                self.bind(variable, offset + start)
+                body(offset)
+
+        narrow = min(widest, self.isa.lanes)
+        if isinstance(count, int):
+            place = 0
+            for lanes in dict.fromkeys((widest, narrow)):
+                if whole := (count - place) // lanes * lanes:
+                    with self.loop(place, place + whole, lanes) as offset:
+                        step(offset, lanes)
+                place += whole
+            if rest := count - place:
+                lanes = 1 << (rest - 1).bit_length()
+                step(done + place, lanes, None if lanes == rest else self.f.first_lanes(rest, lanes))
+            return
+        for lanes in dict.fromkeys((widest, narrow)):
+            end = count & -lanes
+            with self.loop(done, end, lanes) as offset:
+                step(offset, lanes)
+            done = end
+        if narrow > 1:
+            with self.when(done < count):
+                step(done, narrow, self.f.first_lanes(count - done, narrow))
+
+    def varies(self, item: Size | Expr | Atom) -> bool:
+        return not isinstance(item, int) and self.lanes.variable in item.variables
+
+    def size(self, size: Size, across: bool = False) -> Register:
+        """The value in the first lane, or with `across` in every lane if they differ."""
+        groups: dict[tuple[Atom, ...], Size] = {}
+        for monomial, scale in sizes.terms(size):
+            # What depends on symbols alone is worked out once for each shape, outside the kernel.
+            moving = tuple(a for a in monomial if any(v.op != "symbol" for v in a.variables))
+            fixed = sizes.product(sizes.of_atom(a) for a in monomial if a not in moving) * scale
+            groups[moving] = groups.get(moving, 0) + fixed
+        parts = [
+            reduce(Register.__mul__, (self._atom(a, across) for a in moving), self._argument(fixed))
+            for moving, fixed in groups.items()
+        ]
+        return reduce(Register.__add__, sorted(parts, key=lambda part: part.lanes))
+
+    def extent(self, size: Size) -> Register | int:
+        return size if isinstance(size, int) else self.size(size)
+
+    def holds(self, condition: Size) -> Register:
+        return self.size(condition, across=True).to(BOOL)
+
+    def _atom(self, atom: Atom, across: bool) -> Register:
+        across = across and self.varies(atom)
+        if (atom, across) not in self._known:
+            self._known[atom, across] = self._compute_atom(atom, across)
+        return self._known[atom, across]
+
+    def _compute_atom(self, atom: Atom, across: bool) -> Register:
+        if atom.op == "index":
+            return self._known[atom, False] + self.f.counting(self.lanes.count)
+        if atom.op == "data":
+            return self.value(atom.label)
+        a, *rest = (self.size(arg, across) for arg in atom.args)
+        if atom.op in ("div", "mod"):
+            divisor = atom.args[1]
+            if not (sizes.never_negative(atom.args[0]) and sizes.never_negative(divisor)):
+                return floor_division(a, rest[0])[atom.op == "mod"]
+            safe = rest[0] if isinstance(divisor, int) else rest[0].at_least(1)
+            return a // safe if atom.op == "div" else a % safe
+        if atom.op in ("min", "max"):
+            return primitive(atom.op, a, *rest)
+        if atom.op == "select":
+            return a.to(BOOL).choose(*rest)
+        return {"nonnegative": a >= 0, "zero": a.equals(0)}[atom.op].to(WORD)
+
+    def hoist(self, roots: Iterable[Expr]) -> None:
+        """Computes, ahead of a loop, all that does not depend on variables that are still unbound."""
+        seen: set[Expr] = set()
+
+        def visit(e: Expr) -> None:
+            if e in seen or e in self._known:
+                return
+            seen.add(e)
+            bound = all(v.op != "index" or (v, False) in self._known for v in e.variables)
+            if bound and COMPUTED not in expr.walk(e):
+                self.value(e)
+            elif e.op != "when":
+                for child in (*e.args, *(v.label for i in e.indices for v in sizes.variables(i) if v.op == "data")):
+                    visit(child)
+
+        for root in roots:
+            visit(root)
+
+    def value(self, e: Expr) -> Register:
+        if e not in self._known:
+            self._known[e] = self._compute(e)
+        return self._known[e]
+
+    def _compute(self, e: Expr) -> Register:
+        match e.op:
+            case "const":
+                return self.f.constant(int(e.value.view("i2")) if e.dtype in HALVES else e.value, e.dtype)
+            case "size":
+                return self.size(e.indices[0], across=True)
+            case "load":
+                return self._load(self.pointer(e.label), e.indices[0])
+            case "when":
+                return self._choose(e)
+            case "checked":
+                return self._checked(e)
+            case "reduce":
+                return self._reduce(e)
+            case "bitcast":
+                return self.value(e.args[0]).converted("bitcast", e.dtype)
+        if (simpler := spelled_out(e)) is not None:
+            return self.value(simpler)
+        operands = [self.value(arg) for arg in e.args]
+        return operands[0].to(e.dtype) if e.op == "cast" else primitive(e.op, *operands)
+
+    def _is_contiguous(self, offset: Size) -> bool:
+        return self.lanes.variable is not None and sizes.coefficient(offset, self.lanes.variable) == 1
+
+    def _load(self, pointer: Pointer, offset: Size) -> Register:
+        if not self.varies(offset):
+            return pointer[self.size(offset)]
+        if self._is_contiguous(offset):
+            return (pointer + self.size(offset)).load(self.lanes.count, self.lanes.mask)
+        if self.lanes.mask is None and (step := self._step(offset)) is not None:
+            first = pointer + self.size(offset)
+            return self.f.vector([first[step * lane] for lane in range(self.lanes.count)])
+        return pointer.gather(self.size(offset, across=True), self.lanes.mask)
+
+    def _step(self, offset: Size) -> Register | None:
+        step = sizes.coefficient(offset, self.lanes.variable) if self.lanes.variable else None
+        return None if step is None else self.size(step)
+
+    def store(self, store: Store) -> None:
+        pointer, value = self.pointer(store.buffer), self.value(store.value).spread(self.lanes.count)
+        if self.lanes.count == 1 or self._is_contiguous(store.offset):
+            (pointer + self.size(store.offset)).store(value, self.lanes.mask)
+        else:
+            pointer.scatter(self.size(store.offset, across=True), value, self.lanes.mask)
+
+    def _choose(self, e: Expr) -> Register:
+        condition, lanes = self.holds(e.indices[0]), self.lanes
+        if not any(part.op in ("load", "checked") for part in expr.walk(*e.args)):
+            return condition.choose(*map(self.value, e.args))
+        result = Variable(self.f.constant(0, e.dtype, lanes.count if self.varies(e) else 1))
+        for side, chosen in zip(e.args, (condition, ~condition), strict=True):
+            if chosen.lanes > 1 and lanes.mask is not None:
+                chosen = chosen & lanes.mask
+            with self.f.when(chosen.any()), self.scope(replace(lanes, mask=chosen) if chosen.lanes > 1 else None):
+                result.set(chosen.choose(self.value(side), result.get()))
+        return result.get()
+
+    def _checked(self, e: Expr) -> Register:
+        given, extent = self.value(e.args[0]), self.size(e.indices[0])
+        wrapped = (given < 0).choose(given + extent, given)
+        bad = wrapped.binary("icmp uge", extent, BOOL)
+        counted = bad & self.lanes.mask if bad.lanes > 1 and self.lanes.mask is not None else bad
+        with self.f.when(counted.any()):
+            check = self.f.constant(self._blamed.setdefault(e.label, len(self._blamed)) + 1)
+            with self.f.when((self._call + FAULT_CHECK).replace_if(0, check)):
+                self._call[FAULT_VALUE] = across_lanes("max", counted.choose(given, -(2**63)))
+                self._call[FAULT_EXTENT] = extent
+        return bad.choose(0, wrapped)
+
+    def _reduce(self, e: Expr) -> Register:
+        body, kind = e.args[0], e.label
+        innermost = atom_of(e.indices[-1])
+        # Lanes that the enclosing loops leave unused run along the reduction instead.
+        own_lanes = not self.varies(e) and any(
+            sizes.coefficient(x.indices[0], innermost) == 1 for x in loads_under(body)
+        )
+        typical = self.target.typical(innermost.args[0])
+        widest = self.isa.lanes * (CHAINS if typical >= 2 * CHAINS * self.isa.lanes else 1) if own_lanes else 1
+        start = self.value(expr.neutral(kind, e.dtype))
+
+        def accumulate(total: Variable, part: Register) -> None:
+            total.set(primitive(kind, total.get(), part))
+
+        def run(variable: Size, first: Register | int, count: Register | int, total: Variable) -> None:
+            sums = {total.lanes: total}
+            if own_lanes:
+                sums = {1 << n: Variable(start.spread(1 << n)) for n in range(widest.bit_length())}
+            used: set[int] = set()
+
+            def term(_: Register) -> None:
+                part, mask = self.value(body), self.lanes.mask if own_lanes else None
+                lanes = self.lanes.count if own_lanes else total.lanes
+                used.add(lanes)
+                accumulate(sums[lanes], part if mask is None else mask.choose(part, start))
+
+            with self.scope(Lanes() if own_lanes else None):
+                self.vector_loop(variable, first, count, widest, term)
+            for lanes in sorted(used) if own_lanes else ():
+                accumulate(total, across_lanes(kind, sums[lanes].get()))
+
+        def nest(variables: Sequence[Size]) -> Register:
+            self.hoist([body])
+            total = Variable(start.spread(self.lanes.count if self.varies(e) else 1))
+            extent, block = self.extent(atom_of(variables[0]).args[0]), SUM_BLOCK * widest
+            if len(variables) > 1:
+                with self.loop(0, extent, variable=variables[0]):
+                    accumulate(total, nest(variables[1:]))
+            elif kind == "add" and e.dtype in FLOATS and not (isinstance(extent, int) and extent <= block):
+                with self.loop(0, extent, block) as first:
+                    part = Variable(start.spread(total.lanes))
+                    run(variables[0], first, (first * -1 + extent).at_most(block), part)
+                    accumulate(total, part.get())
+            else:
+                run(variables[0], 0, extent, total)
+            return total.get()
+
+        return nest(e.indices)

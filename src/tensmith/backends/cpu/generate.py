@@ -1,0 +1,20 @@
+"""Picks the generator for each unit of work."""
+
+from collections.abc import Callable
+
+from tensmith.backends.cpu.abi import Code, Target
+from tensmith.backends.cpu.attention import attention_kernels
+from tensmith.backends.cpu.convolution import convolution_kernels
+from tensmith.backends.cpu.loops import loop_kernel
+from tensmith.backends.cpu.matmul import matmul_kernels
+from tensmith.schedule.work import Loops, Tuned
+
+_TUNED: dict[str, Callable[[Tuned, Target], list[Code]]] = {
+    "Conv": convolution_kernels,
+    "FusedAttention": attention_kernels,
+    "MatMul": matmul_kernels,
+}
+
+
+def generate(work: Loops | Tuned, target: Target) -> list[Code]:
+    return [loop_kernel(work, target)] if isinstance(work, Loops) else _TUNED[work.node.op](work, target)

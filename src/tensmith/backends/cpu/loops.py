@@ -1,0 +1,122 @@
+"""The one generator for elementwise, movement and reduction kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tensmith.backends.cpu.abi import Code, Target
+from tensmith.backends.cpu.emitter import CHAINS, Emitter, atom_of, loads_under
+from tensmith.backends.cpu.language import Register
+from tensmith.backends.cpu.nests import SHORT_AXIS, extent_of, reductions_in, tidy
+from tensmith.graph import expr, sizes
+from tensmith.graph.sizes import Size
+from tensmith.schedule.storage import Store
+from tensmith.schedule.work import Loops
+
+# Operations in a task: a microsecond or two, which is several times what handing one to another core costs.
+TASK_WORK = 1 << 16
+
+
+def _is_contiguous_in(variable: Size, roots: Sequence[expr.Expr]) -> int:
+    """How many of the loads under `roots` are."""
+    return sum(sizes.coefficient(load.indices[0], atom_of(variable)) == 1 for load in loads_under(*roots))
+
+
+def _arrange(loops: Loops, target: Target) -> tuple[list[Size], Size | None, int]:
+    """The loops, outermost first; the one that runs across lanes; how many outer ones may be split among threads."""
+    variables, values = list(loops.variables), [store.value for store in loops.stores]
+    if loops.ordered or not variables:
+        return variables, None, 0
+    if reductions := reductions_in(loops.stores):
+        # Each reduction is computed once, outside the loops that it does not depend on.
+        outer = [v for v in variables if any(atom_of(v) in r.variables for r in reductions)]
+        inner = [v for v in variables if v not in outer]
+        along = (r for r in reductions if target.typical(extent_of(r.indices[-1])) > SHORT_AXIS)
+        if not outer or any(_is_contiguous_in(r.indices[-1], r.args) for r in along):
+            return outer + inner, inner[-1] if inner else None, len(outer)
+        vector = max(reversed(outer), key=lambda v: _is_contiguous_in(v, reductions))
+        return [*(v for v in outer if v != vector), vector, *inner], vector, len(outer)
+    vector = variables[-1]
+    # A transposition: with the axis that is read contiguously innermost, each cache line is fetched once.
+    read = max(reversed(variables), key=lambda v: _is_contiguous_in(v, values))
+    if not _is_contiguous_in(vector, values) and read != vector:
+        return [*(v for v in variables if v != read), read], vector, len(variables) - 1
+    return variables, vector, len(variables)
+
+
+def _work_inside(order: Sequence[Size], stores: Sequence[Store], depth: int) -> Size:
+    """Roughly the operations in one pass of the loops from `depth` inward."""
+    inner = [atom_of(v) for v in order[depth:]]
+    work = sizes.product(a.args[0] for a in inner) * sum(1 + len(list(expr.walk(s.value))) for s in stores)
+    for r in reductions_in(stores):
+        spanned = [*(a for a in inner if a in r.variables), *map(atom_of, r.indices)]
+        work += sizes.product(a.args[0] for a in spanned) * len(list(expr.walk(r)))
+    return work
+
+
+def store_all(k: Emitter, stores: Sequence[Store]) -> None:
+    """Stores whose lanes interleave in memory become one contiguous store."""
+    first, lanes, count = stores[0], k.lanes, len(stores)
+    adjacent = all(s.buffer is first.buffer and s.offset - first.offset == n for n, s in enumerate(stores))
+    if count == 1 or not adjacent or lanes.variable is None or sizes.coefficient(first.offset, lanes.variable) != count:
+        for store in stores:
+            k.store(store)
+        return
+    parts = [k.value(s.value).spread(lanes.count) for s in stores]
+    while len(parts) > 1:
+        pairs = zip(parts[::2], [*parts[1::2], parts[-1]], strict=False)
+        parts = [a.shuffled(range(2 * a.lanes), b) for a, b in pairs]
+    places = range(count * lanes.count)
+    woven = parts[0].shuffled([p % count * lanes.count + p // count for p in places])
+    mask = None if lanes.mask is None else lanes.mask.shuffled([p // count for p in places])
+    (k.pointer(first.buffer) + k.size(first.offset)).store(woven, mask)
+
+
+def _widest(loops: Loops, vector: Size, innermost: bool, target: Target) -> int:
+    """Several vectors at once overlap the latency of a reduction, or share the index arithmetic of a window."""
+    lanes, values = target.isa.lanes, [s.value for s in loops.stores]
+    loads = loads_under(*values)
+    contiguous = all(sizes.coefficient(load.indices[0], atom_of(vector)) in (0, 1) for load in loads)
+    windowed = any(e.op == "when" and atom_of(vector) not in sizes.variables(e.indices[0]) for e in expr.walk(*values))
+    across_reduction = any(atom_of(vector) in r.variables for r in reductions_in(loops.stores))
+    if contiguous and (across_reduction or (windowed and innermost)) and isinstance(extent := extent_of(vector), int):
+        return next((lanes * n for n in (CHAINS, 2) if extent % (lanes * n) == 0), lanes)
+    return lanes
+
+
+def loop_kernel(loops: Loops, target: Target) -> Code:
+    loops = tidy(loops, target)
+    order, vector, parallel = _arrange(loops, target)
+    widest = 1 if vector is None else _widest(loops, vector, vector == order[-1], target)
+    k = Emitter(target)
+
+    def nest(depth: int, start: Register | int = 0, count: Register | int | None = None) -> None:
+        k.hoist(s.value for s in loops.stores if not loops.ordered)
+        if depth == len(order):
+            store_all(k, loops.stores)
+            return
+        variable = order[depth]
+        count = k.extent(extent_of(variable)) if count is None else count
+        k.vector_loop(variable, start, count, widest if variable == vector else 1, lambda _: nest(depth + 1))
+
+    # A task is a stretch of one loop, at one position of the loops outside it.
+    enough = (d for d in reversed(range(parallel)) if target.typical(_work_inside(order, loops.stores, d)) >= TASK_WORK)
+    split = next(enough, 0)
+    nonempty = sizes.less(0, sizes.product(map(extent_of, order)))
+    if not parallel:
+        nest(0)
+        return k.finish(nonempty)
+    extent, unit = extent_of(order[split]), widest if order[split] == vector else 1
+    stretch = sizes.round_up(
+        sizes.ceildiv(TASK_WORK, sizes.maximum(_work_inside(order, loops.stores, split + 1), 1)), unit
+    )
+    stretches = sizes.ceildiv(extent, stretch)
+    place = sizes.index("stretch", stretches)
+    k.bind_all([*order[:split], place], k.task)
+    if stretches == 1:
+        nest(split)
+    else:
+        start = k.size(place * stretch)
+        even = isinstance(stretch, int) and extent % stretch == 0
+        nest(split, start, k.extent(stretch) if even else (k.size(extent) - start).at_most(k.size(stretch)))
+    return k.finish(sizes.product(map(extent_of, order[:split])) * stretches * nonempty)

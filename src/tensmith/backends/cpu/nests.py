@@ -1,0 +1,121 @@
+"""Reshapes a loop nest, without changing what it stores, so that its indices are linear and its inner loops long."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import cast
+
+from tensmith.backends.cpu.abi import Target
+from tensmith.backends.cpu.emitter import atom_of, loads_under
+from tensmith.graph import expr, sizes
+from tensmith.graph.expr import Expr
+from tensmith.graph.sizes import Atom, Size
+from tensmith.schedule.storage import Store
+from tensmith.schedule.work import Loops
+
+# Up to a 3x3 window, a reduction is cheaper written out than as loops.
+UNROLLED_TERMS = 9
+# An axis this short would leave most lanes idle.
+SHORT_AXIS = 4
+
+
+def extent_of(variable: Size) -> Size:
+    return atom_of(variable).args[0]
+
+
+def _indices(roots: Sequence[Expr]) -> list[Size]:
+    return [i for e in expr.walk(*roots) if e.op != "reduce" for i in e.indices]
+
+
+def _divisions(size: Size) -> Iterator[Atom]:
+    for atom in {a: None for monomial, _ in sizes.terms(size) for a in monomial if a.op not in ("index", "data")}:
+        if atom.op in ("div", "mod"):
+            yield atom
+        for arg in atom.args:
+            yield from _divisions(arg)
+
+
+def _simplification(variables: Sequence[Size], indices: list[Size]) -> tuple[list[Size], dict[Atom, Size]] | None:
+    """One variable split where indices divide it, or two joined where every index runs on from one to the other."""
+    for division in (d for index in indices for d in _divisions(index)):
+        inner = division.args[1]
+        for place, variable in enumerate(variables):
+            atom = atom_of(variable)
+            fixed = all(v.op == "symbol" for v in sizes.variables(inner))
+            if fixed and division.args[0] == variable and extent_of(variable) % inner == 0:
+                high = sizes.index(f"{atom.label}h", extent_of(variable) // inner)
+                low = sizes.index(f"{atom.label}l", inner)
+                return [*variables[:place], high, low, *variables[place + 1 :]], {atom: high * inner + low}
+    for place, (outer, inner) in enumerate(itertools.pairwise(variables)):
+        a, b = atom_of(outer), atom_of(inner)
+        steps = [(sizes.coefficient(index, a), sizes.coefficient(index, b)) for index in indices]
+        if all(big is not None and small is not None and big == small * extent_of(inner) for big, small in steps):
+            joined = sizes.index(f"{b.label}j", extent_of(outer) * extent_of(inner))
+            return [*variables[:place], joined, *variables[place + 2 :]], {a: 0, b: joined}
+    return None
+
+
+def _real(variables: Sequence[Size]) -> tuple[Size, ...]:
+    return tuple(v for v in variables if not isinstance(v, int))
+
+
+def _static_count(variables: Sequence[Size]) -> float:
+    return math.prod(n if isinstance(n := extent_of(v), int) else math.inf for v in variables)
+
+
+def _every_value(variables: Sequence[Size]) -> list[dict[Atom, Size]]:
+    ranges = (range(cast(int, extent_of(v))) for v in variables)
+    return [dict(zip(map(atom_of, variables), values, strict=True)) for values in itertools.product(*ranges)]
+
+
+def _tidy_reduction(e: Expr, target: Target) -> Expr:
+    if e.op != "reduce":
+        return e
+    body, variables = e.args[0], e.indices
+    if _static_count(variables) <= UNROLLED_TERMS:
+        first, *rest = [expr.substitute(body, v) for v in _every_value(variables)] or [expr.neutral(e.label, e.dtype)]
+        for term in rest:
+            first = expr.call(e.label, first, term)
+        return first
+    offsets = [load.indices[0] for load in loads_under(body)]
+
+    def stride(variable: Size) -> int:
+        steps = (sizes.coefficient(offset, atom_of(variable)) for offset in offsets)
+        fixed = [s for s in steps if s is not None and all(v.op == "symbol" for v in sizes.variables(s))]
+        return next((abs(target.typical(s)) for s in fixed if s != 0), 0)
+
+    variables = tuple(sorted(variables, key=stride, reverse=True))
+    while step := _simplification(variables, _indices([body])):
+        variables, body = _real(step[0]), expr.substitute(body, step[1])
+    return expr.make("reduce", e.dtype, (body,), variables, e.label) if variables else body
+
+
+def _substituted(stores: Sequence[Store], values: Mapping[Atom, Size]) -> tuple[Store, ...]:
+    offsets = [expr.substitute(expr.load(None, s.value.dtype, s.offset), values).indices[0] for s in stores]
+    return tuple(Store(s.buffer, at, expr.substitute(s.value, values)) for s, at in zip(stores, offsets, strict=True))
+
+
+def reductions_in(stores: Sequence[Store]) -> list[Expr]:
+    return [e for e in expr.walk(*(s.value for s in stores)) if e.op == "reduce"]
+
+
+def tidy(loops: Loops, target: Target) -> Loops:
+    variables = _real(loops.variables)
+    if loops.ordered:
+        return Loops(variables, loops.stores, ordered=True)
+    stores = tuple(
+        Store(s.buffer, s.offset, expr.rewrite(s.value, lambda atom: None, lambda e: _tidy_reduction(e, target)))
+        for s in loops.stores
+    )
+    while step := _simplification(variables, [*(s.offset for s in stores), *_indices([s.value for s in stores])]):
+        variables, stores = _real(step[0]), _substituted(stores, step[1])
+    # A short axis becomes several stores: if it is innermost, or if it picks among results that share reductions.
+    reductions = reductions_in(stores)
+    for variable in reversed(variables):
+        shares = reductions and all(atom_of(variable) not in r.variables for r in reductions)
+        if len(variables) > 1 and 0 < _static_count([variable]) <= SHORT_AXIS and (shares or variable == variables[-1]):
+            stores = tuple(s for values in _every_value([variable]) for s in _substituted(stores, values))
+            return Loops(tuple(v for v in variables if v != variable), stores)
+    return Loops(variables, stores)

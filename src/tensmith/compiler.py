@@ -1,0 +1,163 @@
+"""From a source to a model that runs: import, rewrite, schedule, generate."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from tensmith.backends.cpu.abi import Target
+from tensmith.backends.cpu.assemble import Progress, assemble
+from tensmith.backends.cpu.isa import InstructionSet, best_for_host
+from tensmith.errors import InputError, UnsupportedError, quoted
+from tensmith.frontend.onnx_import import axis_symbol, import_graph, ports
+from tensmith.frontend.source import Source, load_source
+from tensmith.graph import sizes
+from tensmith.graph.nodes import Graph
+from tensmith.ops.build import flops_of
+from tensmith.rewrite.search import superoptimize
+from tensmith.runtime.feeds import check_names
+from tensmith.runtime.model import Model
+from tensmith.runtime.pool import MOST_THREADS
+from tensmith.runtime.program import THREADS, Fallback, Port, Program
+from tensmith.runtime.system import usable_cores
+from tensmith.schedule.lowering import lower
+from tensmith.schedule.scheduler import schedule
+
+Shapes = Mapping[str, Sequence[int]]
+
+# Without a hint, costs are reckoned for one example whose other dynamic axes have this length.
+TYPICAL_LENGTH = 128
+
+
+@dataclass(frozen=True)
+class Options:
+    threads: int
+    strict: bool = False
+    typical: Mapping[str, int] = field(default_factory=dict)
+    isa: InstructionSet = field(default_factory=best_for_host)
+
+
+def compile(
+    source: Any,
+    device: str = "cpu",
+    *,
+    threads: int | None = None,
+    precision: str = "fp32",
+    shapes: Shapes | None = None,
+    strict: bool = False,
+) -> Model:
+    """Compiles an ONNX model, given as a path, bytes, a ModelProto or "hf://owner/repo/file.onnx".
+
+    `threads` defaults to the cores that the process may use. `shapes` names typical input shapes: a hint for costs,
+    never a restriction. With `strict`, a node that would run outside generated code is an error.
+    """
+    return compile_with_progress(
+        source, _silently, device=device, threads=threads, precision=precision, shapes=shapes, strict=strict
+    )
+
+
+def compile_with_progress(
+    source: Any,
+    progress: Progress,
+    *,
+    device: str = "cpu",
+    threads: int | None = None,
+    precision: str = "fp32",
+    shapes: Shapes | None = None,
+    strict: bool = False,
+) -> Model:
+    if device != "cpu":
+        raise UnsupportedError(f'there is no back end for device {quoted(str(device))}. Use "cpu".')
+    if precision != "fp32":
+        raise InputError(f'precision {quoted(str(precision))} is not available on the CPU. Use "fp32".')
+    if threads is not None and not (isinstance(threads, int) and 1 <= threads <= MOST_THREADS):
+        raise InputError(f"threads must be a whole number from 1 to {MOST_THREADS}, not {threads!r}")
+    opened = load_source(source)
+    options = Options(threads or min(usable_cores(), MOST_THREADS), strict, typical_sizes(ports(opened)[0], shapes))
+    return build_model(opened, options, progress)
+
+
+def build_model(source: Source, options: Options, progress: Progress | None = None) -> Model:
+    program = build_program(source, options, progress or _silently)
+    return Model(
+        program, options.threads, _Recompiler(source.reopener() if program.may_need_another else None, options)
+    )
+
+
+def build_program(
+    source: Source,
+    options: Options,
+    progress: Progress,
+    supplied: Collection[str] = (),
+    example: Mapping[str, int] | None = None,
+) -> Program:
+    progress("reading the model", 0, 1)
+    graph = import_graph(source, supplied, example)
+    if options.strict:
+        _refuse_fallbacks(graph)
+    graph = superoptimize(
+        graph,
+        target="kernels",
+        typical=options.typical,
+        progress=lambda done, total: progress("searching", done, total),
+    ).graph
+    inputs, outputs = ports(source, supplied)
+    target = Target(options.isa, {**options.typical, THREADS: options.threads})
+    program = assemble(schedule(graph), inputs, outputs, target, progress)
+    every_input = ports(source, [declared.name for declared in source.proto.graph.input])[0]
+    return replace(program, defaults=tuple(port for port in every_input if port not in inputs))
+
+
+@dataclass(frozen=True)
+class _Recompiler:
+    reopen: Callable[[], Source] | None
+    options: Options
+
+    def __call__(self, supplied: frozenset[str], example: Mapping[str, int]) -> Program:
+        assert self.reopen
+        return build_program(self.reopen(), self.options, _silently, supplied, example)
+
+
+def _silently(stage: str, done: int, total: int) -> None:
+    pass
+
+
+def _fallbacks(graph: Graph) -> list[Fallback]:
+    found = []
+    for node in graph.nodes:
+        if node.op == "Fallback":
+            found.append(Fallback(next(iter(node.origins), ""), node.attrs["op"], node.attrs["reason"]))
+        found += [each for a in node.attrs.values() if isinstance(a, Graph) for each in _fallbacks(a)]
+    return found
+
+
+def _refuse_fallbacks(graph: Graph) -> None:
+    if by_operator := {fallback.op: fallback for fallback in reversed(_fallbacks(graph))}:
+        listed = "; ".join(f"{quoted(op)} (node {quoted(f.node)}: {f.reason})" for op, f in sorted(by_operator.items()))
+        raise UnsupportedError(f"strict mode refuses operators that would run outside generated code: {listed}")
+
+
+def typical_sizes(inputs: Sequence[Port], shapes: Shapes | None) -> dict[str, int]:
+    """A value for the symbol of each input axis."""
+    check_names(shapes or {}, inputs, "input")
+    typical = {}
+    for port in inputs:
+        rank = len(port.shape or ())
+        given = (shapes or {}).get(port.name, (1, *[TYPICAL_LENGTH] * rank)[:rank])
+        if port.shape is not None and (len(given) != rank or any(int(n) != n or n < 0 for n in given)):
+            raise InputError(f"the shape for input {quoted(port.name)} must be {rank} whole numbers, not {given!r}")
+        typical |= {axis_symbol(port.name, axis): int(n) for axis, n in enumerate(given)}
+    return typical
+
+
+def count_flops(source: Any, shapes: Shapes | None = None) -> int:
+    """Of the model as it is written, a multiply-add counting as two. Subgraphs and fallbacks are left out."""
+    opened = load_source(source)
+    typical = typical_sizes(ports(opened)[0], shapes)
+    graph = import_graph(opened, example=typical)
+    with graph.facts.active():
+        total = sizes.total(map(flops_of, lower(graph).nodes))
+    if any(variable.label not in typical for variable in sizes.variables(total)):
+        raise UnsupportedError("the model's amount of work depends on the values of its inputs")
+    return sizes.evaluate(total, typical.__getitem__)

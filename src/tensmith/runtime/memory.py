@@ -1,0 +1,13 @@
+"""Aligned memory."""
+
+import numpy as np
+
+from tensmith.graph.dtypes import Array
+from tensmith.runtime.program import ALIGNMENT
+
+
+def aligned_bytes(count: int) -> Array:
+    """Uninitialised. NumPy asks the system for huge pages when it is large."""
+    memory = np.empty(count + ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % ALIGNMENT
+    return memory[start : start + count]

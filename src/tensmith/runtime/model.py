@@ -1,0 +1,174 @@
+"""A compiled model."""
+
+from __future__ import annotations
+
+import copy
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from tensmith.errors import InputError
+from tensmith.graph.dtypes import Array
+from tensmith.runtime.executor import Executor, kernel_ready
+from tensmith.runtime.feeds import check_destination, check_names, conform
+from tensmith.runtime.program import Bind, Fallback, Port, Program, Segment
+from tensmith.runtime.segment import KEPT_PLANS, BrokenAssumption, LoadedSegment, Plan
+
+# Compiles for the inputs with defaults that are supplied, and for the sizes seen, which broke an assumption.
+Recompile = Callable[[frozenset[str], Mapping[str, int]], Program]
+
+# Programs kept for inputs that the first cannot run. Each holds its own weights.
+KEPT_PROGRAMS = 8
+
+
+class Model:
+    """Made by `tensmith.compile`. Any number of threads may call one at once."""
+
+    device = "cpu"
+
+    def __init__(self, program: Program, threads: int, recompile: Recompile) -> None:
+        self.inputs: tuple[Port, ...] = program.inputs
+        self.outputs: tuple[Port, ...] = program.outputs
+        self.fallbacks: tuple[Fallback, ...] = program.fallbacks
+        self.threads = threads
+        self._recompile, self._compiling = recompile, threading.Lock()
+        self._defaults = program.defaults
+        self._executors = [Executor(program, threads)]
+        self._shortcut = _Shortcut.of(self._executors[0])
+
+    def run(self, feeds: Mapping[str, Any], out: Mapping[str, Array] | None = None) -> dict[str, Any]:
+        """The outputs by name, in the graph's order: fresh arrays, or those in `out`, filled in."""
+        if self._shortcut and out is None and (outputs := self._shortcut.run(feeds)):
+            return outputs
+        try:
+            return self._run(feeds, out or {})
+        except MemoryError as error:
+            raise InputError(f"these inputs need more memory than there is: {error}") from None
+
+    def __call__(self, *arrays: Any) -> Any:
+        """Takes the inputs in order. One output comes unwrapped, several as a tuple. Torch tensors in give torch out."""
+        if len(arrays) != len(self.inputs):
+            raise InputError(f"the model takes {len(self.inputs)} inputs, but got {len(arrays)}")
+        torch = sys.modules.get("torch")
+        tensors = [x for x in arrays if isinstance(x, torch.Tensor)] if torch else []
+        if torch and torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+            raise InputError("an input requires gradients, which a compiled model does not give. Use torch.no_grad().")
+        outputs = list(self.run({port.name: x for port, x in zip(self.inputs, arrays, strict=True)}).values())
+        if torch and tensors:
+            outputs = [torch.from_numpy(y) if isinstance(y, np.ndarray) else y for y in outputs]
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def _run(self, feeds: Mapping[str, Any], out: Mapping[str, Array]) -> dict[str, Any]:
+        if not isinstance(feeds, Mapping):
+            raise InputError("run takes a dict of arrays by input name. To pass them in order, call the model itself.")
+        check_names(feeds, self.inputs + self._defaults, "input")
+        check_names(out, self.outputs, "output")
+        for name, destination in out.items():
+            check_destination(name, destination)
+        supplied = frozenset(port.name for port in self._defaults if port.name in feeds)
+        given = {port.name: conform(port, feeds) for port in self.inputs}
+        given |= {port.name: conform(port, feeds) for port in self._defaults if port.name in supplied}
+        # Kernels may write into an array only if that cannot disturb what they read or write elsewhere.
+        others = [x for x in (*given.values(), *out.values()) if isinstance(x, np.ndarray)]
+        direct = {
+            n: y for n, y in out.items() if kernel_ready(y) is y and sum(np.may_share_memory(y, x) for x in others) == 1
+        }
+
+        executor, symbols, values = self._execute(given, supplied, direct)
+        if self._shortcut and executor is self._shortcut.executor:
+            self._shortcut.remember(given, symbols)
+        main = executor.program.main
+        fresh = {result.slot for step in main.steps if isinstance(step, Segment) for result in step.results}
+        outputs = {}
+        for port, slot, value in zip(self.outputs, main.outputs, values, strict=True):
+            unshared = slot in fresh and main.outputs.count(slot) == 1
+            outputs[port.name] = value if unshared else _copied(value)
+        for name, destination in out.items():
+            if outputs[name] is not destination:
+                check_destination(name, destination, np.asarray(outputs[name]))
+                destination[...] = outputs[name]
+        return outputs | dict(out)
+
+    def _execute(
+        self, given: Mapping[str, Any], supplied: frozenset[str], out: Mapping[str, Array]
+    ) -> tuple[Executor, dict[str, int], list[Any]]:
+        """Runs the first program whose assumptions hold, compiling one if need be."""
+        seen: dict[str, int] = {}
+        tried: list[Executor] = []
+        for _ in range(4 * KEPT_PROGRAMS):
+            with self._compiling:
+                fitting = (e for e in self._executors if len(e.program.inputs) == len(given) and e not in tried)
+                executor = next((e for e in fitting if all(port.name in given for port in e.program.inputs)), None)
+                if executor is None:
+                    executor = Executor(self._recompile(supplied, seen), self.threads)
+                    self._executors = [self._executors[0], *self._executors[1:][2 - KEPT_PROGRAMS :], executor]
+            program, symbols = executor.program, dict[str, int]()
+            slots = {
+                slot: out[p.name] for p, slot in zip(self.outputs, program.main.outputs, strict=True) if p.name in out
+            }
+            try:
+                return executor, symbols, executor.run([given[port.name] for port in program.inputs], symbols, slots)
+            except BrokenAssumption:
+                seen |= symbols
+                tried.append(executor)
+        raise InputError("the ranks inside the model keep changing with these inputs, so no program fits them")
+
+
+def _copied(value: Any) -> Any:
+    return np.array(value, order="C") if isinstance(value, np.ndarray | np.generic) else copy.deepcopy(value)
+
+
+class _Shortcut:
+    """For a program of one segment: from shapes that have passed every check before, straight to the foreign call."""
+
+    def __init__(self, executor: Executor, loaded: LoadedSegment) -> None:
+        program, segment = executor.program, loaded.segment
+        self.executor, self._loaded = executor, loaded
+        self._inputs = [(port.name, port.dtype) for port in program.inputs]
+        self._read = [passed.slot for passed in segment.inputs]
+        places = {passed.slot: n for n, passed in enumerate(segment.results, len(segment.inputs))}
+        self._outputs = [
+            (port.name, places[slot]) for port, slot in zip(program.outputs, program.main.outputs, strict=True)
+        ]
+        self._plans: dict[tuple[tuple[int, ...], ...], Plan] = {}
+
+    @staticmethod
+    def of(executor: Executor) -> _Shortcut | None:
+        main = executor.program.main
+        steps = [step for step in main.steps if not isinstance(step, Bind) or step.from_elements]
+        if (
+            len(steps) != 1
+            or not isinstance(steps[0], Segment)
+            or any(p.dtype is None for p in executor.program.inputs)
+        ):
+            return None
+        each_its_own = sorted(main.outputs) == sorted(passed.slot for passed in steps[0].results)
+        return _Shortcut(executor, executor.segments[id(steps[0])]) if each_its_own else None
+
+    def remember(self, given: Mapping[str, Array], symbols: Mapping[str, int]) -> None:
+        if len(self._plans) >= KEPT_PLANS:
+            self._plans.clear()
+        plan = self._loaded.plan(tuple(symbols[name] for name in self._loaded.segment.tape.symbols))
+        self._plans[tuple(given[name].shape for name, _ in self._inputs)] = plan
+
+    def run(self, feeds: Mapping[str, Any]) -> dict[str, Array] | None:
+        if type(feeds) is not dict or len(feeds) != len(self._inputs):
+            return None
+        given, shapes = [], []
+        for name, dtype in self._inputs:
+            array = feeds.get(name)
+            if type(array) is not np.ndarray or array.dtype != dtype:
+                return None
+            given.append(kernel_ready(array))
+            shapes.append(array.shape)
+        plan = self._plans.get(tuple(shapes))
+        if plan is None:
+            return None
+        arrays = [given[slot] for slot in self._read]
+        for shape, dtype in plan.results:
+            arrays.append(np.empty(shape, dtype))
+        self._loaded.run(plan, arrays)
+        return {name: arrays[place] for name, place in self._outputs}

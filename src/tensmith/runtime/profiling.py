@@ -1,0 +1,70 @@
+"""Times each kernel of a model in its place in a real run, so that caches are as they would be."""
+
+from __future__ import annotations
+
+import copy
+import statistics
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tensmith.graph.dtypes import Array
+from tensmith.runtime.feeds import conform
+from tensmith.runtime.host import run_host
+from tensmith.runtime.model import Model
+from tensmith.runtime.program import HostCall
+from tensmith.runtime.segment import LoadedSegment, Plan
+
+
+@dataclass(frozen=True)
+class KernelTime:
+    kind: str
+    nodes: tuple[str, ...]
+    seconds: float
+    flops: int
+    bytes: int
+
+
+def time_kernels(model: Model, feeds: Mapping[str, Any], repeats: int) -> list[KernelTime]:
+    """The median over `repeats` runs. A kernel inside a loop counts all of its turns."""
+    model.run(feeds)
+    given = {port.name: conform(port, feeds) for port in model.inputs + model._defaults if port.name in feeds}
+    executor = copy.copy(model._execute(given, frozenset(given) - {port.name for port in model.inputs}, {})[0])
+    runs: dict[int, tuple[str, tuple[str, ...], list[list[float]]]] = {}
+
+    def note(step: object, kind: str, nodes: tuple[str, ...], *amounts: float) -> None:
+        totals = runs.setdefault(id(step), (kind, nodes, [[0, 0, 0] for _ in range(repeats)]))[2]
+        totals[repeat] = [a + b for a, b in zip(totals[repeat], amounts, strict=True)]
+
+    def timed_segment(loaded: LoadedSegment, plan: Plan, arrays: Sequence[Array]) -> None:
+        times = []
+        for single in list(loaded.single_launches(plan)):
+            start = time.perf_counter()
+            loaded.run(single, arrays)
+            times.append(time.perf_counter() - start)
+        for launch, seconds in zip(loaded.segment.launches, times, strict=True):
+            if plan.registers[launch.tasks]:
+                note(
+                    launch,
+                    launch.kind,
+                    launch.nodes,
+                    seconds,
+                    plan.registers[launch.flops],
+                    plan.registers[launch.bytes],
+                )
+
+    def timed_host(call: HostCall, arguments: list[Any], run_body: Any) -> Sequence[Any]:
+        start = time.perf_counter()
+        results = run_host(call, arguments, run_body)
+        if not call.bodies:
+            note(call, f"{call.attrs.get('op', call.op)} in Python", (call.node,), time.perf_counter() - start, 0, 0)
+        return results
+
+    executor.run_segment, executor.run_host = timed_segment, timed_host
+    for repeat in range(repeats):  # noqa: B007  (`note` reads it)
+        executor.run([given[port.name] for port in executor.program.inputs], {}, {})
+    return [
+        KernelTime(kind, nodes, statistics.median(t[0] for t in totals), int(totals[0][1]), int(totals[0][2]))
+        for kind, nodes, totals in runs.values()
+    ]

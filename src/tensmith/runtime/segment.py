@@ -1,0 +1,145 @@
+"""Runs a segment: works out its table of launches for the sizes at hand, and makes the one foreign call."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensmith.errors import InputError, quoted
+from tensmith.graph.arithmetic import OPERATIONS
+from tensmith.graph.dtypes import Array, DType
+from tensmith.runtime import call as layout
+from tensmith.runtime.linker import Library
+from tensmith.runtime.memory import aligned_bytes
+from tensmith.runtime.pool import Pool
+from tensmith.runtime.program import ALIGNMENT, Segment
+
+# A plan is a few kilobytes and takes a fraction of a millisecond to make again.
+KEPT_PLANS = 256
+# Task numbers share a word in pairs. No tensor that fits in memory needs this many.
+MOST_TASKS = 2**31 - 1
+MOST_BYTES = 2**46
+
+
+class BrokenAssumption(Exception):
+    """These sizes are valid, but need a program compiled for them."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    registers: list[int]
+    table: Array
+    address: ctypes.c_void_p
+    arena: int
+    inputs: list[tuple[tuple[int, ...], DType]]
+    results: list[tuple[tuple[int, ...], DType]]
+
+
+class Frame:
+    """What one call in flight owns."""
+
+    def __init__(self, pool: Pool, weights: Array, arrays: int) -> None:
+        self.words = (ctypes.c_int64 * (layout.BASES + layout.FIRST_ARRAY + arrays))()
+        self.words[layout.CALL_POOL], self.words[layout.BASES + layout.WEIGHTS] = pool.address, weights.ctypes.data
+        self.address = ctypes.c_void_p(ctypes.addressof(self.words))
+        self.capacity = -1
+
+    def reserve(self, count: int) -> None:
+        self.capacity, self.arena = -1, aligned_bytes(0)  # The old arena goes first, so that the two never add up.
+        self.arena = aligned_bytes(count)
+        self.capacity, self.words[layout.BASES + layout.ARENA] = count, self.arena.ctypes.data
+
+
+class Engine:
+    """What the segments of one program share."""
+
+    def __init__(self, library: Library, pool: Pool, weights: Array, threads: int, most_arrays: int) -> None:
+        self.library, self.pool, self.weights, self.threads = library, pool, weights, threads
+        self.most_arrays = most_arrays
+        self.idle: list[Frame] = []
+
+
+class LoadedSegment:
+    def __init__(self, segment: Segment, engine: Engine) -> None:
+        self.segment, self.engine = segment, engine
+        self._operations = [(OPERATIONS[op], operands) for op, operands in segment.tape.operations]
+        self._plans: dict[tuple[int, ...], Plan] = {}
+        # A table is this template, with the registers' values put in at `_places`.
+        template, places, registers = [0] * layout.FIRST_LAUNCH, [], []
+        self._starts = []
+        for number, launch in enumerate(segment.launches):
+            self._starts.append(len(template))
+            template += [engine.library.address(launch.function), layout.ARGUMENTS + len(launch.arguments), number]
+            places += range(len(template), len(template) + 1 + len(launch.arguments))
+            registers += [launch.tasks, *launch.arguments]
+            template += [0] * (1 + len(launch.arguments))
+        template[layout.LAUNCHES], template[layout.TABLE_THREADS] = len(segment.launches), engine.threads
+        template[layout.ARRAYS] = len(segment.inputs) + len(segment.results)
+        self._template, self._places = np.array(template, np.int64), np.array(places, np.intp)
+        self._used, self._sources = np.unique(np.array(registers, np.intp), return_inverse=True)
+        self._tasks = {launch.tasks for launch in segment.launches}
+
+    def plan(self, symbols: tuple[int, ...]) -> Plan:
+        plan = self._plans.get(symbols)
+        if plan is None:
+            if len(self._plans) >= KEPT_PLANS:
+                self._plans.clear()
+            plan = self._plans[symbols] = self._new_plan(symbols)
+        return plan
+
+    def _new_plan(self, symbols: tuple[int, ...]) -> Plan:
+        segment = self.segment
+        values = [*symbols, *segment.tape.constants]
+        for operation, operands in self._operations:
+            if len(operands) == 2:
+                values.append(operation(values[operands[0]], values[operands[1]]))
+            else:
+                values.append(operation(*[values[n] for n in operands]))
+        for guard in segment.guards:
+            if not values[guard.register]:
+                if guard.message is None:
+                    raise BrokenAssumption
+                cause = guard.message.format(*(values[n] for n in guard.shown))
+                raise InputError(f"the inputs do not fit node {quoted(guard.node)}: {cause}")
+        inputs, results = (
+            [(tuple([values[n] for n in passed.shape]), passed.dtype) for passed in each]
+            for each in (segment.inputs, segment.results)
+        )
+        shared, own = values[segment.arena], max([values[n] for n in segment.scratch], default=0) + ALIGNMENT
+        arena, numbers = shared + own * self.engine.threads, [values[n] for n in self._used.tolist()]
+        if arena > MOST_BYTES or any(values[n] > MOST_TASKS for n in self._tasks):
+            raise InputError("these inputs make a tensor too large for any memory")
+        table = self._template.copy()
+        # An extreme step or bound, which kernels only multiply by 0, may wrap round.
+        table[self._places] = np.array([n & (2**64 - 1) for n in numbers], np.uint64).view(np.int64)[self._sources]
+        table[layout.TABLE_SCRATCH], table[layout.TABLE_SCRATCH_STRIDE] = shared, own
+        return Plan(values, table, ctypes.c_void_p(table.ctypes.data), arena, inputs, results)
+
+    def single_launches(self, plan: Plan) -> Iterable[Plan]:
+        """The plan, one launch at a time."""
+        for start in self._starts:
+            launch = plan.table[start : start + plan.table[start + layout.LENGTH]]
+            table = np.concatenate([plan.table[: layout.FIRST_LAUNCH], launch])
+            table[layout.LAUNCHES] = 1
+            yield Plan(plan.registers, table, ctypes.c_void_p(table.ctypes.data), plan.arena, plan.inputs, plan.results)
+
+    def run(self, plan: Plan, arrays: Sequence[Array]) -> None:
+        """`arrays` are the inputs and then the results: contiguous, aligned and as the plan describes them."""
+        engine = self.engine
+        if engine.pool.threads < engine.threads:
+            engine.pool.grow(engine.threads)
+        try:
+            frame = engine.idle.pop()
+        except IndexError:
+            frame = Frame(engine.pool, engine.weights, engine.most_arrays)
+        if frame.capacity < plan.arena:
+            frame.reserve(plan.arena)
+        engine.pool.run(frame.address, plan.address, tuple(arrays))
+        if frame.words[layout.FAULT_CHECK]:
+            check, value, extent, launch = frame.words[: layout.FAULT_LAUNCH + 1]
+            node = self.segment.launches[launch].blamed[check - 1]
+            raise InputError(f"node {quoted(node)}: index {value} is out of range for an axis of size {extent}")
+        engine.idle.append(frame)

@@ -1,0 +1,156 @@
+"""Turns a graph into an ordered list of kernels over buffers."""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import replace
+from functools import cache
+
+from tensmith.graph import sizes
+from tensmith.graph.nodes import Graph, Node, Value, ancestors
+from tensmith.ops.build import flops_of, meaning_of
+from tensmith.ops.registry import Kind, Update
+from tensmith.ops.tensor import Tensor, loop_variables, placeholder
+from tensmith.schedule.fusion import fusion_groups
+from tensmith.schedule.layout import choose_orders
+from tensmith.schedule.lowering import is_tuned, kind_of, lower
+from tensmith.schedule.storage import Buffer, Order, View, allocate, whole
+from tensmith.schedule.work import COMPUTED, Binding, Held, HostWork, Kernel, Loops, Opaque, Schedule, Tuned, filling
+
+
+def schedule(graph: Graph, weights: dict[Value, Buffer] | None = None) -> Schedule:
+    with graph.facts.active():
+        return _Scheduler(lower(graph), {} if weights is None else weights).run()
+
+
+class _Scheduler:
+    def __init__(self, graph: Graph, weights: dict[Value, Buffer]) -> None:
+        self.graph, self.weights = graph, weights
+        self.fusion, self.orders = fusion_groups(graph), choose_orders(graph)
+        self.steps: list[Kernel | HostWork | Binding] = []
+        self.tensors: dict[Value, Tensor] = {}
+        self.views: dict[Value, View] = {}
+        self.held: dict[Value, Held] = {}
+        self.unbound = {name for d in graph.definitions for name in d.symbols}
+
+    def run(self) -> Schedule:
+        inputs = tuple(map(self._received, self.graph.inputs))
+        waiting = deque(self.graph.definitions)
+        done: set[Node | None] = {None}
+        for node in (None, *self.graph.nodes):
+            if node:
+                self._add(node)
+            done.add(node)
+            while waiting and waiting[0].value.node in done:
+                definition = waiting.popleft()
+                self.steps.append(
+                    Binding(self._exposed(definition.value), definition.symbols, definition.from_elements)
+                )
+                self.unbound -= set(definition.symbols)
+        outputs = tuple(map(self._exposed, self.graph.outputs))
+        return Schedule(inputs, tuple(self.steps), outputs, self.graph.facts)
+
+    def _received(self, value: Value) -> Held:
+        """Notes a value that arrives from Python."""
+        if value.is_native:
+            self.views[value] = whole(Buffer(value.dtype, value.shape))
+        self.held[value] = self.views[value].buffer if value.is_native else Opaque()
+        return self.held[value]
+
+    def _exposed(self, value: Value) -> Held:
+        """A value as Python wants it: an array of its own, row-major."""
+        if value not in self.held:
+            view = self.views.get(value)
+            if value.array is not None:
+                self.held[value] = Opaque(value.array)
+                return self.held[value]
+            if view is None or view != whole(view.buffer):
+                view = allocate(value.dtype, value.shape)
+                self.steps.append(
+                    Kernel(filling(view, self._tensor(value)), "copy", value.node.origins if value.node else (), 0)
+                )
+            self.held[value] = view.buffer
+        return self.held[value]
+
+    def _tensor(self, value: Value) -> Tensor:
+        if value in self.views:
+            return self.views[value].tensor
+        if value.data is None:
+            return self.tensors[value]
+        data = value.data
+        if value.is_symbolic or data.size == 1:
+            return placeholder(value)
+        return whole(self.weights.setdefault(value, Buffer(value.dtype, value.shape, lambda: data))).tensor
+
+    def _operands(self, node: Node) -> tuple[Tensor | None, ...]:
+        return tuple(value and self._tensor(value) for value in node.inputs)
+
+    def _add(self, node: Node) -> None:
+        if kind_of(node) is None:
+            inputs = tuple(value and self._exposed(value) for value in node.inputs)
+            bodies = {key: schedule(a, self.weights) for key, a in node.attrs.items() if isinstance(a, Graph)}
+            self.steps.append(HostWork(node, inputs, tuple(map(self._received, node.outputs)), bodies))
+            return
+        out = node.outputs[0]
+        if is_tuned(node):
+            meaning: Tensor | Update = Tensor(out.shape, out.dtype, lambda *i: COMPUTED)
+        else:
+            meaning = meaning_of(node, self._operands(node))
+        if isinstance(meaning, Tensor):
+            # Without the cache, a chain that uses each value twice would take exponential time to read.
+            self.tensors[out] = replace(meaning, at=cache(meaning.at))
+        if out in self.fusion.stored:
+            self._store(node, meaning)
+
+    def _destination(self, value: Value) -> tuple[View, Order | None]:
+        """Memory for a value. One that goes into a Concat is written straight to its place there."""
+        order = self.orders.get(value)
+        readers = self.graph.consumers[value]
+        joins = [reader for reader in readers if reader and reader.op == "Concat"]
+        if len(joins) == 1 and None not in readers and self.orders.get(joined := joins[0].outputs[0]) == order:
+            needed = {v.label for size in joined.shape for v in sizes.variables(size)}
+            if not needed & self.unbound:
+                return self._parts(joins[0])[joins[0].inputs.index(value)], order
+        return allocate(value.dtype, value.shape, order), order
+
+    def _parts(self, concat: Node) -> list[View]:
+        joined = concat.outputs[0]
+        if joined not in self.views:
+            self.views[joined] = allocate(joined.dtype, joined.shape, self.orders.get(joined))
+        axis = concat.attrs["axis"] % joined.rank
+        parts, start = [], sizes.total([])
+        for part in concat.operands:
+            parts.append(self.views[joined].narrowed(axis, start, part.shape[axis]))
+            start += part.shape[axis]
+        return parts
+
+    def _store(self, node: Node, meaning: Tensor | Update) -> None:
+        out = node.outputs[0]
+        if node.op == "Concat":
+            for part, view in zip(node.operands, self._parts(node), strict=True):
+                if self.views.get(part) != view:
+                    self._emit(filling(view, self._tensor(part), self.orders.get(out)), [*self._inlined(part), node])
+            return
+        view, order = self._destination(out)
+        members, anchor = self._inlined(out), self.fusion.anchors.get(out)
+        if isinstance(meaning, Update):
+            step = loop_variables(meaning.steps)
+            self._emit(filling(view, meaning.initial), members)
+            self._emit(Loops(step, (view.store(*meaning.write(view.tensor, *step)),), ordered=True), [node])
+        elif anchor and is_tuned(anchor):
+            computed_order = self.orders.get(anchor.outputs[0])
+            if (order or (out.rank - 1,))[-1] != (computed_order or (out.rank - 1,))[-1]:
+                view = allocate(out.dtype, out.shape, computed_order)  # A tile stores along its own fastest axis.
+            self._emit(Tuned(anchor, self._operands(anchor), self.tensors[out], view), members)
+        else:
+            self._emit(filling(view, self.tensors[out], order), members)
+        self.views[out] = view
+
+    def _inlined(self, value: Value) -> list[Node]:
+        """The nodes that are computed when `value` is read."""
+        return list(ancestors([value], stop=self.views))
+
+    def _emit(self, work: Loops | Tuned, members: list[Node]) -> None:
+        main = next((n for n in members if is_tuned(n) or kind_of(n) is Kind.REDUCTION), members[-1])
+        origins = tuple(dict.fromkeys(origin for node in members for origin in node.origins))
+        self.steps.append(Kernel(work, main.op, origins, sizes.total(map(flops_of, members))))

@@ -1,0 +1,92 @@
+"""Buffers, and strided views of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from tensmith.graph import expr, sizes
+from tensmith.graph.dtypes import Array, DType
+from tensmith.graph.expr import Expr
+from tensmith.graph.sizes import Shape, Size
+from tensmith.ops.tensor import Tensor, loop_variables, replaced
+
+Order = tuple[int, ...]  # Axes, from the slowest in memory to the fastest.
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """Contiguous memory. A weight has `contents`, which is called once, when the program is put together."""
+
+    dtype: DType
+    shape: Shape
+    contents: Callable[[], Array] | None = field(default=None, repr=False)
+
+    @property
+    def bytes(self) -> Size:
+        return sizes.product(self.shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Store:
+    buffer: Buffer
+    offset: Size
+    value: Expr
+
+
+@dataclass(frozen=True)
+class View:
+    buffer: Buffer
+    shape: Shape
+    strides: Shape
+    start: Size = 0
+
+    def offset(self, position: Sequence[Size]) -> Size:
+        return sizes.recombine(self.start + sizes.total(i * s for i, s in zip(position, self.strides, strict=True)))
+
+    def store(self, position: Sequence[Size], value: Expr) -> Store:
+        return Store(self.buffer, self.offset(position), value)
+
+    def narrowed(self, axis: int, first: Size, count: Size) -> View:
+        return View(
+            self.buffer, replaced(self.shape, axis, count), self.strides, self.start + first * self.strides[axis]
+        )
+
+    @property
+    def tensor(self) -> Tensor:
+        return Tensor(
+            self.shape, self.buffer.dtype, lambda *i: expr.load(self.buffer, self.buffer.dtype, self.offset(i))
+        )
+
+
+def channels_last(rank: int) -> Order:
+    return (0, *range(2, rank), 1)
+
+
+def whole(buffer: Buffer) -> View:
+    return View(buffer, buffer.shape, tuple(sizes.product(buffer.shape[a + 1 :]) for a in range(len(buffer.shape))))
+
+
+def allocate(dtype: DType, shape: Shape, order: Order | None = None) -> View:
+    axes = range(len(shape))
+    if order is None or [a for a in order if shape[a] != 1] == [a for a in axes if shape[a] != 1]:
+        return whole(Buffer(dtype, shape))
+    stored = whole(Buffer(dtype, tuple(shape[a] for a in order)))
+    return View(stored.buffer, shape, tuple(stored.strides[order.index(a)] for a in axes))
+
+
+def as_view(tensor: Tensor, unit_axis: int) -> View | None:
+    """The tensor as strides over one buffer, if it is no more than that and `unit_axis` is contiguous."""
+    position = loop_variables(tensor.shape, "view")
+    element = tensor[position]
+    if element.op != "load":
+        return None
+    offset = element.indices[0]
+    steps = [sizes.coefficient(offset, atom) if (atom := sizes.as_atom(i)) else 0 for i in position]
+    strides = tuple(step for step in steps if step is not None)
+    if len(strides) < len(steps) or (strides[unit_axis] != 1 and tensor.shape[unit_axis] != 1):
+        return None
+    start = offset - sizes.total(i * s for i, s in zip(position, strides, strict=True))
+    if any(v.op != "symbol" for size in (start, *strides) for v in sizes.variables(size)):
+        return None
+    return View(element.label, tensor.shape, strides, start)

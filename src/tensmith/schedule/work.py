@@ -1,0 +1,85 @@
+"""What a schedule consists of: the units that a back end turns into kernels, and the steps between them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tensmith.graph import expr
+from tensmith.graph.dtypes import FLOAT32, Array
+from tensmith.graph.facts import Facts
+from tensmith.graph.nodes import Node
+from tensmith.graph.sizes import Shape, Size
+from tensmith.ops.tensor import Tensor, loop_variables
+from tensmith.schedule.storage import Buffer, Order, Store, View
+
+# In an epilogue, the element that the tuned kernel has just computed.
+COMPUTED = expr.make("computed", FLOAT32)
+
+
+@dataclass(frozen=True)
+class Loops:
+    """Stores made at every position of some loop variables, outermost first. Unless `ordered`, in any order."""
+
+    variables: Shape
+    stores: tuple[Store, ...]
+    ordered: bool = False
+
+
+def filling(view: View, tensor: Tensor, order: Order | None = None) -> Loops:
+    position = loop_variables(view.shape)
+    variables = position if order is None else tuple(position[axis] for axis in order)
+    return Loops(variables, (view.store(position, tensor[position]),))
+
+
+@dataclass(frozen=True)
+class Tuned:
+    """A node that has a kernel of its own. `epilogue` is what goes into `out`, in terms of `COMPUTED`."""
+
+    node: Node
+    operands: tuple[Tensor | None, ...]
+    epilogue: Tensor
+    out: View
+
+    def store(self, *position: Size) -> Store:
+        return self.out.store(position, self.epilogue[position])
+
+
+@dataclass(frozen=True)
+class Kernel:
+    work: Loops | Tuned
+    kind: str
+    origins: tuple[str, ...]
+    flops: Size
+
+
+@dataclass(frozen=True, eq=False)
+class Opaque:
+    """A value that only Python handles: a sequence, strings, a tensor of unknown rank. Or a constant for Python."""
+
+    data: Array | None = None
+
+
+Held = Buffer | Opaque
+
+
+@dataclass(frozen=True)
+class HostWork:
+    node: Node
+    inputs: tuple[Held | None, ...]
+    outputs: tuple[Held, ...]
+    bodies: dict[str, Schedule]
+
+
+@dataclass(frozen=True)
+class Binding:
+    source: Held
+    symbols: tuple[str | None, ...]
+    from_elements: bool
+
+
+@dataclass(frozen=True)
+class Schedule:
+    inputs: tuple[Held, ...]
+    steps: tuple[Kernel | HostWork | Binding, ...]
+    outputs: tuple[Held, ...]
+    facts: Facts
