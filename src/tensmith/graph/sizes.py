@@ -18,8 +18,6 @@ from tensmith.graph.arithmetic import OPERATIONS
 # No dimension comes near this, so clamping one to INT64_MAX, as exporters do, simplifies away.
 LARGEST_DIMENSION = 2**48
 
-Size: TypeAlias = "int | Sym"
-Shape: TypeAlias = "tuple[Size, ...]"
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Bounds: TypeAlias = tuple[float, float]
 
@@ -115,6 +113,10 @@ class Sym:
     def __repr__(self) -> str:
         parts = ["*".join([*([str(c)] if c != 1 or not m else []), *map(str, m)]) for m, c in reversed(self.terms)]
         return " + ".join(parts).replace("+ -", "- ")
+
+
+Size: TypeAlias = int | Sym
+Shape: TypeAlias = tuple[Size, ...]
 
 
 def _digest(atom: Atom) -> int:
