@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, SupportsInt, TypeVar, cast
 
 from onnx import AttributeProto, NodeProto
 from onnx.defs import OpSchema
@@ -60,9 +60,10 @@ def check_signature(schema: OpSchema, node: NodeProto, inputs: Sequence[Value | 
     for name, expected in schema.attributes.items():
         if name not in kinds and expected.required:
             raise ModelError(f"its attribute {quoted(name)} is missing")
-        if kinds.get(name, int(expected.type)) != int(expected.type):
-            found = AttributeProto.AttributeType.Name(kinds[name])
-            raise ModelError(f"its attribute {quoted(name)} must be of type {expected.type.name}, not {found}")
+        kind = int(cast(SupportsInt, expected.type))
+        if kinds.get(name, kind) != kind:
+            right, found = map(AttributeProto.AttributeType.Name, (kind, kinds[name]))
+            raise ModelError(f"its attribute {quoted(name)} must be of type {right}, not {found}")
 
 
 def without_unread(schema: OpSchema, node: NodeProto, wanted: Collection[str]) -> NodeProto:

@@ -147,8 +147,8 @@ def _without_batch(attrs: dict[str, Any], inputs: int) -> dict[str, Any]:
         return attrs | ({"scan_input_directions": attrs["directions"]} if "directions" in attrs else {})
     taken, given = [f"in{n}" for n in range(inputs)], [f"out{n}" for n in range(len(attrs["body"].output))]
     inner = helper.make_node("Scan", ["", *taken], given, **attrs, __inner=1)
-    ports = ([ValueInfoProto(name=name) for name in names] for names in (taken, given))
-    return {"body": helper.make_graph([inner], "batch", *ports), "num_scan_inputs": inputs}
+    sources, results = ([ValueInfoProto(name=name) for name in names] for names in (taken, given))
+    return {"body": helper.make_graph([inner], "batch", sources, results), "num_scan_inputs": inputs}
 
 
 CONTROL_FLOW: dict[str, Callable[[Scope, NodeProto, Inputs], Sequence[Value | None]]] = {

@@ -5,19 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-import numpy as np
 import onnx
 from onnx import NodeProto, TypeProto, helper, numpy_helper, shape_inference
 from onnx.defs import OpSchema
 
 from tensmith.errors import ModelError, UnsupportedError
 from tensmith.frontend.onnx_types import EMPTY, from_onnx, innermost, to_onnx
+from tensmith.frontend.repeats import is_random
 from tensmith.frontend.structure import domain_of, free_names, subgraphs
 from tensmith.graph.nodes import Node, Type, Value, constant
 from tensmith.graph.sizes import Size
 from tensmith.ops.build import current_origin
 from tensmith.runtime.fallback import EvaluationError, Evaluator, error_text
-from tensmith.runtime.meanings import RANDOM
 
 if TYPE_CHECKING:
     from tensmith.frontend.scope import Scope
@@ -48,7 +47,8 @@ def read(scope: Scope, schema: OpSchema, node: NodeProto, inputs: Sequence[Value
         [helper.make_value_info(*port) for port in zip(alone.output, kinds, strict=True)],
     )
     model = helper.make_model(graph, opset_imports=opsets).SerializeToString()
-    if _is_constant(node, inputs) and all(kind.HasField("tensor_type") for kind in kinds):
+    is_constant = all(v is None or v.array is not None for v in inputs) and not is_random(node, inputs)
+    if is_constant and all(kind.HasField("tensor_type") for kind in kinds):
         try:
             return [constant(result) for result in Evaluator(model)([v and v.array for v in inputs])]
         except EvaluationError as error:
@@ -73,13 +73,6 @@ def _renamed(node: NodeProto, inputs: Sequence[Value | None]) -> NodeProto:
         output=[f"output{place}" for place in range(count)],
         attribute=[attribute for attribute in node.attribute if not attribute.name.startswith("__")],
     )
-
-
-def _is_constant(node: NodeProto, inputs: Sequence[Value | None]) -> bool:
-    if any(value and value.array is None for value in inputs) or node.op_type in RANDOM:
-        return False
-    training = inputs[2] if node.op_type == "Dropout" and len(inputs) > 2 else None
-    return training is None or not np.any(training.array)
 
 
 def _inferred(

@@ -40,7 +40,7 @@ def called(function: FunctionProto, call: NodeProto) -> Sequence[NodeProto]:
     """The function's nodes, with the call's attributes in place of the references to them."""
     copy = FunctionProto(node=function.node)
     _resolve(copy.node, {attribute.name: attribute for attribute in (*function.attribute_proto, *call.attribute)})
-    return copy.node
+    return list(copy.node)
 
 
 def _resolve(nodes: Iterable[NodeProto], given: Mapping[str, AttributeProto]) -> None:

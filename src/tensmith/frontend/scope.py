@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -19,6 +19,7 @@ from tensmith.frontend.control_flow import CONTROL_FLOW
 from tensmith.frontend.onnx_types import dtype_of
 from tensmith.frontend.pruning import pruned
 from tensmith.frontend.reading import Reading, densified, initializers
+from tensmith.frontend.repeats import identity
 from tensmith.frontend.sequences import Contents
 from tensmith.frontend.structure import name_of, needed_in_order, subgraphs
 from tensmith.frontend.survey import function_key, opsets_of, schema_of
@@ -61,6 +62,7 @@ class Scope:
         self._outer: Scope | None = None
         self._captures: dict[Value, Value] = {}
         self._contents = Contents()
+        self._earlier: dict[Hashable, Values] = {}
         self._sizes: dict[Value, Shape] = {}
         self._unbound: dict[Size, str] = {}
         self._path = ""  # Unique to the node being read, and the same in every reading of the model.
@@ -212,7 +214,16 @@ class Scope:
         check_signature(schema, node, inputs)
         if not domain and op in CONTROL_FLOW:
             return CONTROL_FLOW[op](self, node, inputs)
-        node, mark = without_unread(schema, node, wanted), self.mark()
+        node = without_unread(schema, node, wanted)
+        if (same := identity(schema, node, inputs)) is None:
+            return self._read_operator(schema, node, inputs, wanted)
+        if same not in self._earlier:
+            # A repeat may want the outputs that this one does not.
+            self._earlier[same] = self._read_operator(schema, node, inputs, set(node.output) - {""})
+        return self._earlier[same]
+
+    def _read_operator(self, schema: OpSchema, node: NodeProto, inputs: Values, wanted: set[str]) -> Values:
+        mark = self.mark()
         try:
             return self._read_natively(schema, node, inputs)
         except NotNative as refusal:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import Any
 
 from onnx import NodeProto
 
@@ -71,7 +72,7 @@ def _known(values: Sequence[Value]) -> bool:
     return all(value.array is not None for value in values)
 
 
-def _attributes(node: NodeProto) -> dict[str, int]:
+def _attributes(node: NodeProto) -> dict[str, Any]:
     return {attribute.name: attribute.i for attribute in node.attribute}
 
 

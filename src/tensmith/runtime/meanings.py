@@ -17,6 +17,7 @@ from numpy.random import Generator
 from tensmith.graph.dtypes import FLOAT64, HALVES, Array, DType
 
 F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ def top_k(
         raise ValueError(f"k is {k}, but the axis has {length} elements")
     keys = np.moveaxis(x.astype(np.float32) if x.dtype in HALVES else x, axis, -1)
     if largest:  # Reverses the order without overflow. NaN counts as largest, as it does in a rising sort.
-        keys = ~keys if keys.dtype.kind in "iu" else -keys
+        keys = np.invert(keys) if keys.dtype.kind in "iu" else -keys
     rows = keys.reshape(math.prod(keys.shape[:-1]), length)
     if rows.dtype.kind == "f" and np.isnan(rows).any():
         order = np.lexsort((rows, np.isnan(rows) ^ bool(largest)))[:, :k]
@@ -226,13 +227,13 @@ def sequence_at(sequence: list[Array], position: Array) -> Array:
 
 
 @meaning("SequenceInsert")
-def sequence_insert(sequence: list[Array], tensor: Array, position: Array | None = None) -> list[Array]:
+def sequence_insert(sequence: list[T], tensor: T, position: Array | None = None) -> list[T]:
     place = position_in(len(sequence), position, slack=1)
     return [*sequence[:place], tensor, *sequence[place:]]
 
 
 @meaning("SequenceErase")
-def sequence_erase(sequence: list[Array], position: Array | None = None) -> list[Array]:
+def sequence_erase(sequence: list[T], position: Array | None = None) -> list[T]:
     place = position_in(len(sequence), position)
     return [*sequence[:place], *sequence[place + 1 :]]
 

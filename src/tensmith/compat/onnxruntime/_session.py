@@ -25,7 +25,6 @@ Providers = Sequence[str | tuple[str, Mapping[Any, Any]]] | None
 ProviderOptions = Sequence[Mapping[Any, Any]] | None
 
 _CPU = "CPUExecutionProvider"
-_seed: int | None = None
 
 
 def get_available_providers() -> list[str]:
@@ -34,8 +33,9 @@ def get_available_providers() -> list[str]:
 
 def set_seed(seed: int) -> None:
     """Seeds the random operators of the sessions that are made after this."""
-    global _seed
-    _seed = seed
+    from tensmith.runtime.fallback import reseed
+
+    reseed(seed)
 
 
 class InferenceSession:
@@ -56,7 +56,7 @@ class InferenceSession:
         self._model_path = None if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)
         source = _with_fixed_sizes(_open(path_or_bytes), options)
         try:
-            self._model = tensmith.compile(source, threads=max(options.intra_op_num_threads, 0) or None, seed=_seed)
+            self._model = tensmith.compile(source, threads=max(options.intra_op_num_threads, 0) or None)
             if options.optimized_model_filepath:
                 tensmith.optimize(source).save(options.optimized_model_filepath)
         except TensmithError as error:

@@ -162,4 +162,4 @@ def _array_at(address: int, element_type: Any, shape: Sequence[int]) -> Array:
     if not address or dtype.hasobject:
         raise state.InvalidArgument("a bound buffer must hold numbers, and its address cannot be null")
     memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address)
-    return np.frombuffer(memory, dtype).reshape(shape)
+    return np.frombuffer(memoryview(memory), dtype).reshape(shape)

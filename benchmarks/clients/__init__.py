@@ -1,0 +1,1 @@
+"""Programs written for ONNX Runtime, run unedited."""
