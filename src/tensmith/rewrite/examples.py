@@ -84,7 +84,11 @@ _NAMES: dict[str, Any] = {
     "deconv": partial(_conv, "ConvTranspose"),
     "maxpool": partial(_pool, "MaxPool"),
     "avgpool": partial(_pool, "AveragePool"),
-    **{"f32": FLOAT32, "f64": FLOAT64, "i64": INT64, "inf": math.inf, "pi": math.pi},
+    "f32": FLOAT32,
+    "f64": FLOAT64,
+    "i64": INT64,
+    "inf": math.inf,
+    "pi": math.pi,
 }
 
 

@@ -23,6 +23,8 @@ from tensmith.rewrite.rule import RULES, Rule, Target
 CANDIDATES_PER_NODE, FEWEST_CANDIDATES = 2, 400
 # A region is left after this many states in a row whose moves brought no new best.
 PATIENCE = 6
+# The next move is looked for at this many of the nodes that were last touched.
+SITES = 16
 # A gain below this share of the price of what changed is within the error of the costs.
 WORTHWHILE = 0.002
 
@@ -137,13 +139,26 @@ class _Search:
 
     def run(self) -> bool:
         """Readers come first, so that work nobody needs is gone before it is merged with other work."""
-        changed = False
+        changed, declined = False, self.rewriter.declined
+        barren: dict[int, Node] = {}  # Networks repeat their layers. What failed in one is not tried in the next.
         for node in reversed(self.draft.nodes()):
-            if self.job.candidates >= self.job.budget:
-                break
-            if node in self.draft.live and self.rewriter.rules_for(node, always=False):
-                changed |= self._explore(node)
+            moves = self.rewriter.rules_for(node, always=False)
+            if not moves or node not in self.draft.live or self.job.candidates >= self.job.budget:
+                continue
+            if (model := barren.get(key := self._surroundings(node))) is not None:
+                declined.update({(node, r.name): declined[model, r.name] for r in moves if (model, r.name) in declined})
+                continue
+            tried = self.job.candidates
+            if self._explore(node):
+                changed = True
+            elif self.job.candidates > tried:
+                barren[key] = node
         return changed
+
+    def _surroundings(self, node: Node) -> int:
+        users = self.draft.users
+        near = [node, *(v.node for v in node.operands if v.node), *users[node.outputs[0]]]
+        return hash(tuple((self.entries[other].digest, *(len(users[v]) for v in other.outputs)) for other in near))
 
     def _explore(self, seed: Node) -> bool:
         start = best = self.state = _State(sites=[seed])
@@ -191,7 +206,7 @@ class _Search:
         dropped = sum(old.cost for old, new in entries.values() if new is _ABSENT)
         digest = sum(new.digest - old.digest for old, new in entries.values())
         near = self.rewriter.affected(edits)
-        sites = [node for node in dict.fromkeys([*near, *parent.sites]) if node in self.draft.live]
+        sites = [node for node in dict.fromkeys([*near, *parent.sites]) if node in self.draft.live][:SITES]
         cost = round(parent.cost + cost, 15)  # Sums in another order must not look like a gain.
         margin = parent.margin + WORTHWHILE * dropped
         return _State(parent, parent.depth + 1, fired, edits, entries, sites, cost, margin, parent.digest + digest)

@@ -1,5 +1,16 @@
 """The rules, one file for each family. Importing the package fills the table."""
 
-from tensmith.rewrite.rules import affine, attention, convolutions, neutral, norms, products, views
+from tensmith.rewrite.rules import (
+    affine,
+    attention,
+    convolutions,
+    neutral,
+    norms,
+    products,
+    sinking,
+    slices,
+    sums,
+    views,
+)
 
-__all__ = ["affine", "attention", "convolutions", "neutral", "norms", "products", "views"]
+__all__ = ["affine", "attention", "convolutions", "neutral", "norms", "products", "sinking", "slices", "sums", "views"]

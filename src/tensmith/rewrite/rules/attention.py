@@ -6,12 +6,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tensmith.graph import sizes
 from tensmith.graph.nodes import Value
 from tensmith.graph.sizes import Shape
 from tensmith.ops.build import apply, reshape, transpose
 from tensmith.rewrite.algebra import unscaled
-from tensmith.rewrite.constants import is_constant, scalar, uniform
-from tensmith.rewrite.linear import NOT_REAL, REALS
+from tensmith.rewrite.axes import static
+from tensmith.rewrite.constants import derived, is_constant, scalar, uniform
+from tensmith.rewrite.linear import NOT_REAL, REALS, Layer, biased, layer_of
 from tensmith.rewrite.rule import SHARED, Declined, Match, Result, attrs, operands, redo, rule
 
 # More steps than any exporter puts between the product and the softmax.
@@ -224,3 +226,63 @@ def simplify_masks(m: Match, q: Value, k: Value, v: Value) -> Result:
         for mask, idle in zip(masks, (0, True), strict=True)
     ]
     return None if tuple(simpler) == masks else redo(m.value, q, k, v, *simpler)
+
+
+def _projection(m: Match, heads: Value) -> Layer | None:
+    """The layer whose result was cut into `heads`, of shape (batch, heads, keys, depth)."""
+    if heads.op != "Transpose" or attrs(heads)["perm"] != (0, 2, 1, 3) or operands(heads)[0].op != "Reshape":
+        return None
+    cut = operands(heads)[0]
+    layer = layer_of(m, operands(cut)[0])
+    if not layer or layer.product.op != "MatMul" or not layer.has_channel_bias or m.shared(heads, cut, layer.result):
+        return None
+    return layer if layer.result.shape == (*cut.shape[:2], cut.shape[2] * cut.shape[3]) else None
+
+
+_HEADS = "({} @ w(c, 8) + w(8)).reshape(n, b, 2, 4).transpose(0, 2, 1, 3)"
+_KEYS_AND_VALUES = f"{_HEADS.format('(y := x(n, b, c))')}, {_HEADS.format('y')}"
+
+
+@rule(
+    "FusedAttention(q, k, v, ...)",
+    examples=[
+        f"FusedAttention(x(n, 2, 1, 4), {_KEYS_AND_VALUES}, x(n, 1, 1, b), scale=0.5)",
+        f"FusedAttention(x(n, 2, 3, 4), {_KEYS_AND_VALUES}, x(2, 1, b), flags(3, 1), scale=0.5, nan_to_zero=True)",
+    ],
+    near_misses=[
+        f"FusedAttention(x(n, 2, 1, 4), {_KEYS_AND_VALUES}, None, flags(b), scale=0.5, fill=-1.0)",
+        f"FusedAttention(x(n, 2, n, 4), {_KEYS_AND_VALUES}, scale=0.5)",
+    ],
+)
+def project_queries_not_keys(m: Match, q: Value, k: Value, v: Value) -> Result:
+    """softmax(q @ (x @ K)^T) @ (x @ V) == softmax((q @ K^T) @ x^T) @ x @ V, which is less work for few queries"""
+    keys, values, masks = _projection(m, k), _projection(m, v), m.node.inputs[3:]
+    if not keys or not values or not q.shape[:2] == k.shape[:2] == v.shape[:2]:
+        return None
+    if (numbers := static(*q.shape[1:], v.shape[-1])) is None or numbers[1] >= numbers[2]:
+        return None
+    heads, queries, _, width = numbers
+    # The keys' bias shifts each row of scores as a whole, and softmax ignores that, unless some are filled in.
+    if keys.bias and masks[1:] and m.attrs["fill"] > -1e30:
+        return Declined("the masked scores are finite, so the bias of the keys matters")
+    batch, inner, x, table = q.shape[0], keys.x.shape[-1], values.x, values.weights
+    bias = values.bias and derived((heads * width,), lambda b: np.broadcast_to(b.ravel(), heads * width), values.bias)
+    # The values' bias comes out whole if the weights sum to 1. Where they may all be 0, a column of ones sums them.
+    if bias and (m.attrs["nan_to_zero"] or sizes.bounds(x.shape[1])[0] < 1):
+        x = apply("Pad", x, 1, pads=(0, 0, 0, 0, 0, 1))
+        table, bias = derived((x.shape[-1], heads * width), lambda w, b: np.vstack([w, b]), table, bias), None
+
+    def by_head(weights: Value, *order: int) -> Value:
+        shape = (weights.shape[0], heads, weights.shape[1] // heads)
+        return derived(
+            tuple(shape[axis] for axis in order),
+            lambda w: np.ascontiguousarray(w.reshape(len(w), heads, -1).transpose(order)),
+            weights,
+        )
+
+    wide = apply("MatMul", q, by_head(keys.weights, 1, 2, 0))
+    if all(set(mask.shape[-3:-1]) <= {1} for mask in masks if mask):  # The heads can then be rows of one product.
+        wide = reshape(wide, batch, 1, heads * queries, inner)
+    mixed = redo(m.value, wide, *(reshape(y, batch, 1, *y.shape[1:]) for y in (keys.x, x)), *masks)
+    y = apply("MatMul", reshape(mixed, batch, heads, queries, x.shape[-1]), by_head(table, 1, 0, 2))
+    return biased(y, bias and reshape(bias, heads, 1, width))
