@@ -5,7 +5,7 @@ from functools import partial, reduce
 
 from tensmith.errors import ModelError
 from tensmith.graph.dtypes import BOOL, FLOAT64, FLOATS, INTEGERS, NATIVE, DType
-from tensmith.graph.expr import Expr, call, const, is_nan, maximum, minimum, where
+from tensmith.graph.expr import Expr, bitcast, call, const, is_nan, maximum, minimum, sqrt, where
 from tensmith.graph.nodes import Value
 from tensmith.ops.build import apply
 from tensmith.ops.registry import alias, elementwise
@@ -23,7 +23,7 @@ elementwise("Min")(lambda *xs: reduce(minimum, xs))
 elementwise("Sign")(lambda x: where(x > 0, 1, where(x < 0, const(-1, x.dtype), x)))
 
 _TRIGONOMETRY = ("Sin", "Cos", "Tan", "Sinh", "Cosh", "Tanh", "Asin", "Acos", "Atan", "Asinh", "Acosh", "Atanh")
-for _name in ("Sqrt", "Exp", "Log", "Erf", "Floor", "Ceil", "Round", *_TRIGONOMETRY):
+for _name in ("Sqrt", "Exp", "Expm1", "Log", "Log1p", "Erf", "Floor", "Ceil", "Round", *_TRIGONOMETRY):
     elementwise(_name, floats_only=True)(partial(lambda op, x: call(op, x), _name.lower()))
 
 elementwise("Equal")(lambda a, b: a.equals(b))
@@ -104,6 +104,15 @@ def cast(x: Expr, *, to: DType, saturate: int = 1, round_mode: str = "up") -> Ex
     return x.to(to)
 
 
+@elementwise("BitCast", mixed=True)
+def bit_cast(x: Expr, *, to: DType) -> Expr:
+    if to not in NATIVE or to == BOOL:
+        raise NotNative(f"generated code does not reinterpret bits as {to}")
+    if to.itemsize != x.dtype.itemsize:
+        raise ModelError(f"{x.dtype} and {to} differ in width")
+    return x.to(to) if x.dtype in (to, BOOL) else bitcast(x, to)
+
+
 @elementwise("Clip")
 def clip(x: Expr, min: Expr | None = None, max: Expr | None = None) -> Expr:
     x = x if min is None else maximum(x, min)
@@ -115,6 +124,10 @@ def power(x: Expr, y: Expr) -> Expr:
     base = x.widened()
     if y.op == "const" and y.value in (1, 2, 3, 4):
         return reduce(Expr.__mul__, [base] * int(y.value)).to(x.dtype)
+    if y.op == "const" and y.value in (0.5, -0.5, -1) and x.dtype in FLOATS:
+        # Unlike a square root, a power of one half takes -0 to 0 and -inf to inf.
+        root = base if y.value == -1 else where(base.equals(-math.inf), math.inf, abs(sqrt(base)))
+        return (root if y.value > 0 else 1 / root).to(x.dtype)
     if x.dtype not in FLOATS and y.dtype in FLOATS:
         base = x.to(FLOAT64)
     return call("pow", base, y.to(base.dtype)).to(x.dtype)

@@ -7,10 +7,11 @@ import numpy as np
 from tensmith.errors import ModelError
 from tensmith.graph import facts, sizes
 from tensmith.graph.dtypes import INT64, Array
-from tensmith.graph.expr import Expr, checked_index, const, of_size, when
+from tensmith.graph.expr import Expr, const, of_size, when, where
+from tensmith.graph.nodes import Value
 from tensmith.graph.sizes import Shape, Size
-from tensmith.ops.build import current_origin
-from tensmith.ops.registry import Kind, operator
+from tensmith.ops.build import apply
+from tensmith.ops.registry import Kind, composite, operator
 from tensmith.ops.tensor import NotNative, Tensor, broadcast_shapes, replaced
 
 
@@ -112,19 +113,6 @@ def concat(*parts: Tensor, axis: int) -> Tensor:
     return Tensor(replaced(shape, axis, ends[-1]), first.dtype, lambda *i: among(0, len(parts), i))
 
 
-@operator("Gather", Kind.MAPPED)
-def gather(data: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
-    axis, node = data.axis(axis), current_origin()
-    extent, end = data.shape[axis], axis + indices.rank
-    nothing_read = sizes.equal(sizes.product(indices.shape), 0)
-    facts.require(sizes.any_of(sizes.less(0, extent), nothing_read), "an empty axis cannot be indexed")
-    return Tensor(
-        replaced(data.shape, axis, *indices.shape),
-        data.dtype,
-        lambda *i: data[(*i[:axis], checked_index(indices[i[axis:end]], extent, node), *i[end:])],
-    )
-
-
 def inside(position: Shape, shape: Shape) -> Size:
     return sizes.all_of(
         *(sizes.all_of(sizes.at_least(i, 0), sizes.less(i, n)) for i, n in zip(position, shape, strict=True))
@@ -142,6 +130,10 @@ def pad(x: Tensor, constant_value: Tensor | None = None, *, pads: Shape, mode: s
         facts.require(sizes.at_least(padded, 0), "cropping an axis of size {} leaves {}", extent, padded)
         if mode != "constant":
             facts.require(sizes.any_of(sizes.less(0, extent), sizes.equal(padded, 0)), "an empty axis cannot be padded")
+    if constant_value is not None:
+        facts.same(sizes.product(constant_value.shape), 1, "the numbers of values given and needed")
+        if constant_value.dtype != x.dtype:
+            raise ModelError(f"it cannot pad {x.dtype} with {constant_value.dtype}")
     if mode not in ("constant", "edge", "wrap", "reflect"):
         raise NotNative(f"it pads by {mode!r}")
 
@@ -159,3 +151,43 @@ def pad(x: Tensor, constant_value: Tensor | None = None, *, pads: Shape, mode: s
         return when(inside(source, x.shape), x[source], fill)
 
     return Tensor(shape, x.dtype, at)
+
+
+@operator("Trilu", Kind.MAPPED)
+def triangle(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
+    if x.rank < 2:
+        raise ModelError(f"it takes matrices, not a tensor of rank {x.rank}")
+    if k is not None:
+        facts.same(sizes.product(k.shape), 1, "the numbers of diagonals given and needed")
+
+    def at(*i: Size) -> Expr:
+        diagonal, edge = of_size(i[-1] - i[-2]), k[(0,) * k.rank].to(INT64) if k else 0
+        return where(diagonal >= edge if upper else diagonal <= edge, x[i], 0)
+
+    return Tensor(x.shape, x.dtype, at)
+
+
+def _blocks(x: Value, blocksize: int, mode: str) -> Shape:
+    if x.rank != 4 or blocksize < 1 or mode not in ("DCR", "CRD"):
+        raise ModelError(f"it cannot move blocks of {blocksize} in the order {mode!r} in a tensor of rank {x.rank}")
+    return x.shape
+
+
+def _regrouped(x: Value, parts: Shape, perm: tuple[int, ...], shape: Shape) -> Value:
+    return apply("Reshape", apply("Transpose", apply("Reshape", x, shape=parts), perm=perm), shape=shape)
+
+
+@composite("DepthToSpace")
+def depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    (n, depth, h, w), b = _blocks(x, blocksize, mode), blocksize
+    c = depth // (b * b)
+    if mode == "DCR":
+        return _regrouped(x, (n, b, b, c, h, w), (0, 3, 4, 1, 5, 2), (n, c, h * b, w * b))
+    return _regrouped(x, (n, c, b, b, h, w), (0, 1, 4, 2, 5, 3), (n, c, h * b, w * b))
+
+
+@composite("SpaceToDepth")
+def space_to_depth(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    (n, c, h, w), b = _blocks(x, blocksize, mode), blocksize
+    perm = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
+    return _regrouped(x, (n, c, h // b, b, w // b, b), perm, (n, c * b * b, h // b, w // b))

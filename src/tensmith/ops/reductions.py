@@ -1,12 +1,17 @@
-"""Sums, means and extremes over axes."""
+"""Sums, means, norms and extremes over axes, and running totals along one."""
 
+import math
 from collections.abc import Callable
 
-from tensmith.graph import sizes
-from tensmith.graph.expr import Expr, of_size, reduce
+from tensmith.errors import ModelError
+from tensmith.graph import facts, sizes
+from tensmith.graph.dtypes import FLOAT64, FLOATS, INT64
+from tensmith.graph.expr import Expr, call, const, exp, is_nan, neutral, of_size, reduce, sqrt, when, where
+from tensmith.graph.nodes import Value
 from tensmith.graph.sizes import Shape, Size
-from tensmith.ops.registry import Kind, operator
-from tensmith.ops.tensor import Tensor
+from tensmith.ops.build import apply, cast, per_channel
+from tensmith.ops.registry import Kind, Update, composite, operator
+from tensmith.ops.tensor import Tensor, replaced, resolve_axis
 
 Term = Callable[..., Expr]
 
@@ -42,3 +47,90 @@ reduction("ReduceProd")(lambda extents, term: reduce("mul", extents, term))
 reduction("ReduceMax")(lambda extents, term: reduce("max", extents, term))
 reduction("ReduceMin")(lambda extents, term: reduce("min", extents, term))
 reduction("ReduceMean")(mean)
+reduction("ReduceL1")(lambda extents, term: reduce("add", extents, lambda *r: abs(term(*r))))
+reduction("ReduceLogSum")(lambda extents, term: call("log", _real(reduce("add", extents, term))))
+
+
+def _real(x: Expr) -> Expr:
+    return x if x.dtype in FLOATS else x.to(FLOAT64)
+
+
+def _sum_of_squares(extents: Shape, term: Term) -> Expr:
+    return reduce("add", extents, lambda *r: term(*r) * term(*r))
+
+
+def _log_sum_exp(extents: Shape, term: Term) -> Expr:
+    top = _real(reduce("max", extents, term))
+    shift = where(abs(top) < math.inf, top, 0)  # Shifting by an infinity would give NaN.
+    return call("log", reduce("add", extents, lambda *r: exp(_real(term(*r)) - shift))) + shift
+
+
+reduction("ReduceSumSquare")(_sum_of_squares)
+reduction("ReduceL2")(lambda extents, term: sqrt(_sum_of_squares(extents, lambda *r: _real(term(*r)))))
+reduction("ReduceLogSumExp")(_log_sum_exp)
+
+
+def _declare_position_of(name: str, kind: str) -> None:
+    @operator(name, Kind.REDUCTION)
+    def define(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
+        """A NaN counts as the extreme, as in NumPy."""
+        axis = x.axis(axis)
+        extent, kept = x.shape[axis], int(bool(keepdims))
+        shape = replaced(x.shape, axis, *(1,) * kept)
+        possible = sizes.any_of(sizes.less(0, extent), sizes.equal(sizes.product(shape), 0))
+        facts.require(possible, "an empty axis has no extreme")
+
+        def at(*i: Size) -> Expr:
+            def term(r: Size) -> Expr:
+                return x[(*i[:axis], r, *i[axis + kept :])].widened()
+
+            extreme = reduce(kind, (extent,), term)
+            pick, otherwise = ("max", const(0, INT64)) if select_last_index else ("min", of_size(extent - 1))
+            return reduce(
+                pick, (extent,), lambda r: where(term(r).equals(extreme) | is_nan(term(r)), of_size(r), otherwise)
+            )
+
+        return Tensor(shape, INT64, at)
+
+
+_declare_position_of("ArgMax", "max")
+_declare_position_of("ArgMin", "min")
+
+
+@composite("Hardmax")
+def hardmax(x: Value, *, axis: int = -1) -> Value:
+    axis = resolve_axis(axis, x.rank)
+    positions = per_channel(apply("Range", start=0, limit=x.shape[axis], delta=1), x.rank, axis)
+    return cast(apply("Equal", apply("ArgMax", x, axis=axis), positions), x.dtype)
+
+
+@composite("LpNormalization")
+def lp_normalization(x: Value, *, axis: int = -1, p: int = 2) -> Value:
+    if p not in (1, 2):
+        raise ModelError(f"p is {p}, not 1 or 2")
+    norm = apply(f"ReduceL{p}", x, axes=(resolve_axis(axis, x.rank),))
+    return apply("Where", apply("Equal", norm, 0), 0, apply("Div", x, norm))
+
+
+def _declare_running(name: str, kind: str) -> None:
+    @operator(name, Kind.UPDATE)
+    def define(x: Tensor, *, axis: int, exclusive: int = 0, reverse: int = 0) -> Update:
+        axis = x.axis(axis)
+        extent = x.shape[axis]
+
+        def shifted(*i: Size) -> Expr:
+            source = i[axis] + (1 if reverse else -1)
+            exists = sizes.less(source, extent) if reverse else sizes.at_least(source, 0)
+            return when(exists, x[replaced(i, axis, source)], neutral(kind, x.dtype))
+
+        def write(current: Tensor, *i: Size) -> tuple[Shape, Expr]:
+            steps = (extent - 1 - i[axis], extent - 2 - i[axis]) if reverse else (i[axis], i[axis] + 1)
+            done, target = (replaced(i, axis, step) for step in steps)
+            return target, call(kind, current[done].widened(), current[target].widened()).to(x.dtype)
+
+        initial = Tensor(x.shape, x.dtype, shifted) if exclusive else x
+        return Update(initial, replaced(x.shape, axis, sizes.maximum(extent - 1, 0)), write)
+
+
+_declare_running("CumSum", "add")
+_declare_running("CumProd", "mul")

@@ -1,16 +1,82 @@
 """Resize and Upsample."""
 
-from typing import Any
+from __future__ import annotations
 
+import math
+from typing import TYPE_CHECKING, Any
+
+from tensmith.errors import ModelError
 from tensmith.frontend.binding import reader
-from tensmith.graph.nodes import Value
-from tensmith.ops.build import apply
-from tensmith.ops.tensor import NotNative
+from tensmith.graph import facts, sizes
+from tensmith.graph.dtypes import FLOAT32, INT64
+from tensmith.graph.nodes import Value, constant, size_constant
+from tensmith.graph.sizes import Shape, Size
+from tensmith.ops.build import apply, cast
+from tensmith.ops.resize import element_of
+from tensmith.ops.tensor import NotNative, resolve_axis
+
+if TYPE_CHECKING:
+    from tensmith.frontend.scope import Scope
+
+
+def _unless_empty(value: Value | None) -> Value | None:
+    return None if value is None or 0 in value.shape else value
+
+
+def _scaled(extents: Shape, scales: Value, scope: Scope) -> Shape:
+    if not isinstance(sizes.product(scales.shape), int):
+        raise NotNative("the number of its scales is known only at run time")
+    if scales.shape != (len(extents),) or scales.dtype != FLOAT32:
+        raise ModelError(f"it needs a float32 scale for each of {len(extents)} axes")
+    lengths = cast(size_constant(extents, (len(extents),), INT64), FLOAT32)
+    computed = cast(apply("Mul", lengths, scales), INT64)
+
+    def count(place: int, extent: Size) -> Size:
+        scale = element_of(scales, place).array
+        if scale is None:
+            return scope.sizes_of(computed)[place]
+        if not 0 < scale < math.inf:
+            raise ModelError(f"a scale of {scale} is not a positive number")
+        return sizes.scaled(extent, *float(scale).as_integer_ratio())
+
+    return tuple(count(*pair) for pair in enumerate(extents))
 
 
 @reader("Resize")
-def resize(x: Value, roi: Value | None = None, scales: Value | None = None, **attrs: Any) -> Value:
-    plain = {"mode": "nearest", "nearest_mode": "floor", "coordinate_transformation_mode": "asymmetric"}
-    if scales is None or scales.array is None or (scales.array % 1).any() or not plain.items() <= attrs.items():
-        raise NotNative("it is not nearest by whole factors")
-    return apply("Resize", x, None, scales, sizes=(), **attrs)
+def resize(
+    x: Value,
+    roi: Value | None = None,
+    scales: Value | None = None,
+    wanted: Value | None = None,
+    *,
+    version: int,
+    scope: Scope,
+    **attrs: Any,
+) -> Value:
+    if version < 11:  # The scales were the second input.
+        return upsample(x, roi, scope=scope, **attrs)
+    roi, scales, wanted = map(_unless_empty, (roi, scales, wanted))
+    if attrs.get("coordinate_transformation_mode") != "tf_crop_and_resize":
+        roi = None
+    extents = tuple(x.shape[resolve_axis(axis, x.rank)] for axis in attrs.get("axes", range(x.rank)))
+    if scales is not None and wanted is None:
+        return apply("Resize", x, roi, scales, sizes=_scaled(extents, scales, scope), **attrs)
+    if wanted is None or (scales is not None and scales.array is not None):
+        raise ModelError("it needs either scales or sizes")
+    counts = list(scope.sizes_of(wanted))
+    if "axes" not in attrs and len(counts) == x.rank > 3 and "keep_aspect_ratio_policy" not in attrs:
+        # The batch keeps its size, also where the exporter froze it or the model computes it.
+        counts[0] = x.shape[0] if facts.assume(sizes.equal(counts[0], x.shape[0])) else counts[0]
+    return apply("Resize", x, roi, sizes=tuple(counts), **attrs)
+
+
+@reader("Upsample")
+def upsample(x: Value, factors: Value | None = None, *, scope: Scope, mode: str = "nearest", **attrs: Any) -> Value:
+    scales = constant(attrs["scales"], FLOAT32) if "scales" in attrs else factors
+    if scales is None:
+        raise ModelError("it has no scales")
+    # Before opset 11, the nearest pixel is the one below when enlarging and the one above when shrinking.
+    known = scales.array
+    rounding = "floor" if known is not None and (known >= 1).all() else "by_scale"
+    style = {"mode": mode.removeprefix("bi"), "coordinate_transformation_mode": "asymmetric", "nearest_mode": rounding}
+    return apply("Resize", x, None, scales, sizes=_scaled(x.shape, scales, scope), **style)

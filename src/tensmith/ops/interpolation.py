@@ -1,0 +1,84 @@
+"""Sampling between pixels: the filters, and the operators that sample at coordinates given as data."""
+
+import functools
+import itertools
+from collections.abc import Callable
+
+from tensmith.errors import ModelError
+from tensmith.graph import facts
+from tensmith.graph.dtypes import FLOATS, INT32
+from tensmith.graph.expr import Expr, call, clamped_index, maximum, minimum, of_size, reduce, where
+from tensmith.graph.sizes import Size
+from tensmith.ops.indexing import require_indexable
+from tensmith.ops.registry import Kind, operator
+from tensmith.ops.tensor import Tensor
+
+# How many pixels each filter reaches to either side.
+RADIUS = {"nearest": 0, "linear": 1, "cubic": 2}
+
+
+def filter_weight(mode: str, distance: Expr, a: float = -0.75) -> Expr:
+    """The triangle filter, or Keys's cubic one with the slope `a` at distance 1."""
+    if mode == "linear":
+        return maximum(1 - distance, 0)
+    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
+    far = (((distance - 5) * distance + 8) * distance - 4) * a
+    return where(distance <= 1, near, where(distance < 2, far, 0))
+
+
+def whole(coordinate: Expr) -> Expr:
+    """A rounded coordinate as an integer, with room to add taps. NaN lands far outside every image."""
+    limit = 2.0**30
+    return where(coordinate > -limit, minimum(coordinate, limit), -limit).to(INT32)
+
+
+def _sum_over_taps(taps: int, axes: int, term: Callable[..., Expr]) -> Expr:
+    if taps > 2 or axes > 3:
+        return reduce("add", (taps,) * axes, term)
+    return functools.reduce(Expr.__add__, itertools.starmap(term, itertools.product(range(taps), repeat=axes)))
+
+
+@operator("GridSample", Kind.REDUCTION)
+def grid_sample(
+    x: Tensor, grid: Tensor, *, mode: str = "linear", padding_mode: str = "zeros", align_corners: int = 0
+) -> Tensor:
+    mode, extents = mode.removeprefix("bi"), x.shape[2:]
+    if x.rank < 3 or grid.rank != x.rank or grid.dtype not in FLOATS:
+        raise ModelError(f"a {grid.dtype} grid of rank {grid.rank} cannot sample a tensor of rank {x.rank}")
+    if mode not in RADIUS or padding_mode not in ("zeros", "border", "reflection"):
+        raise ModelError(f"it cannot sample in mode {mode!r} with {padding_mode!r} as padding")
+    facts.same(grid.shape[-1], len(extents), "the numbers of coordinates and of spatial axes")
+    shape = (facts.same(x.shape[0], grid.shape[0], "the batch sizes"), x.shape[1], *grid.shape[1:-1])
+    for extent in extents:
+        require_indexable(extent, shape)
+
+    def pixels(normalized: Expr, extent: Size) -> Expr:
+        n = of_size(extent, normalized.dtype)
+        place = (normalized + 1) / 2 * (n - 1) if align_corners else ((normalized + 1) * n - 1) / 2
+        # Far outside, every tap reads the border, but a float would no longer tell the taps apart.
+        return maximum(minimum(place, n + 2), -3) if padding_mode != "reflection" else place
+
+    def reflected(source: Expr, extent: Size) -> Expr:
+        edge = 0 if align_corners else 1  # Mirrored at a pixel's edge rather than its centre, the border repeats.
+        period = maximum(of_size(2 * (extent - 1 + edge), INT32), 1)
+        phase = call("rem", where(source < 0, -source - edge, source), period)
+        return minimum(phase, period - edge - phase)
+
+    def at(n: Size, c: Size, *position: Size) -> Expr:
+        places = [pixels(grid[(n, *position, len(extents) - 1 - a)].widened(), e) for a, e in enumerate(extents)]
+
+        def term(*taps: Size) -> Expr:
+            starts = (call("round", p) if mode == "nearest" else call("floor", p) + (1 - RADIUS[mode]) for p in places)
+            sources = [whole(start) + of_size(tap, INT32) for start, tap in zip(starts, taps, strict=True)]
+            read = map(reflected, sources, extents) if padding_mode == "reflection" else sources
+            value = x[(n, c, *map(clamped_index, read, extents))].widened()
+            for source, extent in zip(sources, extents, strict=True) if padding_mode == "zeros" else ():
+                value = where((source >= 0) & (source < of_size(extent, INT32)), value, 0)
+            for source, place in zip(sources, places, strict=True) if mode != "nearest" else ():
+                value = value if value.dtype in FLOATS else value.to(place.dtype)
+                value = value * filter_weight(mode, abs(source.to(place.dtype) - place)).to(value.dtype)
+            return value
+
+        return _sum_over_taps(max(2 * RADIUS[mode], 1), len(extents), term).to(x.dtype)
+
+    return Tensor(shape, x.dtype, at)

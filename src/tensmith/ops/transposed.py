@@ -1,0 +1,124 @@
+"""Transposed convolution, as an ordinary convolution and a rearrangement. No product is spent on an inserted zero."""
+
+from tensmith.errors import ModelError
+from tensmith.graph import facts, sizes
+from tensmith.graph.expr import Expr, reduce, when
+from tensmith.graph.nodes import Value
+from tensmith.graph.sizes import Shape, Size
+from tensmith.ops.build import apply, narrow, per_channel, reshape, transpose
+from tensmith.ops.movement import inside
+from tensmith.ops.registry import Kind, composite, operator
+from tensmith.ops.tensor import Tensor
+from tensmith.ops.window import Window
+
+Steps = tuple[int, ...]
+
+
+def with_bias(y: Value, bias: Value | None) -> Value:
+    if bias is None:
+        return y
+    facts.same(sizes.product(bias.shape), y.shape[1], "the numbers of biases and filters")
+    return apply("Add", y, per_channel(bias, y.rank))
+
+
+def transposed_extents(window: Window, extents: Shape, extra: Steps) -> Shape:
+    each = zip(extents, window.strides, window.spans, window.starts, window.ends, extra, strict=True)
+    counts = tuple((n - 1) * stride + span - start - end + more for n, stride, span, start, end, more in each)
+    for extent, count in zip(extents, counts, strict=True):
+        facts.require(sizes.at_least(count, 0), "an axis of size {} is too small for its padding", extent)
+    return counts
+
+
+@operator("OverlapAdd", Kind.REDUCTION)
+def overlap_add(patches: Tensor, *, extents: Shape, strides: Steps, dilations: Steps, pads: Shape) -> Tensor:
+    """Lays patches of shape (batch, channels, *kernel, *positions) on an image, and adds where they overlap."""
+    axes = len(extents)
+    window = Window(patches.shape[2 : 2 + axes], strides, dilations, pads)
+    # Without dilation, only every stride-th tap can land on a given pixel.
+    tries = tuple(
+        sizes.ceildiv(k, s) if d == 1 else k for k, s, d in zip(window.kernel, strides, dilations, strict=True)
+    )
+
+    def at(n: Size, c: Size, *pixel: Size) -> Expr:
+        def term(*tried: Size) -> Expr:
+            taps, places, lands = [], [], []
+            for i, t, start, stride, dilation in zip(pixel, tried, window.starts, strides, dilations, strict=True):
+                taps.append((i + start) % stride + t * stride if dilation == 1 else t)
+                places.append((i + start) // stride - t if dilation == 1 else (i + start - t * dilation) // stride)
+                lands.append(1 if dilation == 1 else sizes.equal((i + start - t * dilation) % stride, 0))
+            exists = sizes.all_of(*lands, inside((*taps, *places), patches.shape[2:]))
+            return when(exists, patches[(n, c, *taps, *places)].widened(), 0)
+
+        return reduce("add", tries, term).to(patches.dtype)
+
+    return Tensor((*patches.shape[:2], *extents), patches.dtype, at)
+
+
+@composite("Col2Im")
+def col2im(x: Value, *, image_shape: Shape, block_shape: Shape, strides: Steps, dilations: Steps, pads: Shape) -> Value:
+    if x.rank != 3:
+        raise ModelError(f"it takes a tensor of rank 3, not {x.rank}")
+    for extent, block in zip(image_shape, block_shape, strict=False):
+        valid = sizes.all_of(sizes.at_least(extent, 0), sizes.at_least(block, 1))
+        facts.require(valid, "blocks of size {} cannot form an image of size {}", block, extent)
+    positions = Window(block_shape, strides, dilations, pads).output(image_shape)
+    facts.same(sizes.product(positions), x.shape[2], "the numbers of blocks needed and given")
+    patches = reshape(x, x.shape[0], x.shape[1] // sizes.product(block_shape), *block_shape, *positions)
+    return apply("OverlapAdd", patches, extents=image_shape, strides=strides, dilations=dilations, pads=pads)
+
+
+@composite("ConvTranspose")
+def conv_transpose(
+    x: Value, w: Value, *, strides: Steps, dilations: Steps, pads: Shape, output_padding: Steps, group: int = 1
+) -> Value:
+    """Padding is explicit, and a bias is an Add of its own."""
+    if x.rank != w.rank or x.rank < 3 or group < 1:
+        raise ModelError(f"it cannot convolve a tensor of rank {x.rank} with filters of rank {w.rank}")
+    facts.require(sizes.equal(w.shape[0] % group, 0), "{} channels cannot form {} groups", w.shape[0], group)
+    window = Window(w.shape[2:], strides, dilations, pads)
+    extents = transposed_extents(window, x.shape[2:], output_padding)
+    even = all(s == 1 or (d == 1 and k % s == 0) for k, s, d in zip(window.kernel, strides, dilations, strict=True))
+    return (_by_phases if even else _by_patches)(x, w, window, extents, group)
+
+
+def _by_phases(x: Value, w: Value, window: Window, extents: Shape, group: int) -> Value:
+    """The outputs at each offset within a stride are a convolution with every stride-th tap. All run as one."""
+    axes, strides = len(extents), window.strides
+    depth, filters = w.shape[0] // group, w.shape[1]
+    taps = tuple(k // s for k, s in zip(window.kernel, strides, strict=True))
+    split = reshape(w, group, depth, filters, *(n for pair in zip(taps, strides, strict=True) for n in pair))
+    for axis, count in enumerate(taps):
+        split = narrow(split, 3 + 2 * axis, count - 1, count, -1 if count != 1 else 1)
+    phased = transpose(split, 0, *range(4, split.rank, 2), 2, 1, *range(3, split.rank, 2))
+    weights = reshape(phased, group * sizes.product(strides) * filters, depth, *taps)
+
+    before, after, skipped = [], [], []
+    for n, count, start, s, d, t in zip(
+        x.shape[2:], extents, window.starts, strides, window.dilations, taps, strict=True
+    ):
+        before.append(sizes.maximum((t - 1) * d - start // s, 0))
+        after.append(sizes.maximum(sizes.ceildiv(start + count, s) - n, 0))
+        skipped.append(start - ((t - 1) * d - before[-1]) * s)
+    y = apply("Conv", x, weights, strides=(1,) * axes, dilations=window.dilations, pads=(*before, *after), group=group)
+
+    batch, coarse = y.shape[0], y.shape[2:]
+    order = (0, 1, 2 + axes, *(axis for a in range(axes) for axis in (3 + axes + a, 2 + a)))
+    interleaved = transpose(reshape(y, batch, group, *strides, filters, *coarse), *order)
+    y = reshape(interleaved, batch, group * filters, *(n * s for n, s in zip(coarse, strides, strict=True)))
+    for axis, (start, count) in enumerate(zip(skipped, extents, strict=True)):
+        y = narrow(y, 2 + axis, start, count)
+    return y
+
+
+def _by_patches(x: Value, w: Value, window: Window, extents: Shape, group: int) -> Value:
+    """Each input pixel makes a patch, by a pointwise convolution, and the patches are added up."""
+    axes, kernel, ones = len(extents), window.kernel, (1,) * len(extents)
+    batch, depth, filters, taps = x.shape[0], w.shape[0] // group, w.shape[1], sizes.product(kernel)
+    weights = transpose(reshape(w, group, depth, filters, taps), 0, 3, 2, 1)
+    pointwise = reshape(weights, group * taps * filters, depth, *ones)
+    y = apply("Conv", x, pointwise, strides=ones, dilations=ones, pads=(0, 0) * axes, group=group)
+    by_tap = reshape(y, batch, group, taps, filters, *x.shape[2:])
+    by_filter = transpose(by_tap, 0, 1, 3, 2, *range(4, by_tap.rank))
+    patches = reshape(by_filter, batch, group * filters, *kernel, *x.shape[2:])
+    geometry = {"strides": window.strides, "dilations": window.dilations, "pads": window.pads}
+    return apply("OverlapAdd", patches, extents=extents, **geometry)
