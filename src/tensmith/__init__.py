@@ -6,22 +6,38 @@ The public interface is what `__all__` lists, `tensmith.compat` and `tensmith.to
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from tensmith.errors import InputError, ModelError, TensmithError, UnsupportedError
+from tensmith.errors import CheckError, InputError, ModelError, TensmithError, UnsupportedError
 
 if TYPE_CHECKING:
     from tensmith.compiler import compile
     from tensmith.measure.benchmarking import benchmark
     from tensmith.measure.verification import verify
+    from tensmith.optimizer.optimizing import optimize
     from tensmith.runtime.model import Model
+    from tensmith.torch.exporting import export
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "Model", "ModelError", "TensmithError", "UnsupportedError", "benchmark", "compile", "verify"]
+__all__ = [
+    "CheckError",
+    "InputError",
+    "Model",
+    "ModelError",
+    "TensmithError",
+    "UnsupportedError",
+    "benchmark",
+    "compile",
+    "export",
+    "optimize",
+    "verify",
+]
 
 # Imported on first use: running a compiled program must not pay for importing the compiler and onnx.
 _HOMES = {
     "Model": "tensmith.runtime.model",
     "benchmark": "tensmith.measure.benchmarking",
     "compile": "tensmith.compiler",
+    "export": "tensmith.torch.exporting",
+    "optimize": "tensmith.optimizer.optimizing",
     "verify": "tensmith.measure.verification",
 }
 

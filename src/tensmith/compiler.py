@@ -46,12 +46,17 @@ def compile(
     precision: str = "fp32",
     shapes: Shapes | None = None,
     strict: bool = False,
+    example_inputs: Any = None,
 ) -> Model:
-    """Compiles an ONNX model, given as a path, bytes, a ModelProto or "hf://owner/repo/file.onnx".
+    """Compiles an ONNX model (a path, bytes, a ModelProto or "hf://owner/repo/file.onnx") or a PyTorch module.
 
     `threads` defaults to the cores that the process may use. `shapes` names typical input shapes: a hint for costs,
-    never a restriction. With `strict`, a node that would run outside generated code is an error.
+    never a restriction. With `strict`, a node that would run outside generated code is an error. A module needs
+    `example_inputs`: a tensor, a tuple of arguments or a dict of keyword arguments.
     """
+    source = load_source(source, example_inputs)
+    if shapes is None and source.examples:
+        shapes = {name: array.shape for name, array in source.examples.items()}
     return compile_with_progress(
         source, _silently, device=device, threads=threads, precision=precision, shapes=shapes, strict=strict
     )

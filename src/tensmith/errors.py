@@ -17,6 +17,10 @@ class InputError(TensmithError, ValueError):
     """An array or an option does not fit the model."""
 
 
+class CheckError(TensmithError):
+    """A model that Tensmith made does not give the answers of the one it was made from. Nothing was written."""
+
+
 def quoted(text: str, limit: int = 120) -> str:
     """A name from a model or a user, safe to print: in quotes, on one line, with no control characters."""
     shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text[:limit])

@@ -12,11 +12,12 @@ from tensmith.cli.bench import bench
 from tensmith.cli.demo import demo
 from tensmith.cli.exec import SETTINGS, execute
 from tensmith.cli.inspect import inspect
-from tensmith.cli.output import BAD_INPUT, INTERNAL_ERROR, plain
+from tensmith.cli.optimize import optimize
+from tensmith.cli.output import BAD_INPUT, FAILED_CHECK, INTERNAL_ERROR, plain
 from tensmith.cli.profile import profile
 from tensmith.cli.run import run
 from tensmith.cli.verify import verify
-from tensmith.errors import TensmithError
+from tensmith.errors import CheckError, TensmithError
 
 app = typer.Typer(
     add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
@@ -27,6 +28,7 @@ app.command()(bench)
 app.command()(profile)
 app.command()(verify)
 app.command()(inspect)
+app.command()(optimize)
 app.command("exec", context_settings=SETTINGS)(execute)
 
 
@@ -56,7 +58,7 @@ def main(arguments: list[str] | None = None) -> NoReturn:
 
 def _explain(error: Exception) -> tuple[str, int]:
     if isinstance(error, TensmithError):
-        return str(error), BAD_INPUT
+        return str(error), FAILED_CHECK if isinstance(error, CheckError) else BAD_INPUT
     if isinstance(error, MemoryError):
         return "out of memory; try a smaller input", BAD_INPUT
     if isinstance(error, OSError):

@@ -3,10 +3,11 @@
 import mmap
 import os
 import stat
+import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import onnx
@@ -14,7 +15,7 @@ from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 from onnx import TensorProto, numpy_helper
 
-from tensmith.errors import ModelError, quoted
+from tensmith.errors import InputError, ModelError, quoted
 from tensmith.files import quoted_path
 from tensmith.frontend import hub
 from tensmith.frontend.external_data import (
@@ -26,7 +27,10 @@ from tensmith.frontend.external_data import (
     locate,
 )
 
-SourceLike: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto | Source"
+if TYPE_CHECKING:
+    from torch.nn import Module
+
+SourceLike: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto | Module | Source"
 Stamp: TypeAlias = tuple[int, int]  # a file's size and time of last change
 
 _PROTOBUF_LIMIT = 2**31 - 1
@@ -49,6 +53,7 @@ class Source:
     def __init__(self, proto: onnx.ModelProto, path: Path | None = None, stamp: Stamp | None = None) -> None:
         self.proto = proto
         self.path = path
+        self.examples: dict[str, NDArray[Any]] | None = None  # The inputs that a PyTorch module came with.
         self._stamps = {path: stamp} if path and stamp else {}
         self._maps: dict[str, mmap.mmap | bytes] = {}
         for tensor in external_tensors(proto):
@@ -117,8 +122,16 @@ class Source:
             raise ModelError(f"cannot read {name}: {error.strerror}") from error
 
 
-def load_source(source: SourceLike) -> Source:
-    """Opens a path, an hf:// address, serialized bytes or a ModelProto, which is never changed."""
+def is_module(source: object) -> bool:
+    return "torch" in sys.modules and isinstance(source, sys.modules["torch"].nn.Module)
+
+
+def load_source(source: SourceLike, example_inputs: Any = None) -> Source:
+    """Opens a path, an hf:// address, serialized bytes, a ModelProto or a PyTorch module, which is never changed."""
+    if is_module(source):
+        return _exported(source, example_inputs)
+    if example_inputs is not None:
+        raise InputError("example_inputs is for a PyTorch module; an ONNX model declares its own inputs")
     if isinstance(source, Source):
         return source
     if isinstance(source, onnx.ModelProto):
@@ -138,8 +151,18 @@ def load_source(source: SourceLike) -> Source:
         proto, stamp = _read(path)
         return Source(proto, path.absolute(), stamp)
     raise ModelError(
-        f"a model is a path, an hf:// address, bytes or an onnx.ModelProto, not {quoted(type(source).__name__)}"
+        "a model is a path, an hf:// address, bytes, an onnx.ModelProto or a PyTorch module, "
+        f"not {quoted(type(source).__name__)}"
     )
+
+
+def _exported(module: "Module", example_inputs: Any) -> Source:
+    from tensmith.frontend import pytorch
+
+    flat = pytorch.FlatModule(module, example_inputs)
+    source = Source(pytorch.to_onnx_as_general_as_possible(flat))
+    source.examples = {name: pytorch.to_numpy(x) for name, x in flat.examples.items()}
+    return source
 
 
 def _reopen(path: Path, stamps: dict[Path, Stamp]) -> Source:

@@ -73,6 +73,7 @@ def benchmark(
     warmup: int = 3,
     tolerance: float | None = None,
     seed: int | None = None,
+    example_inputs: Any = None,
     progress: Callable[[str, int, int], None] | None = None,
     **options: Any,
 ) -> Benchmark:
@@ -87,7 +88,9 @@ def benchmark(
         raise InputError("seconds and warmup must be finite and at least 0, and runs at least 1")
     report = progress or (lambda stage, done, total: None)
     with ExitStack() as stack:
-        model = load_source(source)
+        model = load_source(source, example_inputs)
+        if inputs is None and not shapes and batch is None:
+            inputs = model.examples
         feeds = given_or_made_up(ports(model)[0], inputs, shapes, batch, seed)
         path = model.file
         if path is None:

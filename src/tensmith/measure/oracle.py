@@ -27,6 +27,25 @@ class Answer:
     outputs: dict[str, Any]
 
 
+class Oracle:
+    """A model that is loaded once and asked many times. `optimizing` lets ONNX Runtime rewrite it, as by default."""
+
+    def __init__(self, source: Source, reference: bool = False, optimizing: bool = False) -> None:
+        self._source = source
+        self._run = None if reference else _onnxruntime(source, optimizing)
+        self.engine = "onnxruntime" if self._run else "onnx.reference"
+
+    def ask(self, feeds: Feeds) -> Answer:
+        try:
+            self._run = self._run or _reference(self._source)
+            with np.errstate(all="ignore"):
+                outputs = self._run(None, dict(feeds))
+        except Exception as error:  # neither engine has a base class for its errors
+            raise RejectedError(f"{self.engine} gives no answer: {failure_text(error)}") from error
+        names = (output.name for output in self._source.proto.graph.output)
+        return Answer(self.engine, dict(zip(names, outputs, strict=True)))
+
+
 def with_outputs(source: Source, names: Sequence[str]) -> Source:
     """A copy of the model that also gives the named intermediate values."""
     proto = onnx.ModelProto()
@@ -38,19 +57,10 @@ def with_outputs(source: Source, names: Sequence[str]) -> Source:
 
 def ask_oracle(source: Source, feeds: Feeds, also: Sequence[str] = ()) -> Answer:
     """The model's outputs, and the intermediate values that `also` names."""
-    if also:
-        source = with_outputs(source, also)
-    run = _onnxruntime(source)
-    engine = "onnxruntime" if run else "onnx.reference"
-    try:
-        with np.errstate(all="ignore"):
-            outputs = (run or _reference(source))(None, dict(feeds))
-    except Exception as error:  # neither engine has a base class for its errors
-        raise RejectedError(f"{engine} gives no answer: {failure_text(error)}") from error
-    return Answer(engine, dict(zip((output.name for output in source.proto.graph.output), outputs, strict=True)))
+    return Oracle(with_outputs(source, also) if also else source).ask(feeds)
 
 
-def _onnxruntime(source: Source) -> Callable[..., Any] | None:
+def _onnxruntime(source: Source, optimizing: bool) -> Callable[..., Any] | None:
     graph = source.proto.graph
     if any(port.type.tensor_type.elem_type >= _FIRST_EXOTIC_TYPE for port in (*graph.input, *graph.output)):
         return None
@@ -58,7 +68,8 @@ def _onnxruntime(source: Source) -> Callable[..., Any] | None:
         ort = import_peer("onnxruntime")
         options = ort.SessionOptions()
         options.log_severity_level = 4
-        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL  # the model as it is written
+        if not optimizing:
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL  # the model as it is written
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         if source.path:
             options.add_session_config_entry(

@@ -9,7 +9,7 @@ import onnx
 import tensmith
 from tensmith.errors import TensmithError, quoted
 from tensmith.frontend.onnx_import import ports
-from tensmith.frontend.source import Source, SourceLike, load_source
+from tensmith.frontend.source import Source, SourceLike, is_module, load_source
 from tensmith.measure.compare import Difference, check_tolerance, compare_outputs, compare_values
 from tensmith.measure.feeds import Feeds, Shapes, given_or_made_up, shapes_of
 from tensmith.measure.oracle import RejectedError, ask_oracle, with_outputs
@@ -63,6 +63,7 @@ def verify(
     batch: int | None = None,
     tolerance: float | None = None,
     seed: int | None = None,
+    example_inputs: Any = None,
     **options: Any,
 ) -> Verification:
     """Runs `source` in Tensmith and compares with `other`, or `source` itself, in ONNX Runtime or onnx.reference.
@@ -72,8 +73,10 @@ def verify(
     `tensmith.compile`.
     """
     check_tolerance(tolerance)
-    ours = load_source(source)
-    theirs = ours if other is None else load_source(other)
+    ours = load_source(source, example_inputs if is_module(source) or not is_module(other) else None)
+    theirs = ours if other is None else load_source(other, example_inputs if is_module(other) else None)
+    if inputs is None and not shapes and batch is None:
+        inputs = ours.examples
     feeds = given_or_made_up(ports(ours)[0], inputs, shapes, batch, seed)
     model = tensmith.compile(ours, **options)
     return verify_compiled(model, ours, feeds, theirs, made_up=inputs is None, tolerance=tolerance, **options)

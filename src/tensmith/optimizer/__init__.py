@@ -1,0 +1,1 @@
+"""From a model to a better ONNX model, checked against the first."""

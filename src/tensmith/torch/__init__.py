@@ -1,0 +1,1 @@
+"""Tensmith for PyTorch programs. Needs the extra `torch`."""

@@ -1,0 +1,191 @@
+"""`torch.compile(module, backend="tensmith")`.
+
+PyTorch hands over a graph whose parameters are arguments. They are compiled in as constants, which is where most of the
+speed comes from, so each call makes sure that they are still the same.
+"""
+
+from __future__ import annotations
+
+import warnings
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+import tensmith
+from tensmith.errors import TensmithError, UnsupportedError
+from tensmith.frontend import pytorch
+from tensmith.frontend.source import Source
+
+# How many compiled forms of one graph are kept. The layers of a model may share a graph, each with its own weights.
+_KEPT = 256
+# After this many compilations for weights that had changed, running them in PyTorch is quicker.
+_MOST_CHANGES = 8
+_SAMPLES = 4
+
+
+def backend(
+    graph: Any, example_inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None
+) -> Callable[..., Any]:
+    """`options` go to `tensmith.compile`. The mode "max-autotune" sets `tune`."""
+    return _CompiledGraph(graph, example_inputs, {"tune": (mode or "").startswith("max-autotune"), **(options or {})})
+
+
+def _is_weight(argument: Any) -> bool:
+    return isinstance(argument, torch.nn.Parameter) or hasattr(argument, "_dynamo_static_input_type")
+
+
+class _Snapshot:
+    """Tells whether tensors have changed. A write through `.data` leaves no trace, so a few elements are kept too."""
+
+    def __init__(self, tensors: Sequence[Any]) -> None:
+        self._tensors = [weakref.ref(tensor) for tensor in tensors]
+        self._marks = self._marks_of(tensors)
+        on_host = (t.detach() for t in tensors if t.is_cpu and t.is_contiguous() and t.numel())
+        flat = (pytorch.to_numpy(tensor).reshape(-1) for tensor in on_host)
+        self._views = [array[:: -(-array.size // _SAMPLES)] for array in flat]
+        self._samples = self._sample()
+
+    def holds(self, tensors: Sequence[Any]) -> bool:
+        same = all(known() is tensor for known, tensor in zip(self._tensors, tensors, strict=True))
+        return same and self._marks == self._marks_of(tensors) and self._samples == self._sample()
+
+    @property
+    def is_alive(self) -> bool:
+        return all(known() is not None for known in self._tensors)
+
+    def _sample(self) -> list[bytes]:
+        return [view.tobytes() for view in self._views]
+
+    @staticmethod
+    def _marks_of(tensors: Sequence[Any]) -> list[tuple[int, int]]:
+        return [(tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version) for tensor in tensors]
+
+
+class _Bound(torch.nn.Module):  # type: ignore[misc]
+    """The graph as a module of its other tensors: weights are buffers, and sizes are read from those tensors."""
+
+    def __init__(
+        self, graph: Any, args: Sequence[Any], fed: Sequence[int], sizes: Mapping[int, tuple[int, int]]
+    ) -> None:
+        super().__init__()
+        self.graph, self.fed, self.sizes = graph, fed, sizes
+        self.numbers = [None if isinstance(argument, torch.Tensor) else argument for argument in args]
+        for place, argument in enumerate(args):
+            if isinstance(argument, torch.Tensor) and place not in fed:
+                self.register_buffer(f"weight_{place}", argument.detach())
+
+    def forward(self, *tensors: Any) -> Any:
+        args: list[Any] = [getattr(self, f"weight_{place}", number) for place, number in enumerate(self.numbers)]
+        for place, tensor in zip(self.fed, tensors, strict=True):
+            args[place] = tensor
+        for place, (owner, axis) in self.sizes.items():
+            args[place] = args[owner].shape[axis]
+        return self.graph(*args)
+
+
+@dataclass(frozen=True)
+class _Form:
+    weights: _Snapshot
+    model: tensmith.Model
+
+    def takes(self, tensors: Sequence[Any]) -> bool:
+        pairs = (
+            zip(port.shape or (), x.shape, strict=True) for port, x in zip(self.model.inputs, tensors, strict=True)
+        )
+        return all(declared == size for shape in pairs for declared, size in shape if isinstance(declared, int))
+
+
+class _CompiledGraph:
+    def __init__(self, graph: Any, examples: Sequence[Any], options: Mapping[str, Any]) -> None:
+        self._graph, self._options = graph, options
+        stand_ins = [node.meta["example_value"] for node in graph.graph.find_nodes(op="placeholder")]
+        tensors = [place for place, example in enumerate(examples) if isinstance(example, torch.Tensor)]
+        self._weights = [place for place in tensors if _is_weight(examples[place])]
+        self._fed = [place for place in tensors if place not in self._weights]
+        self._dynamic = {
+            (place, axis): str(size)
+            for place in self._fed
+            for axis, size in enumerate(stand_ins[place].shape)
+            if isinstance(size, torch.SymInt)
+        }
+        owners = {symbol: where for where, symbol in self._dynamic.items()}
+        others = [place for place in range(len(examples)) if place not in tensors]
+        self._sizes = {place: owners[str(stand_ins[place])] for place in others if str(stand_ins[place]) in owners}
+        self._numbers = [place for place in others if place not in self._sizes]
+        self._forms: dict[tuple[Any, ...], list[_Form]] = {}
+        self._changes = 0
+        self._declined = False
+
+    def __call__(self, *args: Any) -> Any:
+        if torch.is_grad_enabled() and any(getattr(argument, "requires_grad", False) for argument in args):
+            return self._in_pytorch(args, "the call needs gradients; for inference, make it under torch.no_grad()")
+        if self._declined or not self._fed:
+            return self._graph(*args)
+        fed = [args[place] for place in self._fed]
+        try:
+            model = self._model_for(args, fed)
+        except TensmithError as error:
+            results = self._in_pytorch(args, str(error))
+            self._declined = True
+            return results
+        results = model(*(tensor.detach() for tensor in fed))
+        return (results,) if isinstance(results, torch.Tensor) else tuple(results)
+
+    def _in_pytorch(self, args: Sequence[Any], why: str) -> Any:
+        if self._options.get("strict"):
+            raise UnsupportedError(f"strict mode does not leave a graph to PyTorch: {why}")
+        warnings.warn(f"Tensmith leaves this graph to PyTorch: {why}", stacklevel=2)
+        return self._graph(*args)
+
+    def _model_for(self, args: Sequence[Any], fed: Sequence[Any]) -> tensmith.Model:
+        weights = [args[place] for place in self._weights]
+        key = (*map(id, weights), *(args[place] for place in self._numbers))
+        forms = self._forms.get(key, [])
+        if forms and not forms[0].weights.holds(weights):
+            forms, self._changes = [], self._changes + 1
+        for form in forms:
+            if form.takes(fed):
+                return form.model
+        self._forms = {k: kept for k, kept in self._forms.items() if k != key and kept[0].weights.is_alive}
+        if self._changes > _MOST_CHANGES or len(self._forms) + len(forms) >= _KEPT:
+            self._forms.clear()
+            raise UnsupportedError("its weights, or the numbers that it is given, keep changing")
+        self._forms[key] = [*forms, _Form(_Snapshot(weights), self._compile(args, fed))]
+        return self._forms[key][-1].model
+
+    def _compile(self, args: Sequence[Any], fed: Sequence[Any]) -> tensmith.Model:
+        if torch.is_autocast_enabled(fed[0].device.type):
+            raise UnsupportedError("it runs under autocast")
+        with torch.inference_mode(False), torch.no_grad():
+            flat = pytorch.FlatModule(_Bound(self._graph, args, self._fed, self._sizes), tuple(fed))
+            _require_pure(flat)
+            names = list(flat.examples)
+            places = {(names[self._fed.index(place)], axis) for place, axis in self._dynamic}
+            proto, _ = pytorch.captured(flat, flat.examples, places, pytorch.output_names_of(flat), None)
+        shapes = {name: tuple(x.shape) for name, x in flat.examples.items()}
+        return tensmith.compile(Source(proto), **{"device": str(fed[0].device), "shapes": shapes, **self._options})
+
+
+def _require_pure(flat: pytorch.FlatModule) -> None:
+    """Runs the copy of the graph once. A compiled model only turns tensors into new tensors."""
+    given = [*flat.examples.values(), *flat.buffers()]
+    before = [(tensor._version, tensor.clone()) for tensor in given]
+    with torch.random.fork_rng(devices=[]):
+        state = torch.get_rng_state()
+        try:
+            results = flat.module(*flat.examples.values())
+        except Exception as error:  # PyTorch will raise it again, in its own words
+            raise UnsupportedError("it fails on these inputs") from error
+        if not torch.equal(state, torch.get_rng_state()):
+            raise UnsupportedError("it draws random numbers; is the module in training mode?")
+    pairs = zip(given, before, strict=True)
+    if any(now._version != version or not torch.allclose(now, old, 0, 0, True) for now, (version, old) in pairs):
+        raise UnsupportedError("it writes into its inputs or buffers; is the module in training mode?")
+    if not results or not all(isinstance(result, torch.Tensor) for result in results):
+        raise UnsupportedError("it returns something other than tensors")
+    stores = [tensor.untyped_storage().data_ptr() for tensor in (*given, *results) if tensor.numel()]
+    if len(set(stores)) < len(stores):
+        raise UnsupportedError("one of its results is a view of an input or of another result")

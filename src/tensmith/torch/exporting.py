@@ -1,0 +1,99 @@
+"""`tensmith.export`: a PyTorch module as an ONNX file that is known to give the module's answers."""
+
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import onnx
+
+from tensmith.errors import CheckError, InputError, ModelError, quoted
+from tensmith.frontend import pytorch
+from tensmith.frontend.export.saving import save_model
+from tensmith.frontend.source import is_module
+from tensmith.measure.compare import check_tolerance
+from tensmith.measure.oracle import Oracle, RejectedError
+from tensmith.optimizer.checking import compare_where_defined, loadable
+
+DynamicAxes = Mapping[str, Mapping[int, str] | Sequence[int]]
+
+
+def export(
+    module: Any,
+    example_inputs: Any,
+    path: str | os.PathLike[str] | None = None,
+    *,
+    dynamic_axes: DynamicAxes | None = None,
+    opset: int | None = None,
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+    tolerance: float | None = None,
+) -> onnx.ModelProto:
+    """The module, in eval mode, as an ONNX model, which is also written to `path`.
+
+    `dynamic_axes` is as in `{"x": {0: "batch"}}` or `{"x": [0]}`. The model is compared with the module on the examples
+    and at another size of each dynamic axis. If it differs by more than `tolerance`, CheckError is raised instead.
+    """
+    if not is_module(module):
+        raise ModelError(f"export takes a torch.nn.Module, not {quoted(type(module).__name__)}")
+    if opset is not None and not 7 <= opset <= onnx.defs.onnx_opset_version():
+        raise InputError(f"the opset must be from 7 to {onnx.defs.onnx_opset_version()}, not {opset}")
+    check_tolerance(tolerance)
+    flat = pytorch.FlatModule(module, example_inputs, input_names)
+    outputs = pytorch.output_names_of(flat, output_names)
+    tensors = flat.examples | dict(zip(outputs, flat.results(flat.examples).values(), strict=True))
+    axes = _named_axes(dynamic_axes or {}, {name: tensor.ndim for name, tensor in tensors.items()})
+    model = pytorch.to_onnx(flat, axes, outputs, opset)
+    _check(model, flat, axes, outputs, tolerance)
+    if path is not None:
+        save_model(model, path)
+    return model
+
+
+def _named_axes(given: DynamicAxes, ranks: Mapping[str, int]) -> pytorch.Axes:
+    """An axis that is only numbered gets a name of its own."""
+    axes: dict[str, dict[int, str]] = {}
+    for name, chosen in given.items():
+        if name not in ranks:
+            raise InputError(f"dynamic_axes names {quoted(name)}; the model has {', '.join(map(quoted, ranks))}")
+        for axis in chosen:
+            if not isinstance(axis, int) or not -ranks[name] <= axis < ranks[name]:
+                raise InputError(f"{quoted(name)} has rank {ranks[name]}, so it has no axis {quoted(str(axis))}")
+            label = chosen[axis] if isinstance(chosen, Mapping) else f"{name}_{axis % ranks[name]}"
+            axes.setdefault(name, {})[axis % ranks[name]] = label
+    return axes
+
+
+def _trials(flat: pytorch.FlatModule, axes: pytorch.Axes) -> list[Mapping[str, Any]]:
+    """The examples; then with one dynamic axis changed, all of them changed, and all of them 1."""
+    old = {label: x.shape[axis] for name, x in flat.examples.items() for axis, label in axes.get(name, {}).items()}
+    # A multiple keeps whatever divisibility the module needs.
+    new = {label: 2 * size if size > 1 else 3 for label, size in old.items()}
+    changes = [*({label: size} for label, size in new.items()), new, dict.fromkeys(old, 1)]
+    trials = [flat.examples, *(pytorch.resized(flat.examples, axes, change) for change in changes)]
+    return list({tuple(x.shape for x in trial.values()): trial for trial in trials}.values())
+
+
+def _check(
+    model: onnx.ModelProto, flat: pytorch.FlatModule, axes: pytorch.Axes, names: Sequence[str], tolerance: float | None
+) -> None:
+    with loadable(model) as source:
+        oracle, read = Oracle(source), {port.name for port in model.graph.input}
+        for trial in _trials(flat, axes):
+            with suppress(InputError):  # The module itself does not take these sizes.
+                expected = dict(zip(names, map(pytorch.to_numpy, flat.results(trial).values()), strict=True))
+                where = ", ".join(f"{quoted(name)} {tuple(x.shape)}" for name, x in trial.items())
+                try:
+                    found = oracle.ask({n: pytorch.to_numpy(x) for n, x in trial.items() if n in read}).outputs
+                    compared = compare_where_defined(found, expected, tolerance)
+                    problem = next((f"output {quoted(d.name)} {d.problem}" for d in compared if not d.ok), None)
+                except RejectedError as error:
+                    if trial is flat.examples and oracle.engine != "onnxruntime":
+                        warnings.warn(f"the exported model is unchecked: {error}", stacklevel=3)
+                        return
+                    problem = str(error)
+                if problem:
+                    raise CheckError(
+                        f"the exported model does not match the module, so nothing was written\nwith {where}, {problem}"
+                    )
