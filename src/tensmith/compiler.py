@@ -6,8 +6,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from tensmith.backends.assembly import Progress
 from tensmith.backends.cpu.abi import Target
-from tensmith.backends.cpu.assemble import Progress, assemble
+from tensmith.backends.cpu.assemble import assemble
 from tensmith.backends.cpu.isa import InstructionSet, best_for_host
 from tensmith.errors import InputError, UnsupportedError, quoted
 from tensmith.frontend.onnx_import import axis_symbol, import_graph, ports

@@ -28,14 +28,46 @@ class BrokenAssumption(Exception):
     """These sizes are valid, but need a program compiled for them."""
 
 
+Layouts = list[tuple[tuple[int, ...], DType]]
+
+
+class Arithmetic:
+    """Evaluates a segment's sizes, and checks its guards."""
+
+    def __init__(self, segment: Segment) -> None:
+        self._segment = segment
+        self._operations = [(OPERATIONS[op], operands) for op, operands in segment.tape.operations]
+
+    def __call__(self, symbols: tuple[int, ...]) -> tuple[list[int], Layouts, Layouts]:
+        """The registers, then the shapes and types of the inputs and of the results."""
+        segment = self._segment
+        values = [*symbols, *segment.tape.constants]
+        for operation, operands in self._operations:
+            if len(operands) == 2:
+                values.append(operation(values[operands[0]], values[operands[1]]))
+            else:
+                values.append(operation(*[values[n] for n in operands]))
+        for guard in segment.guards:
+            if not values[guard.register]:
+                if guard.message is None:
+                    raise BrokenAssumption
+                cause = guard.message.format(*(values[n] for n in guard.shown))
+                raise InputError(f"the inputs do not fit node {quoted(guard.node)}: {cause}")
+        inputs, results = (
+            [(tuple([values[n] for n in passed.shape]), passed.dtype) for passed in each]
+            for each in (segment.inputs, segment.results)
+        )
+        return values, inputs, results
+
+
 @dataclass(frozen=True)
 class Plan:
     registers: list[int]
     table: Array
     address: ctypes.c_void_p
     arena: int
-    inputs: list[tuple[tuple[int, ...], DType]]
-    results: list[tuple[tuple[int, ...], DType]]
+    inputs: Layouts
+    results: Layouts
 
 
 class Frame:
@@ -65,7 +97,7 @@ class Engine:
 class LoadedSegment:
     def __init__(self, segment: Segment, engine: Engine) -> None:
         self.segment, self.engine = segment, engine
-        self._operations = [(OPERATIONS[op], operands) for op, operands in segment.tape.operations]
+        self._arithmetic = Arithmetic(segment)
         self._plans: dict[tuple[int, ...], Plan] = {}
         # A table is this template, with the registers' values put in at `_places`.
         template, places, registers = [0] * layout.FIRST_LAUNCH, [], []
@@ -92,22 +124,7 @@ class LoadedSegment:
 
     def _new_plan(self, symbols: tuple[int, ...]) -> Plan:
         segment = self.segment
-        values = [*symbols, *segment.tape.constants]
-        for operation, operands in self._operations:
-            if len(operands) == 2:
-                values.append(operation(values[operands[0]], values[operands[1]]))
-            else:
-                values.append(operation(*[values[n] for n in operands]))
-        for guard in segment.guards:
-            if not values[guard.register]:
-                if guard.message is None:
-                    raise BrokenAssumption
-                cause = guard.message.format(*(values[n] for n in guard.shown))
-                raise InputError(f"the inputs do not fit node {quoted(guard.node)}: {cause}")
-        inputs, results = (
-            [(tuple([values[n] for n in passed.shape]), passed.dtype) for passed in each]
-            for each in (segment.inputs, segment.results)
-        )
+        values, inputs, results = self._arithmetic(symbols)
         shared, own = values[segment.arena], max([values[n] for n in segment.scratch], default=0) + ALIGNMENT
         arena, numbers = shared + own * self.engine.threads, [values[n] for n in self._used.tolist()]
         if arena > MOST_BYTES or any(values[n] > MOST_TASKS for n in self._tasks):

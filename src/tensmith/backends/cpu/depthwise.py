@@ -9,9 +9,10 @@ from typing import cast
 import numpy as np
 
 from tensmith.backends.cpu.abi import Code, Target
-from tensmith.backends.cpu.emitter import Emitter, atom_of
+from tensmith.backends.cpu.emitter import Emitter
 from tensmith.backends.cpu.language import WORD, Register, Variable
 from tensmith.backends.cpu.product import TASK_WORK, row_or_zeros, zero_row
+from tensmith.backends.nests import atom_of
 from tensmith.graph import sizes
 from tensmith.graph.dtypes import FLOAT32, Array
 from tensmith.ops.tensor import loop_variables

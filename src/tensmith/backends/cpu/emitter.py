@@ -13,6 +13,7 @@ from tensmith.backends.cpu.abi import Code, Target
 from tensmith.backends.cpu.approximations import spelled_out
 from tensmith.backends.cpu.language import WORD, Function, Number, Pointer, Register, Variable
 from tensmith.backends.cpu.primitives import across_lanes, floor_division, primitive
+from tensmith.backends.nests import atom_of, loads_under
 from tensmith.graph import expr, sizes
 from tensmith.graph.dtypes import BOOL, FLOAT32, FLOATS, HALVES, DType
 from tensmith.graph.expr import Expr
@@ -35,16 +36,6 @@ class Lanes:
     variable: Atom | None = None
     count: int = 1
     mask: Register | None = None
-
-
-def loads_under(*roots: Expr) -> list[Expr]:
-    return [e for e in expr.walk(*roots) if e.op == "load"]
-
-
-def atom_of(variable: Size) -> Atom:
-    atom = sizes.as_atom(variable)
-    assert atom is not None
-    return atom
 
 
 class Emitter:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tensmith.backends.cpu.abi import Code, Target
-from tensmith.backends.cpu.emitter import CHAINS, Emitter, atom_of, loads_under
+from tensmith.backends.cpu.emitter import CHAINS, Emitter
 from tensmith.backends.cpu.language import Register
-from tensmith.backends.cpu.nests import SHORT_AXIS, extent_of, reductions_in, tidy
+from tensmith.backends.nests import SHORT_AXIS, atom_of, extent_of, loads_under, reductions_in, tidy
 from tensmith.graph import expr, sizes
 from tensmith.graph.sizes import Size
 from tensmith.schedule.storage import Store
@@ -85,7 +85,7 @@ def _widest(loops: Loops, vector: Size, innermost: bool, target: Target) -> int:
 
 
 def loop_kernel(loops: Loops, target: Target) -> Code:
-    loops = tidy(loops, target)
+    loops = tidy(loops, target.typical)
     order, vector, parallel = _arrange(loops, target)
     widest = 1 if vector is None else _widest(loops, vector, vector == order[-1], target)
     k = Emitter(target)

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from tensmith.backends.cpu.abi import Code, Target, threads
-from tensmith.backends.cpu.emitter import Emitter, atom_of, loads_under
+from tensmith.backends.cpu.emitter import Emitter
 from tensmith.backends.cpu.language import WORD, Pointer, Register
 from tensmith.backends.cpu.tile import CACHE_LINE, Panels, multiply_tile, widest_for
+from tensmith.backends.nests import atom_of, loads_under
 from tensmith.graph import sizes
 from tensmith.graph.dtypes import FLOAT32, Array
 from tensmith.graph.sizes import Shape, Size

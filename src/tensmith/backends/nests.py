@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import cast
 
-from tensmith.backends.cpu.abi import Target
-from tensmith.backends.cpu.emitter import atom_of, loads_under
 from tensmith.graph import expr, sizes
 from tensmith.graph.expr import Expr
 from tensmith.graph.sizes import Atom, Size
@@ -19,6 +17,16 @@ from tensmith.schedule.work import Loops
 UNROLLED_TERMS = 9
 # An axis this short would leave most lanes idle.
 SHORT_AXIS = 4
+
+
+def loads_under(*roots: Expr) -> list[Expr]:
+    return [e for e in expr.walk(*roots) if e.op == "load"]
+
+
+def atom_of(variable: Size) -> Atom:
+    atom = sizes.as_atom(variable)
+    assert atom is not None
+    return atom
 
 
 def extent_of(variable: Size) -> Size:
@@ -70,7 +78,7 @@ def _every_value(variables: Sequence[Size]) -> list[dict[Atom, Size]]:
     return [dict(zip(map(atom_of, variables), values, strict=True)) for values in itertools.product(*ranges)]
 
 
-def _tidy_reduction(e: Expr, target: Target) -> Expr:
+def _tidy_reduction(e: Expr, typical: Callable[[Size], int]) -> Expr:
     if e.op != "reduce":
         return e
     body, variables = e.args[0], e.indices
@@ -84,7 +92,7 @@ def _tidy_reduction(e: Expr, target: Target) -> Expr:
     def stride(variable: Size) -> int:
         steps = (sizes.coefficient(offset, atom_of(variable)) for offset in offsets)
         fixed = [s for s in steps if s is not None and all(v.op == "symbol" for v in sizes.variables(s))]
-        return next((abs(target.typical(s)) for s in fixed if s != 0), 0)
+        return next((abs(typical(s)) for s in fixed if s != 0), 0)
 
     variables = tuple(sorted(variables, key=stride, reverse=True))
     while step := _simplification(variables, _indices([body])):
@@ -101,12 +109,12 @@ def reductions_in(stores: Sequence[Store]) -> list[Expr]:
     return [e for e in expr.walk(*(s.value for s in stores)) if e.op == "reduce"]
 
 
-def tidy(loops: Loops, target: Target) -> Loops:
+def tidy(loops: Loops, typical: Callable[[Size], int]) -> Loops:
     variables = _real(loops.variables)
     if loops.ordered:
         return Loops(variables, loops.stores, ordered=True)
     stores = tuple(
-        Store(s.buffer, s.offset, expr.rewrite(s.value, lambda atom: None, lambda e: _tidy_reduction(e, target)))
+        Store(s.buffer, s.offset, expr.rewrite(s.value, lambda atom: None, lambda e: _tidy_reduction(e, typical)))
         for s in loops.stores
     )
     while step := _simplification(variables, [*(s.offset for s in stores), *_indices([s.value for s in stores])]):

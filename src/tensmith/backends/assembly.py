@@ -1,0 +1,215 @@
+"""Cuts a schedule into segments and gives every buffer an address. The back ends supply the kernels."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Container, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Generic, Protocol, TypeVar, cast
+
+import numpy as np
+
+from tensmith.backends.arena import plan_arena
+from tensmith.backends.tape import record
+from tensmith.graph import sizes
+from tensmith.graph.dtypes import Array
+from tensmith.graph.facts import Check
+from tensmith.graph.sizes import Size
+from tensmith.runtime import call as layout
+from tensmith.runtime.memory import aligned_bytes
+from tensmith.runtime.program import ALIGNMENT, Bind, Guard, HostCall, Launch, Passed, Routine, Segment, Step
+from tensmith.schedule.storage import Buffer
+from tensmith.schedule.work import Binding, Held, HostWork, Kernel, Loops, Opaque, Schedule, Tuned
+
+Progress = Callable[[str, int, int], None]
+
+
+class Generated(Protocol):
+    """A kernel, and what to launch it with."""
+
+    @property
+    def arguments(self) -> tuple[Size | Buffer, ...]: ...
+    @property
+    def tasks(self) -> Size: ...
+    @property
+    def scratch(self) -> Size: ...
+    @property
+    def blamed(self) -> tuple[str, ...]: ...
+    @property
+    def detail(self) -> str: ...
+
+
+Code = TypeVar("Code", bound=Generated)
+
+
+@dataclass
+class _Stretch(Generic[Code]):
+    """Kernels with no step of Python's between them."""
+
+    checks: list[Check]
+    codes: list[tuple[Kernel, Code]] = field(default_factory=list)
+
+
+def _buffers(code: Generated) -> list[Buffer]:
+    return [a for a in code.arguments if isinstance(a, Buffer)]
+
+
+def _symbols(check: Check) -> set[str]:
+    return {v.label for size in (check.condition, *check.shown) for v in sizes.variables(size)}
+
+
+class Assembler(ABC, Generic[Code]):
+    def __init__(self, typical: Callable[[Size], int]) -> None:
+        self.typical = typical
+        self.weights: dict[Buffer, int] = {}
+        self.weight_bytes = 0
+
+    @abstractmethod
+    def generate(self, work: Loops | Tuned) -> list[Code]: ...
+
+    @abstractmethod
+    def function(self, code: Code, passed: Container[Buffer]) -> str:
+        """Keeps a kernel, and gives its name. `passed` are the arrays that enter or leave its segment."""
+
+    def packed_weights(self, progress: Progress) -> Array:
+        weights = aligned_bytes(self.weight_bytes)
+        for done, (buffer, start) in enumerate(self.weights.items(), 1):
+            assert buffer.contents
+            contents = buffer.contents()
+            weights[start : start + contents.nbytes].view(buffer.dtype).reshape(contents.shape)[...] = contents
+            progress("packing weights", done, len(self.weights))
+        return weights
+
+    def _stretches(self, schedule: Schedule) -> Iterator[_Stretch[Code] | HostWork | Binding]:
+        """Each check goes to the first stretch after its symbols are bound."""
+        unbound = {name for step in schedule.steps if isinstance(step, Binding) for name in step.symbols}
+        waiting, stretch = list(schedule.facts.checks.values()), None
+        for step in (*schedule.steps, None):
+            if stretch is None and not isinstance(step, Binding):
+                stretch = _Stretch[Code]([check for check in waiting if not _symbols(check) & unbound])
+                waiting = [check for check in waiting if _symbols(check) & unbound]
+            if stretch and isinstance(step, Kernel):
+                with schedule.facts.active():
+                    stretch.codes += [(step, code) for code in self.generate(step.work) if code.tasks != 0]
+                continue
+            if stretch and (stretch.codes or stretch.checks):
+                yield stretch
+            stretch = None
+            if isinstance(step, Binding):
+                unbound -= set(step.symbols)
+            if isinstance(step, Binding | HostWork):
+                yield step
+
+    def routine(self, schedule: Schedule) -> Routine:
+        parts = list(self._stretches(schedule))
+        slots: dict[Held, int] = {held: n for n, held in enumerate(schedule.inputs)}
+        filled = set(slots)
+
+        def slot(held: Held) -> int:
+            return slots.setdefault(held, len(slots))
+
+        touched = {
+            n: {b: None for _, c in p.codes for b in _buffers(c)}
+            for n, p in enumerate(parts)
+            if isinstance(p, _Stretch)
+        }
+        crossing: set[Held] = {
+            b for b, count in Counter(b for each in touched.values() for b in each).items() if count > 1
+        }
+        crossing |= {*schedule.inputs, *schedule.outputs, *(p.source for p in parts if isinstance(p, Binding))}
+        crossing |= {held for p in parts if isinstance(p, HostWork) for held in (*p.inputs, *p.outputs) if held}
+
+        steps: list[Step] = []
+
+        def add_segment(stretch: _Stretch[Code], passed: Sequence[Buffer]) -> None:
+            inputs, results = ({b: slot(b) for b in passed if (b in filled) == arrives} for arrives in (True, False))
+            steps.append(self._segment(stretch, inputs, results))
+            filled.update(results)
+
+        def ready(*needed: Held | None) -> None:
+            # An array that is always empty has no kernel to write it, but must exist.
+            if missing := [b for b in dict.fromkeys(needed) if isinstance(b, Buffer) and b not in filled]:
+                add_segment(_Stretch([]), missing)
+
+        for n, part in enumerate(parts):
+            if isinstance(part, _Stretch):
+                add_segment(part, [b for b in touched[n] if b in crossing and b.contents is None])
+            elif isinstance(part, Binding):
+                ready(part.source)
+                steps.append(Bind(slot(part.source), part.symbols, part.from_elements))
+            else:
+                ready(*part.inputs)
+                node, bodies = part.node, {name: self.routine(body) for name, body in part.bodies.items()}
+                attrs = {name: a for name, a in node.attrs.items() if name not in bodies}
+                inputs = tuple(held and slot(held) for held in part.inputs)
+                steps.append(
+                    HostCall(
+                        node.op, next(iter(node.origins), ""), inputs, tuple(map(slot, part.outputs)), attrs, bodies
+                    )
+                )
+                filled.update(part.outputs)
+        ready(*schedule.outputs)
+        outputs = tuple(map(slot, schedule.outputs))
+        constants = {
+            n: _frozen(held.data) for held, n in slots.items() if isinstance(held, Opaque) and held.data is not None
+        }
+        return Routine(len(slots), constants, tuple(steps), outputs)
+
+    def _segment(self, stretch: _Stretch[Code], inputs: dict[Buffer, int], results: dict[Buffer, int]) -> Segment:
+        passed = {buffer: layout.FIRST_ARRAY + n for n, buffer in enumerate((*inputs, *results))}
+        uses = [[b for b in _buffers(code) if b.contents is None and b not in passed] for _, code in stretch.codes]
+        cells, cell_bytes = plan_arena(uses, self.typical)
+        starts = list(accumulate(cell_bytes, lambda a, b: a + b, initial=0))
+
+        def words(argument: Size | Buffer) -> tuple[Size, ...]:
+            if not isinstance(argument, Buffer):
+                return (argument,)
+            if argument.contents is None:
+                return (passed[argument], 0) if argument in passed else (layout.ARENA, starts[cells[argument]])
+            if argument not in self.weights:
+                self.weights[argument] = self.weight_bytes
+                self.weight_bytes += cast(int, sizes.round_up(argument.bytes, ALIGNMENT))
+            return layout.WEIGHTS, self.weights[argument]
+
+        numbers = [
+            (
+                code.tasks,
+                0 if code.detail == "copy" else kernel.flops,
+                sizes.total(b.bytes for b in _buffers(code)),
+                *(w for a in code.arguments for w in words(a)),
+            )
+            for kernel, code in stretch.codes
+        ]
+        scratch = tuple(dict.fromkeys(code.scratch for _, code in stretch.codes))
+        checked = (size for check in stretch.checks for size in (check.condition, *check.shown))
+        tape, register = record(
+            [
+                *checked,
+                starts[-1],
+                *scratch,
+                *(s for b in passed for s in b.shape),
+                *(s for each in numbers for s in each),
+            ]
+        )
+
+        def registers(each: Sequence[Size]) -> tuple[int, ...]:
+            return tuple(register[size] for size in each)
+
+        launches = []
+        for (kernel, code), each in zip(stretch.codes, numbers, strict=True):
+            tasks, flops, traffic, *arguments = registers(each)
+            name, kind = self.function(code, passed), f"{kernel.kind} {code.detail}".strip()
+            launches.append(Launch(name, tasks, tuple(arguments), kind, kernel.origins, flops, traffic, code.blamed))
+        guards = tuple(Guard(register[c.condition], c.message, registers(c.shown), c.node) for c in stretch.checks)
+        entering, leaving = (
+            tuple(Passed(n, b.dtype, registers(b.shape)) for b, n in each.items()) for each in (inputs, results)
+        )
+        return Segment(tape, guards, tuple(launches), entering, leaving, register[starts[-1]], registers(scratch))
+
+
+def _frozen(array: Array) -> Array:
+    kept = np.array(array, order="C")
+    kept.flags.writeable = False
+    return kept
