@@ -179,7 +179,8 @@ def symbol(name: str, signed: bool = False) -> Size:
 
 def index(name: str, extent: Size) -> Size:
     """A loop variable that runs from 0 up to `extent`."""
-    return _atom("index", (extent,), (0, 1 if extent == 0 else max(bounds(extent)[1] - 1, 0)), name)
+    # Only a loop that is sure to run once may lose its variable: one that may not run at all must stay a loop.
+    return _atom("index", (extent,), (0, 0 if extent == 1 else max(bounds(extent)[1] - 1, 1)), name)
 
 
 def data_index(source: Any, extent: Size) -> Size:

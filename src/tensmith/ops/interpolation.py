@@ -2,13 +2,15 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable
 
 from tensmith.errors import ModelError
 from tensmith.graph import facts
 from tensmith.graph.dtypes import FLOATS, INT32
-from tensmith.graph.expr import Expr, call, clamped_index, maximum, minimum, of_size, reduce, where
-from tensmith.graph.sizes import Size
+from tensmith.graph.expr import Expr, call, checked_index, clamped_index, maximum, minimum, of_size, reduce, where
+from tensmith.graph.sizes import Shape, Size
+from tensmith.ops.build import current_origin
 from tensmith.ops.indexing import require_indexable
 from tensmith.ops.registry import Kind, operator
 from tensmith.ops.tensor import Tensor
@@ -80,5 +82,56 @@ def grid_sample(
             return value
 
         return _sum_over_taps(max(2 * RADIUS[mode], 1), len(extents), term).to(x.dtype)
+
+    return Tensor(shape, x.dtype, at)
+
+
+@operator("RoiAlign", Kind.REDUCTION)
+def roi_align(
+    x: Tensor,
+    rois: Tensor,
+    batch_indices: Tensor,
+    *,
+    bins: tuple[int, int],
+    samples: Shape,
+    adaptive: bool,
+    spatial_scale: float,
+    half_pixel: bool,
+    mode: str,
+) -> Tensor:
+    """A bin has `samples` along each axis or, if `adaptive`, one for each pixel that it spans and at most that many."""
+    count = facts.same(rois.shape[0], batch_indices.shape[0], "the numbers of boxes and of batch indices")
+    facts.same(rois.shape[1], 4, "the numbers of coordinates given and needed")
+    shape, node = (count, x.shape[1], *bins), current_origin()
+    for extent in (x.shape[0], *x.shape[2:]):
+        require_indexable(extent, shape)
+
+    def along(box: Size, axis: int, bin_: Size, sample: Size) -> tuple[Expr, Expr, Expr, list[tuple[Size, Expr]]]:
+        """The number of samples, whether this one is among them and near the image, and its two taps."""
+        start, end = (rois[box, k - axis].widened() * spatial_scale - 0.5 * half_pixel for k in (1, 3))
+        width = (end - start if half_pixel else maximum(end - start, 1)) / bins[axis]
+        n, taken, i, j = (of_size(s, start.dtype) for s in (x.shape[2 + axis], samples[axis], bin_, sample))
+        taken = call("ceil", width) if adaptive else taken
+        place = start + i * width + (j + 0.5) * width / taken
+        within = minimum(maximum(place, 0), n - 1)
+        below = call("floor", within)
+        pixels = (clamped_index(whole(below) + tap, x.shape[2 + axis]) for tap in (0, 1))
+        taps = list(zip(pixels, (1 - (within - below), within - below), strict=True))
+        return maximum(taken, 0), j < taken, (place >= -1) & (place <= n), taps
+
+    def at(box: Size, c: Size, *bin_: Size) -> Expr:
+        image = checked_index(batch_indices[box], x.shape[0], node)
+
+        def term(*sample: Size) -> Expr:
+            (_, *row_tests, rows), (_, *column_tests, columns) = (along(box, a, bin_[a], sample[a]) for a in (0, 1))
+            corners = (x[image, c, i, j].widened() * (u * v) for i, u in rows for j, v in columns)
+            value = functools.reduce(Expr.__add__ if mode == "avg" else maximum, corners)
+            value = where(row_tests[1] & column_tests[1], value, 0)
+            return where(row_tests[0] & column_tests[0], value, 0 if mode == "avg" else -math.inf)
+
+        taken = along(box, 0, 0, 0)[0] * along(box, 1, 0, 0)[0]
+        if mode == "avg":
+            return (reduce("add", samples, term) / maximum(taken, 1)).to(x.dtype)
+        return where(taken > 0, reduce("max", samples, term), 0).to(x.dtype)
 
     return Tensor(shape, x.dtype, at)

@@ -79,14 +79,14 @@ def tile(x: Tensor, *, repeats: Shape) -> Tensor:
     for count in repeats:
         facts.require(sizes.at_least(count, 0), "it cannot repeat an axis {} times", count)
     shape = tuple(n * count for n, count in zip(x.shape, repeats, strict=True))
-    return Tensor(shape, x.dtype, lambda *i: x[(j % n for j, n in zip(i, x.shape, strict=True))])
+    return Tensor(shape, x.dtype, lambda *i: x[map(sizes.modulo, i, x.shape)])
 
 
 @operator("Range", Kind.MAPPED)
 def range_(*, start: Size, limit: Size, delta: Size) -> Tensor:
     """Always of int64."""
     facts.require(1 - sizes.equal(delta, 0), "its step is 0")
-    count = sizes.maximum(-((start - limit) // delta), 0)
+    count = sizes.maximum(-sizes.floordiv(start - limit, delta), 0)
     return Tensor((count,), INT64, lambda i: of_size(start + i * delta))
 
 
@@ -126,10 +126,13 @@ def pad(x: Tensor, constant_value: Tensor | None = None, *, pads: Shape, mode: s
         raise ModelError(f"it has {len(pads)} pads for a tensor of rank {x.rank}")
     starts, ends = pads[: x.rank], pads[x.rank :]
     shape = tuple(n + a + b for n, a, b in zip(x.shape, starts, ends, strict=True))
-    for extent, padded in zip(x.shape, shape, strict=True):
+    # Cropping comes first: the other modes repeat only what it leaves.
+    cut = [sizes.maximum(-start, 0) for start in starts]
+    left = [n - skipped + sizes.minimum(end, 0) for n, skipped, end in zip(x.shape, cut, ends, strict=True)]
+    for extent, kept, padded in zip(x.shape, left, shape, strict=True):
         facts.require(sizes.at_least(padded, 0), "cropping an axis of size {} leaves {}", extent, padded)
         if mode != "constant":
-            facts.require(sizes.any_of(sizes.less(0, extent), sizes.equal(padded, 0)), "an empty axis cannot be padded")
+            facts.require(sizes.any_of(sizes.less(0, kept), sizes.equal(padded, 0)), "an empty axis cannot be padded")
     if constant_value is not None:
         facts.same(sizes.product(constant_value.shape), 1, "the numbers of values given and needed")
         if constant_value.dtype != x.dtype:
@@ -138,15 +141,17 @@ def pad(x: Tensor, constant_value: Tensor | None = None, *, pads: Shape, mode: s
         raise NotNative(f"it pads by {mode!r}")
 
     def folded(i: Size, n: Size) -> Size:
+        if inside((i,), (n,)) == 1:
+            return i
         if mode == "reflect":
             period = sizes.maximum(2 * n - 2, 1)
             return sizes.minimum(i % period, period - i % period)
-        return i % n if mode == "wrap" else sizes.clamp(i, 0, n - 1)
+        return sizes.modulo(i, n) if mode == "wrap" else sizes.clamp(i, 0, n - 1)
 
     def at(*i: Size) -> Expr:
         source = tuple(j - start for j, start in zip(i, starts, strict=True))
         if mode != "constant":
-            return x[(j if inside((j,), (n,)) == 1 else folded(j, n) for j, n in zip(source, x.shape, strict=True))]
+            return x[(first + folded(j - first, n) for j, first, n in zip(source, cut, left, strict=True))]
         fill = constant_value[(0,) * constant_value.rank] if constant_value else const(0, x.dtype)
         return when(inside(source, x.shape), x[source], fill)
 

@@ -6,7 +6,7 @@ from typing import Any
 from tensmith.errors import ModelError
 from tensmith.graph import facts, sizes
 from tensmith.graph.dtypes import FLOAT32, FLOATS, HALVES
-from tensmith.graph.expr import Expr, call, exp, reduce, sqrt, when
+from tensmith.graph.expr import Expr, call, exp, reduce, sqrt, when, where
 from tensmith.graph.nodes import Value
 from tensmith.graph.sizes import Shape, Size
 from tensmith.ops.build import apply, cast, per_channel, reshape
@@ -49,7 +49,10 @@ def softmax(x: Tensor, *, axis: int = -1) -> Tensor:
 def log_softmax(x: Tensor, *, axis: int = -1) -> Tensor:
     def formula(element: Expr, extents: Shape, term: Term) -> Expr:
         top = reduce("max", extents, term)
-        return element - top - call("log", reduce("add", extents, lambda r: exp(term(r) - top)))
+        # The largest term is 1. Left out of the sum, it cannot round away what a confident row has besides.
+        others = reduce("add", extents, lambda r: where((term(r) - top).equals(0), 0, exp(term(r) - top)))
+        ties = reduce("add", extents, lambda r: term(r).equals(top).to(top.dtype))
+        return element - top - call("log1p", others + (ties - 1))
 
     return _rowwise(x, x.axis(axis), x.axis(axis) + 1, formula)
 

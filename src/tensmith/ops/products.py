@@ -7,7 +7,7 @@ from tensmith.graph import facts, sizes
 from tensmith.graph.expr import Expr, reduce
 from tensmith.graph.nodes import Value
 from tensmith.graph.sizes import Size
-from tensmith.ops.build import apply, cast, transpose
+from tensmith.ops.build import apply, cast, reshape, transpose
 from tensmith.ops.registry import Kind, alias, operator
 from tensmith.ops.tensor import Tensor, broadcast_shapes
 
@@ -35,12 +35,15 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 def gemm(
     a: Value, b: Value, c: Value | None = None, *, alpha: float = 1, beta: float = 1, transA: int = 0, transB: int = 0
 ) -> Value:
-    if (a.rank, b.rank) != (2, 2):
-        raise ModelError(f"it takes matrices, not tensors of rank {a.rank} and {b.rank}")
+    if a.rank == 0 or b.rank != 2:
+        raise ModelError(f"it takes vectors and a matrix, not tensors of rank {a.rank} and {b.rank}")
 
     def times(x: Value, factor: float) -> Value:
         exact = x.dtype.kind not in "iu" or factor == int(factor)
         return x if factor == 1 else cast(apply("Mul", x if exact else cast(x, np.dtype(float)), factor), x.dtype)
 
-    y = times(apply("MatMul", transpose(a, 1, 0) if transA else a, transpose(b, 1, 0) if transB else b), alpha)
+    if a.rank > 1 and transA:
+        a = transpose(a, *range(a.rank - 2), a.rank - 1, a.rank - 2)
+    product = apply("MatMul", a if a.rank > 1 else reshape(a, 1, *a.shape), transpose(b, 1, 0) if transB else b)
+    y = times(reshape(product, *product.shape[-a.rank :]), alpha)
     return y if c is None or beta == 0 else apply("Add", y, times(c, beta))

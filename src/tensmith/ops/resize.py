@@ -161,11 +161,11 @@ def _plan(extents: Shape, wanted: Shape, scales: Value | None, policy: str) -> l
     for n, m in zip(extents, wanted, strict=True):
         better = sizes.less(m * bottom, top * n) if policy == "not_larger" else sizes.less(top * n, m * bottom)
         top, bottom = sizes.select(better, m, top), sizes.select(better, n, bottom)
-    return [((2 * n * top + bottom) // (2 * bottom), _ratio(top, bottom)) for n in extents]
+    return [(sizes.floordiv(2 * n * top + bottom, 2 * bottom), _ratio(top, bottom)) for n in extents]
 
 
 def _divides(extent: Size, count: Size) -> bool:
-    return isinstance(count // extent, int) and count // extent * extent == count
+    return extent != 0 and isinstance(count // extent, int) and count // extent * extent == count
 
 
 @composite("Resize")

@@ -1,5 +1,5 @@
 """Brings each opset's way of writing an operator to the one form in the operator table."""
 
-from tensmith.frontend.readers import arithmetic, attention, indexing, layers, resize, shapes, slices, windows
+from tensmith.frontend.readers import arithmetic, attention, casts, indexing, layers, resize, shapes, slices, windows
 
-__all__ = ["arithmetic", "attention", "indexing", "layers", "resize", "shapes", "slices", "windows"]
+__all__ = ["arithmetic", "attention", "casts", "indexing", "layers", "resize", "shapes", "slices", "windows"]

@@ -14,6 +14,11 @@ def listed(given: Shape | Size) -> Shape:
     return given if isinstance(given, tuple) else (given,)
 
 
+def follows_from_dimensions(size: Size) -> bool:
+    """Rather than from the elements of a tensor, of which nothing is likely."""
+    return all(variable.bounds[0] >= 0 for variable in sizes.variables(size))
+
+
 def normalized(axes: Shape | Size, rank: int) -> Shape:
     for axis in listed(axes):
         valid = sizes.all_of(sizes.at_least(axis, -rank), sizes.less(axis, rank))

@@ -1,4 +1,4 @@
-"""Resize and Upsample."""
+"""Resize, Upsample and RoiAlign."""
 
 from __future__ import annotations
 
@@ -8,15 +8,18 @@ from typing import TYPE_CHECKING, Any
 from tensmith.errors import ModelError
 from tensmith.frontend.binding import reader
 from tensmith.graph import facts, sizes
-from tensmith.graph.dtypes import FLOAT32, INT64
+from tensmith.graph.dtypes import FLOAT32, FLOATS, INT64
 from tensmith.graph.nodes import Value, constant, size_constant
 from tensmith.graph.sizes import Shape, Size
-from tensmith.ops.build import apply, cast
+from tensmith.ops.build import apply, cast, narrow
 from tensmith.ops.resize import element_of
 from tensmith.ops.tensor import NotNative, resolve_axis
 
 if TYPE_CHECKING:
     from tensmith.frontend.scope import Scope
+
+# Along one side. Only a corrupt box is larger, and sampling it would take hours.
+LARGEST_BIN = 1 << 14
 
 
 def _unless_empty(value: Value | None) -> Value | None:
@@ -80,3 +83,38 @@ def upsample(x: Value, factors: Value | None = None, *, scope: Scope, mode: str 
     rounding = "floor" if known is not None and (known >= 1).all() else "by_scale"
     style = {"mode": mode.removeprefix("bi"), "coordinate_transformation_mode": "asymmetric", "nearest_mode": rounding}
     return apply("Resize", x, None, scales, sizes=_scaled(x.shape, scales, scope), **style)
+
+
+@reader("RoiAlign")
+def roi_align(
+    x: Value,
+    rois: Value,
+    batch_indices: Value,
+    *,
+    version: int,
+    scope: Scope,
+    coordinate_transformation_mode: str = "half_pixel",
+    mode: str = "avg",
+    output_height: int = 1,
+    output_width: int = 1,
+    sampling_ratio: int = 0,
+    spatial_scale: float = 1.0,
+) -> Value:
+    bins, samples = (output_height, output_width), (sampling_ratio,) * 2
+    if (x.rank, rois.rank, batch_indices.rank) != (4, 2, 1) or x.dtype != rois.dtype or x.dtype not in FLOATS:
+        raise ModelError("it takes images, a matrix of boxes of their type, and a vector of batch indices")
+    if mode.lower() not in ("avg", "max") or min(bins) < 1:
+        raise ModelError(f"it cannot pool into {bins} bins by {mode!r}")
+    facts.same(rois.shape[1], 4, "the numbers of coordinates given and needed")
+    half_pixel = version >= 16 and coordinate_transformation_mode == "half_pixel"
+    style = {"bins": bins, "spatial_scale": spatial_scale, "half_pixel": half_pixel, "mode": mode.lower()}
+    if sampling_ratio > 0:
+        return apply("RoiAlign", x, rois, batch_indices, samples=samples, adaptive=False, **style)
+    spans = cast(apply("Sub", narrow(rois, 1, 3, 2, -1), narrow(rois, 1, 1, 2, -1)), FLOAT32)
+    pixels = apply("Mul", spans, constant([spatial_scale / n for n in bins], FLOAT32))
+    most = scope.sizes_of(cast(apply("Max", apply("ReduceMax", pixels, axes=(0,)), 0), INT64))
+    for count in most:
+        facts.require(sizes.less(count, LARGEST_BIN), "a box puts {} pixels in one bin", count)
+    # One more for rounding up, and one in case the kernel's floats round the other way.
+    bounds = tuple(sizes.maximum(count, 0) + 2 for count in most)
+    return apply("RoiAlign", x, rois, batch_indices, samples=bounds, adaptive=True, **style)

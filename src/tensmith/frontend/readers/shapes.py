@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from tensmith.errors import ModelError
 from tensmith.frontend.binding import reader
-from tensmith.frontend.readers.axes import listed, marked, pick, unmarked
+from tensmith.frontend.readers.axes import follows_from_dimensions, listed, marked, pick, unmarked
 from tensmith.graph import facts, sizes
 from tensmith.graph.dtypes import FLOAT32, FLOAT64, FLOATS, HALVES, INT64, Array
 from tensmith.graph.nodes import Value, constant, size_constant
@@ -99,20 +99,27 @@ def unsqueeze(x: Value, *, axes: Shape) -> Value:
 
 @reader("Reshape")
 def read_reshape(x: Value, *, shape: Shape, allowzero: int = 0) -> Value:
-    def explicit(axis: int, size: Size) -> Size:
-        if allowzero or axis >= x.rank or size == x.shape[axis]:
-            return size
-        if isinstance(size, int) or sizes.bounds(size)[0] < -1 or not facts.assume(sizes.less(0, size)):
-            return sizes.select(sizes.equal(size, 0), x.shape[axis], size)
-        return size
-
-    given = [explicit(*place) for place in enumerate(listed(shape))]
-    for size in given:
+    def explicit(axis: int, size: Size) -> tuple[Size, Size]:
+        """The size with a 0 replaced, and whether it is -1."""
+        copies = not allowzero and axis < x.rank and size != x.shape[axis]
+        if size in x.shape and not copies:
+            return size, 0
+        if (
+            isinstance(size, sizes.Sym)
+            and follows_from_dimensions(size)
+            and facts.assume(sizes.at_least(size, int(copies)))
+        ):
+            return size, 0
         facts.require(sizes.at_least(size, -1), "a size of {} is negative", size)
-    inferred = [sizes.equal(size, -1) for size in given]
+        return sizes.select(sizes.equal(size, 0), x.shape[axis], size) if copies else size, sizes.equal(size, -1)
+
+    pairs = [explicit(*place) for place in enumerate(listed(shape))]
+    given, inferred = [size for size, _ in pairs], [unknown for _, unknown in pairs]
     facts.require(sizes.at_least(1, sizes.total(inferred)), "only one size may be -1")
-    known = sizes.product(sizes.select(unknown, 1, size) for unknown, size in zip(inferred, given, strict=True))
-    rest = sizes.product(x.shape) // known
+    known = [sizes.select(unknown, 1, size) for unknown, size in zip(inferred, given, strict=True)]
+    # An empty axis on both sides cancels, as a symbolic batch does: (0, 3, 4) reshaped to (0, -1) is (0, 12).
+    before, after = ([n for n in side if n != 0 or 0 not in known] for side in (x.shape, known))
+    rest = sizes.floordiv(sizes.product(before), sizes.product(after))
     return reshape(x, *(sizes.select(unknown, rest, size) for unknown, size in zip(inferred, given, strict=True)))
 
 

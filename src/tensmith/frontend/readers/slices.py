@@ -6,7 +6,7 @@ from itertools import accumulate
 
 from tensmith.errors import ModelError
 from tensmith.frontend.binding import reader
-from tensmith.frontend.readers.axes import for_every_axis, listed, marked
+from tensmith.frontend.readers.axes import follows_from_dimensions, for_every_axis, listed, marked
 from tensmith.graph import facts, sizes
 from tensmith.graph.nodes import Value
 from tensmith.graph.sizes import Shape, Size
@@ -27,16 +27,12 @@ def cut(extent: Size, start: Size, end: Size, step: Size) -> tuple[Size, Size]:
     backward = sizes.less(step, 0)
 
     def usually_in_range(bound: Size) -> bool:
-        if isinstance(bound, int):
-            return abs(bound) <= SMALL_BOUND
-        return all(v.bounds[0] >= 0 for v in bound.variables)
+        return abs(bound) <= SMALL_BOUND if isinstance(bound, int) else follows_from_dimensions(bound)
 
     def position(bound: Size, low: Size) -> Size:
         likely, high = usually_in_range(bound), extent - backward
-        # No extent reaches these, and with them the arithmetic below cannot overflow.
-        bound = sizes.clamp(bound, -(2**62), 2**62)
         if sizes.never_negative(bound) or (likely and isinstance(bound, sizes.Sym) and _counts_forward(bound)):
-            return -_larger(-bound, -high, likely)
+            return bound if likely and facts.assume(sizes.at_least(high, bound)) else sizes.minimum(bound, high)
         if sizes.less(bound, 0) == 1:
             return sizes.minimum(_larger(bound + extent, low, likely), high)
         return sizes.clamp(sizes.select(sizes.less(bound, 0), bound + extent, bound), low, high)
@@ -44,7 +40,7 @@ def cut(extent: Size, start: Size, end: Size, step: Size) -> tuple[Size, Size]:
     first, last = position(start, 0), position(end, -backward)
     stride = sizes.clamp(step, -sizes.LARGEST_DIMENSION, sizes.LARGEST_DIMENSION)
     likely = usually_in_range(start) and (usually_in_range(end) or last in (extent, -1))
-    return first, _larger(-((first - last) // stride), 0, likely)
+    return first, _larger(-sizes.floordiv(first - last, stride), 0, likely)
 
 
 def _counts_forward(bound: sizes.Sym) -> bool:
