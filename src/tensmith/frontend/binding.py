@@ -18,6 +18,8 @@ from tensmith.graph.sizes import Shape
 from tensmith.ops.tensor import NotNative
 
 F = TypeVar("F", bound=Callable[..., Any])
+# Their schemas allow attributes that they do not list.
+_OPEN_TO_ATTRIBUTES = frozenset(["LayerNormalization", "RMSNormalization"])
 _OPTIONAL = OpSchema.FormalParameterOption.Optional
 
 
@@ -57,7 +59,11 @@ def check_signature(schema: OpSchema, node: NodeProto, inputs: Sequence[Value | 
         if value is None and formal and place < schema.max_input and formal.option != _OPTIONAL:
             raise ModelError(f"its input {quoted(formal.name)} is missing")
     kinds = {attribute.name: attribute.type for attribute in node.attribute}
-    for name, expected in schema.attributes.items():
+    known = schema.attributes
+    for name in kinds:
+        if name not in known and not name.startswith("__") and schema.name not in _OPEN_TO_ATTRIBUTES:
+            raise ModelError(f"it cannot have an attribute {quoted(name)} in this opset")
+    for name, expected in known.items():
         if name not in kinds and expected.required:
             raise ModelError(f"its attribute {quoted(name)} is missing")
         kind = int(cast(SupportsInt, expected.type))

@@ -14,8 +14,9 @@ from tensmith.frontend.onnx_types import EMPTY, from_onnx, innermost, to_onnx
 from tensmith.frontend.repeats import is_random
 from tensmith.frontend.structure import domain_of, free_names, subgraphs
 from tensmith.graph.nodes import Node, Type, Value, constant
-from tensmith.graph.sizes import Size
+from tensmith.graph.sizes import Shape, Size
 from tensmith.ops.build import current_origin
+from tensmith.ops.tensor import replaced, resolve_axis
 from tensmith.runtime.fallback import EvaluationError, Evaluator, error_text
 
 if TYPE_CHECKING:
@@ -55,12 +56,22 @@ def read(scope: Scope, schema: OpSchema, node: NodeProto, inputs: Sequence[Value
             raise ModelError(str(error)) from error
     known = {label: size for size, label in labels.items()}
     types = [_type(scope, kind, known) for kind in kinds]
+    if node.op_type == "TopK" and (shape := _top_k_shape(scope, node, *inputs)):
+        types = [Type(kind.dtype, shape) for kind in types]
     attrs = {"op": node.op_type, "reason": reason, "model": model}
     return scope.bound(Node("Fallback", inputs, attrs, types, (current_origin(),)).outputs)
 
 
 def _type(scope: Scope, kind: TypeProto, known: dict[str, Size]) -> Type:
     return from_onnx(kind, lambda axis, label: known[label] if label in known else scope.fresh_size())
+
+
+def _top_k_shape(scope: Scope, node: NodeProto, x: Value | None, count: Value | None = None) -> Shape | None:
+    """Unless k is a number, ONNX's inference forgets even the axes that it has nothing to do with."""
+    if x is None or x.type.shape is None or count is None or count.array is not None:
+        return None
+    axis = resolve_axis(next((a.i for a in node.attribute if a.name == "axis"), -1), x.rank)
+    return replaced(x.shape, axis, scope.fresh_size() if count.data is None else count.data.item())
 
 
 def _renamed(node: NodeProto, inputs: Sequence[Value | None]) -> NodeProto:

@@ -32,6 +32,7 @@ from tensmith.ops.folding import SHAPE_ELEMENTS_LIMIT
 from tensmith.ops.registry import OPERATORS
 from tensmith.ops.tensor import NotNative
 from tensmith.runtime.fallback import error_text
+from tensmith.runtime.meanings import RANDOM
 
 # Attributes that hold an element type, which the operator table takes as a NumPy dtype.
 _TYPE_ATTRIBUTES = frozenset(["to", "dtype", "output_dtype", "output_datatype"])
@@ -240,6 +241,8 @@ class Scope:
     def _body(self, schema: OpSchema, node: NodeProto, inputs: Values) -> FunctionProto | None:
         """The operator in terms of others, if that is likely to be quicker than evaluating it as a whole."""
         has_subgraph = any(subgraphs(node))
+        if node.op_type in RANDOM:  # Bernoulli's body gives 1 where it should give 0.
+            return None
         if not has_subgraph and not all(value is None or value.is_native for value in inputs):
             return None
         body = functions.schema_body(schema, self.opsets[schema.domain], node, inputs)
