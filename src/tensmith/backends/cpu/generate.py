@@ -7,12 +7,14 @@ from tensmith.backends.cpu.attention import attention_kernels
 from tensmith.backends.cpu.convolution import convolution_kernels
 from tensmith.backends.cpu.loops import loop_kernel
 from tensmith.backends.cpu.matmul import matmul_kernels
+from tensmith.backends.cpu.recurrent import recurrence_kernels
 from tensmith.schedule.work import Loops, Tuned
 
 _TUNED: dict[str, Callable[[Tuned, Target], list[Code]]] = {
     "Conv": convolution_kernels,
     "FusedAttention": attention_kernels,
     "MatMul": matmul_kernels,
+    "Recurrence": recurrence_kernels,
 }
 
 

@@ -1,0 +1,74 @@
+"""The steps of a recurrent layer, all in one task for each tile of examples."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from tensmith.backends.cpu.abi import Code, Target
+from tensmith.backends.cpu.emitter import Emitter
+from tensmith.backends.cpu.language import WORD, Register
+from tensmith.backends.cpu.operands import Preparation
+from tensmith.backends.cpu.tile import Panels, multiply_tile, point_at_rows
+from tensmith.graph import sizes
+from tensmith.graph.dtypes import FLOAT32
+from tensmith.graph.expr import Expr
+from tensmith.graph.sizes import Size
+from tensmith.ops.recurrent import Stage, next_state
+from tensmith.ops.tensor import Tensor
+from tensmith.schedule.storage import Buffer, allocate
+from tensmith.schedule.work import Tuned
+
+
+def recurrence_kernels(work: Tuned, target: Target) -> list[Code]:
+    (given, weights, start, *_), known = work.operands, work.node.operands[1].array
+    assert given and weights and start
+    before, k, history, height = Preparation(target), Emitter(target), work.out, target.isa.tile_rows
+    (steps, batch, _), hidden = given.shape, weights.shape[0]
+    t, b, j = sizes.index("step", steps), sizes.index("example", batch), sizes.index("unit", hidden)
+    first, starts = k.task * height, k.f.local(WORD, height)
+    rows = (k.size(batch) - first).at_most(height)
+
+    def store_rows(step: Size, values: dict[int, Expr]) -> None:
+        def store(_: Register) -> None:
+            for row, value in values.items():
+                k.store(history.store((step, row, b, j), value))
+
+        with k.loop(first, first + rows, variable=b):
+            k.vector_loop(j, 0, k.extent(hidden), target.isa.lanes, store)
+
+    def run(stage: Stage) -> None:
+        skipped, columns = stage.gates.start * hidden, len(stage.gates) * hidden
+        width = Panels.of(columns, target.isa).width
+        panels = Panels(columns, width, width)
+        if known is None:
+            packed = before.packed(
+                Tensor((hidden, columns), FLOAT32, lambda d, c: weights[d, skipped + c]), panels
+            ).buffer
+        else:
+            packed = Buffer(FLOAT32, (hidden * panels.padded,), partial(panels.pack, known[:, skipped:][:, :columns]))
+        sums = allocate(FLOAT32, (batch, panels.padded))
+        source = history.offset((t, 0, 0, 0) if stage.source is None else (t + 1, stage.source, 0, 0))
+        stride = k.size(history.strides[2])
+        point_at_rows(k, starts, k.pointer(history.buffer) + (k.size(source) + first * stride), stride)
+        with k.loop(0, k.size(panels.padded), width) as column:
+            multiply_tile(
+                k, rows=rows, starts=starts, depth=k.size(hidden), panel=k.pointer(packed) + column * k.size(hidden),
+                width=width, out=k.pointer(sums.buffer) + (first * k.size(panels.padded) + column),
+                out_stride=k.size(panels.padded),
+            )  # fmt: skip
+        store_rows(
+            t + 1,
+            next_state(
+                work.operands,
+                history.tensor,
+                stage,
+                (t, b, j),
+                lambda gate: sums.tensor[b, gate * hidden - skipped + j],
+            ),
+        )
+
+    store_rows(0, {row: start[row, b, j] for row in range(work.node.attrs["cell"].rows)})
+    with k.loop(0, k.size(steps), variable=t):
+        for stage in work.node.attrs["cell"].stages:
+            run(stage)
+    return before.then([k.finish(sizes.ceildiv(batch, height))])

@@ -1,0 +1,64 @@
+"""Runs models on a chosen instruction set, with guard bands round every buffer and poison in unwritten memory."""
+
+import numpy as np
+import pytest
+
+from tensmith.backends.cpu.isa import INSTRUCTION_SETS
+from tensmith.compiler import Options, build_model
+from tensmith.frontend.source import load_source
+from tensmith.runtime import segment
+from tensmith.runtime.memory import aligned_bytes
+
+RUNNABLE = [row for row in INSTRUCTION_SETS.values() if row.runs_here()]
+on_each_instruction_set = pytest.mark.parametrize("isa", RUNNABLE, ids=lambda row: row.name)
+
+BAND = 1024
+# As a float this is NaN, which spreads to the result from wherever it is read.
+POISON = 0xFF
+
+
+class Bands:
+    def __init__(self):
+        self.blocks = []
+
+    def memory(self, count):
+        block = aligned_bytes(count + 2 * BAND)
+        block[:] = POISON
+        self.blocks.append(block)
+        return block[BAND : BAND + count]
+
+    def array(self, shape, dtype):
+        return self.memory(int(np.prod(shape)) * np.dtype(dtype).itemsize).view(dtype).reshape(shape)
+
+    def holding(self, array):
+        copy = self.array(array.shape, array.dtype)
+        copy[...] = array
+        return copy
+
+    def assert_intact(self):
+        for block in self.blocks:
+            assert (block[:BAND] == POISON).all() and (block[-BAND:] == POISON).all(), "a kernel wrote out of bounds"
+
+
+def compiled(model, isa, threads=3, **options):
+    return build_model(load_source(model), Options(threads, strict=True, isa=isa, **options))
+
+
+def assert_computes(model, feeds, expected, tolerance=2e-5, dtype=np.float32):
+    """`expected` is in float64. Errors count against the largest value, since sums cancel."""
+    bands = Bands()
+    out = bands.array(expected.shape, dtype)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(segment, "aligned_bytes", bands.memory)
+        for executor in model._executors:
+            for loaded in executor.segments.values():
+                loaded.engine.idle.clear()
+        model.run({name: bands.holding(x) for name, x in feeds.items()}, out={model.outputs[0].name: out})
+    bands.assert_intact()
+    np.testing.assert_allclose(out, expected, rtol=0, atol=tolerance * np.abs(expected).max(initial=1e-9))
+
+
+def kinds(model):
+    """What each launch of the first program is."""
+    steps = model._executors[0].program.main.all_steps()
+    return [launch.kind for step in steps for launch in getattr(step, "launches", ())]

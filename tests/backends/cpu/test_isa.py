@@ -1,0 +1,31 @@
+"""Every row of the instruction-set table generates object code, whether or not this processor can run it."""
+
+import pytest
+
+from tensmith.backends.cpu.isa import INSTRUCTION_SETS, best_for_host
+from tensmith.compiler import Options, build_program
+from tensmith.frontend.source import load_source
+from tests.support import parse, random
+
+ELF_MACHINES = {"x86_64": 62, "aarch64": 183}
+EVERY_KIND_OF_KERNEL = """g (float[n,3,h,w] x) => (y) {
+    a = Conv<strides=[2,2], pads=[1,1,1,1]>(x, stem)  b = Conv<pads=[1,1,1,1]>(a, square)  c = Sigmoid(b)
+    d = Conv<group=32, pads=[1,1,1,1]>(c, separate)  e = MaxPool<kernel_shape=[2,2]>(d)  f = GlobalAveragePool(e)
+    g = Flatten(f)  p = MatMul(g, head)  y = Softmax(p) }"""
+
+
+@pytest.mark.parametrize(
+    "isa", [row for row in INSTRUCTION_SETS.values() if row.architecture], ids=lambda row: row.name
+)
+def test_object_code_is_generated_for(isa):
+    weights = {"stem": (32, 3, 3, 3), "square": (32, 32, 3, 3), "separate": (32, 1, 3, 3), "head": (32, 10)}
+    model = parse(EVERY_KIND_OF_KERNEL, **{name: random(*shape) for name, shape in weights.items()})
+    program = build_program(load_source(model), Options(2, isa=isa), lambda *_: None)
+    assert len(program.objects) >= 7
+    for code in (*program.objects, program.pool):
+        if code.startswith(b"\x7fELF"):
+            assert int.from_bytes(code[18:20], "little") == ELF_MACHINES[isa.architecture]
+
+
+def test_the_host_gets_the_widest_row_that_it_can_run():
+    assert best_for_host().lanes == max(row.lanes for row in INSTRUCTION_SETS.values() if row.runs_here())
