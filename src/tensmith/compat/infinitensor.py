@@ -17,11 +17,12 @@ from onnx import helper
 import tensmith
 from tensmith.errors import InputError, UnsupportedError, quoted
 from tensmith.frontend.export.onnx_export import self_contained
-from tensmith.frontend.onnx_import import axis_symbol, import_graph
+from tensmith.frontend.onnx_import import import_graph
 from tensmith.frontend.source import SourceLike, load_source
 from tensmith.graph import sizes
 from tensmith.graph.dtypes import Array, DType
 from tensmith.measure.feeds import choose_shapes
+from tensmith.optimizer.trials import symbol_values
 from tensmith.runtime.program import Port
 
 __all__ = ["OnnxStub", "Runtime", "Tensor", "backend", "from_onnx"]
@@ -204,7 +205,7 @@ class OnnxStub:
 
     def _output_shape(self, name: str) -> Sequence[int]:
         """Asked only before a run. A shape that depends on values is that for the current ones."""
-        known = {axis_symbol(port, axis): n for port, shape in self._shapes.items() for axis, n in enumerate(shape)}
+        known = symbol_values(self._shapes)
         graph = import_graph(self._source, example=known)
         shape = graph.outputs[graph.output_names.index(name)].type.shape
         if shape is None or any(v.label not in known for size in shape for v in sizes.variables(size)):

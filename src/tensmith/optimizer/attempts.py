@@ -12,9 +12,9 @@ from tensmith.errors import CheckError, quoted
 from tensmith.frontend.export.onnx_export import export_graph
 from tensmith.frontend.export.reading import Original
 from tensmith.frontend.export.size_tensors import UnwritableError
-from tensmith.frontend.onnx_import import axis_symbol
 from tensmith.measure.feeds import Shapes
 from tensmith.optimizer.checking import Check, Checker, loadable
+from tensmith.optimizer.trials import symbol_values
 from tensmith.rewrite.search import superoptimize
 
 Progress = Callable[[str, int, int], None]
@@ -36,8 +36,7 @@ def best_attempt(
 
     A rule whose result this opset or this runtime lacks is left out. One that changes the answers is an error.
     """
-    typical = {axis_symbol(name, axis): size for name, shape in shapes.items() for axis, size in enumerate(shape)}
-    without = partial(_attempt, original, checker, typical, budget, progress)
+    without = partial(_attempt, original, checker, symbol_values(shapes), budget, progress)
     refused: dict[str, dict[str, int]] = {}
     while (attempt := without({*disabled, *refused})).check.status in ("failed", "invalid"):
         rule = _rule_at_fault(attempt, lambda more: without({*disabled, *refused, *more}))

@@ -16,6 +16,7 @@ from tensmith.frontend.export.reading import Original, overridable, read_for_exp
 from tensmith.frontend.export.size_tensors import UnwritableError
 from tensmith.frontend.onnx_import import ports
 from tensmith.frontend.source import Source, SourceLike, load_source
+from tensmith.graph.facts import Facts
 from tensmith.measure.compare import check_tolerance
 from tensmith.measure.feeds import Feeds, Shapes, choose_shapes, given_or_made_up, shapes_of
 from tensmith.optimizer.attempts import Attempt, Progress, best_attempt
@@ -77,7 +78,8 @@ def optimize(
         except UnwritableError as error:
             original = str(error)
         runnable = model if model.path else stack.enter_context(loadable(model.proto))
-        checker = Checker(runnable, [] if feeds is None else trial_inputs(ports(model)[0], feeds), tolerance)
+        facts = Facts() if isinstance(original, str) else original.graph.facts
+        checker = Checker(runnable, [] if feeds is None else trial_inputs(ports(model)[0], feeds, facts), tolerance)
         if inputs is not None and 0 in checker.rejections:
             raise InputError(f"the original model does not run on these inputs: {checker.rejections[0]}")
         typical = shapes_of(feeds or {})

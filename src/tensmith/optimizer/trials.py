@@ -1,12 +1,15 @@
 """The inputs on which a new model is compared with the old: the first set, and that set at other sizes."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from tensmith.frontend.export.reading import shared_axis_names
-from tensmith.measure.feeds import Feeds, shapes_of
+from tensmith.frontend.onnx_import import axis_symbol
+from tensmith.graph.facts import Facts
+from tensmith.measure.feeds import Feeds, Shapes, shapes_of
 from tensmith.runtime.program import Port
 
 # Convolutional networks halve an image about five times, and often need that to come out even.
@@ -35,12 +38,18 @@ def _single(size: int, axis: int, rank: int) -> int:
     return 1
 
 
-def trial_inputs(ports: Sequence[Port], first: Feeds) -> list[Feeds]:
-    """A model may well reject some of them."""
+def symbol_values(shapes: Shapes) -> dict[str, int]:
+    return {axis_symbol(name, axis): size for name, shape in shapes.items() for axis, size in enumerate(shape)}
+
+
+def trial_inputs(ports: Sequence[Port], first: Feeds, facts: Facts) -> list[Feeds]:
+    """Without those that break a requirement, to which a lenient engine might still give an answer."""
     trials = {str(shapes_of(first)): first}
     for resize in (_other_batch, _other_everything, _single):
         feeds = _resized(ports, first, resize)
-        trials.setdefault(str(shapes_of(feeds)), feeds)
+        at_these_sizes = replace(facts, example=symbol_values(shapes_of(feeds)))
+        if all(at_these_sizes.in_example(condition) is not False for condition in facts.checks):
+            trials.setdefault(str(shapes_of(feeds)), feeds)
     return list(trials.values())
 
 

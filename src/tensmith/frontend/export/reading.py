@@ -33,7 +33,7 @@ from tensmith.frontend.survey import OLDEST_OPSET, schema_of
 from tensmith.graph import sizes
 from tensmith.graph.dtypes import DType
 from tensmith.graph.facts import Facts
-from tensmith.graph.nodes import Definition, Graph, Node, Type, Value, ancestors
+from tensmith.graph.nodes import Definition, Graph, Node, Type, Value
 from tensmith.graph.sizes import Size
 from tensmith.ops.build import current_origin
 from tensmith.ops.registry import OPERATORS, Kind
@@ -165,8 +165,7 @@ class _KeepingScope(Scope):
         operator = OPERATORS.get(node.op_type)
         if node.op_type not in _OPEN and not (operator and operator.kind is Kind.ELEMENTWISE):
             return False
-        opset = default_opset(self.source.proto)
-        return all(can_write(made, opset) for made in ancestors(results, stop=set(filter(None, inputs))))
+        return can_write(results, list(filter(None, inputs)), self.opsets[""])
 
     def _kept(self, node: NodeProto, inputs: Values, outlines: Sequence[_Outline]) -> Values:
         """The node as it came. Each size that is not known becomes a symbol."""

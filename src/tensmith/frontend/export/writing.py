@@ -59,6 +59,7 @@ class Writer:
         self.nodes: list[NodeProto] = []
         self.constants: dict[str, Array] = {}
         self.names: dict[Value, str] = {value: value.name for value in graph.inputs}
+        self._given = set(graph.inputs)
         self.sizes = SizeTensors(self)
         self.origins: dict[str, tuple[str, ...]] = {}  # What each node stands for, by the name of its first output.
         self._write, self._value_names = write, Names(taken)
@@ -70,7 +71,8 @@ class Writer:
 
     def only_use(self, value: Value, op: str) -> Node | None:
         """The node behind `value`, if it is an `op` that nothing else reads, so that its reader may take it in."""
-        return value.node if value.op == op and len(self.graph.consumers.get(value, ())) <= 1 else None
+        is_free = value.op == op and value not in self._given
+        return value.node if is_free and len(self.graph.consumers.get(value, ())) <= 1 else None
 
     def name(self, operand: Operand) -> str:
         """Writes whatever the operand needs that is not yet written."""
@@ -102,12 +104,15 @@ class Writer:
         if schema is None:
             raise UnwritableError(f"opset {self.opset} has no {op}")
         inputs, given = list(operands), {key: a for key, a in attrs.items() if a is not None}
+        attributes = [place for place, formal in enumerate(schema.inputs) if formal.name in given]
+        for place in attributes:  # The operands are the other inputs, in order.
+            inputs.insert(place, None)
         if len(inputs) > schema.max_input:
             given |= _operands_as_attributes(op, inputs[schema.max_input :])
             del inputs[schema.max_input :]
         for place, formal in enumerate(schema.inputs):
             inputs += [None] * (place + 1 - len(inputs))
-            if formal.name in given and inputs[place] is None:
+            if place in attributes:
                 inputs[place] = self._attribute_as_input(given.pop(formal.name), formal)
             if inputs[place] is None and formal.option == OpSchema.FormalParameterOption.Single:
                 inputs[place] = self.constant(np.empty(0, FLOAT32))  # How opset 11 leaves out Resize's region.

@@ -1,14 +1,16 @@
 """The table of writers, and how a node without one is written."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from onnx import NodeProto
 
-from tensmith.frontend.export.size_tensors import UnwritableError
+from tensmith.frontend.export.size_tensors import SizeTensors, UnwritableError
 from tensmith.frontend.export.subgraphs import rename_reads
 from tensmith.frontend.export.writing import KEPT, Writer, Written, current_schema
-from tensmith.graph.nodes import Node
+from tensmith.graph.dtypes import Array
+from tensmith.graph.nodes import Graph, Node, Value
+from tensmith.graph.sizes import Shape
 from tensmith.ops.build import expand
 from tensmith.ops.registry import OPERATORS, Kind
 
@@ -27,8 +29,28 @@ def writes(*ops: str) -> Callable[[F], F]:
     return register
 
 
-def can_write(node: Node, opset: int) -> bool:
-    return node.op in WRITERS or current_schema(node.op, opset) is not None
+class _DryRun(Writer):
+    """Finds out whether nodes can be written, without the work that their constants and sizes would take."""
+
+    def constant(self, array: Array, source_name: str = "") -> str:
+        return "constant"
+
+
+class _NoSizes(SizeTensors):
+    def vector(self, elements: Shape) -> str:
+        return "sizes"
+
+
+def can_write(results: Sequence[Value], given: Sequence[Value], opset: int) -> bool:
+    """Whether the opset can say how `results` come from `given`."""
+    writer = _DryRun(Graph(tuple(given), ()), opset, write_node, ())
+    writer.sizes = _NoSizes(writer)
+    try:
+        for value in results:
+            writer.name(value)
+    except UnwritableError:
+        return False
+    return True
 
 
 def write_node(writer: Writer, node: Node) -> Written:

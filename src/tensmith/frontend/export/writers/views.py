@@ -5,16 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import accumulate, product
 
-import numpy as np
-
-from tensmith.frontend.export.writers.table import writes
+from tensmith.frontend.export.size_tensors import UnwritableError
+from tensmith.frontend.export.writers.table import changed_attributes, writes
 from tensmith.frontend.export.writing import Writer, Written
 from tensmith.frontend.readers.slices import cut
 from tensmith.graph import sizes
-from tensmith.graph.dtypes import FLOAT32
+from tensmith.graph.dtypes import FLOAT32, INT64
 from tensmith.graph.nodes import Node, Value
 from tensmith.graph.sizes import Shape, Size
-from tensmith.ops.build import apply, reshape, transpose
+from tensmith.ops.build import apply, cast, reshape, transpose
 
 _END, _BEFORE_START = 2**63 - 1, -(2**63)
 
@@ -121,7 +120,11 @@ def _bounds(extent: Size, first: Size, count: Size, step: Size) -> tuple[Size, S
         return 0, 0
     end = first + count * step
     if isinstance(step, int) and not (isinstance(end, int) and isinstance(first, int)):
-        ends = [bound for near in range(min(abs(step), 16)) for bound in _spellings(end - near * np.sign(step), extent)]
+        ends = [
+            bound
+            for near in range(min(abs(step), 16))
+            for bound in _spellings(end - (near if step > 0 else -near), extent)
+        ]
         for bounds in product(_spellings(first, extent), [_END if step > 0 else _BEFORE_START, *ends]):
             if cut(extent, *bounds, step) == (first, count):
                 return bounds
@@ -154,6 +157,30 @@ def write_expand(writer: Writer, node: Node) -> Written:
         return writer.emit("ConstantOfShape", input=node.outputs[0].shape, value=x.array.reshape(1))
     own = ((1,) * len(shape) + x.shape)[x.rank :]
     return writer.emit("Expand", x, shape=tuple(1 if n == old else n for n, old in zip(shape, own, strict=True)))
+
+
+@writes("OneHot")
+def write_one_hot(writer: Writer, node: Node) -> Written:
+    indices, values = node.operands
+    if writer.opset < 11 or values.dtype not in (FLOAT32, INT64):
+        raise UnwritableError("OneHot is kept as it came where it lacks negative indices, or runtimes lack its types")
+    depth = writer.sizes.scalar(node.attrs["depth"])
+    return writer.emit("OneHot", cast(indices, INT64), depth, values, axis=node.attrs["axis"])
+
+
+@writes("Resize")
+def write_resize(writer: Writer, node: Node) -> Written:
+    x, region, scales = (*node.inputs, None, None)[:3]
+    attrs = dict(node.attrs)
+    if writer.opset >= 11:
+        writer.sizes.learn(node.operands[0])
+        attrs = changed_attributes(writer, node) | ({"sizes": None} if scales else {})
+        return writer.emit("Resize", x, region, scales, **attrs)
+    plain = attrs["coordinate_transformation_mode"] == "asymmetric" and attrs["nearest_mode"] in ("floor", "by_scale")
+    if not (plain and scales and scales.array is not None):
+        raise UnwritableError("before opset 11, Resize has one way to place its samples")
+    op = "Resize" if writer.has("Resize") else "Upsample"
+    return writer.emit(op, x, scales=tuple(scales.array.tolist()), mode=attrs["mode"])
 
 
 @writes("Repeat")

@@ -1,0 +1,1 @@
+"""Seeded random valid graphs, on which optimized and compiled results must agree with an independent oracle."""
