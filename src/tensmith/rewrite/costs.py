@@ -26,13 +26,16 @@ VECTOR = 8
 _WORK = {"Cast": 0.5, "Div": 2, "Sqrt": 2, "Resize": 2, "Softmax": 12, "LogSoftmax": 12}
 _WORK |= dict.fromkeys(["Exp", "Log", "Erf", "Tanh", "Sigmoid", "Gelu", "Softplus", "Pow", "Sin", "Cos"], 8)
 _WORK |= dict.fromkeys(["LayerNormalization", "RMSNormalization", "GroupNormalization", "InstanceNormalization"], 5)
-_LOOPS = (Kind.ELEMENTWISE, Kind.MAPPED)
 
 Users = Mapping[Value, Collection[Node]]
 
 
 def kind_of(node: Node | None) -> Kind | None:
     return OPERATORS[node.op].kind if node is not None and node.op in OPERATORS else None
+
+
+def _has_own_kernel(value: Value) -> bool:
+    return kind_of(value.node) in (Kind.REDUCTION, Kind.COMPOSITE, Kind.UPDATE) and value.op != "Resize"
 
 
 class Costs:
@@ -81,17 +84,17 @@ class Costs:
             flops, filters = 2 * self.count(y) * self.count(rest[0]) / max(self.number(y.shape[1]), 1), y.shape[1]
             depthwise = node.attrs["group"] > 1 and rest[0].shape[1] == 1
             return flops / OTHER_FLOPS if depthwise else self._product(flops, filters // node.attrs["group"])
+        if node.op == "ConvTranspose":
+            taps = self.count(rest[0]) // max(self.number(x.shape[1]), 1)
+            return self._product(2 * self.count(x) * taps, taps)
         if node.op == "FusedAttention":
             scores = self.scores(node)
             products = 2 * scores * self.number(x.shape[-1] + y.shape[-1])
             return products / PRODUCT_FLOPS + scores * _WORK["Softmax"] / OTHER_FLOPS
         if OPERATORS[node.op].flops:
-            return self.number(flops_of(node)) / self.rate(node)
+            return self.number(flops_of(node)) / OTHER_FLOPS
         counted = x if kind_of(node) is Kind.REDUCTION else y
         return self.count(counted) * _WORK.get(node.op, 1) / OTHER_FLOPS
-
-    def rate(self, node: Node) -> float:
-        return OTHER_FLOPS
 
     def scores(self, attention: Node) -> int:
         return math.prod(map(self.number, (*attention.outputs[0].shape[:-1], attention.operands[1].shape[-2])))
@@ -110,10 +113,14 @@ class KernelCosts(Costs):
     def price(self, node: Node, users: Users) -> float:
         y = node.outputs[0]
         if kind_of(node) is Kind.MOVEMENT:
-            return self.LAUNCH + 2 * self.traffic(y) if self._is_copied(node, users) else 0
+            return self._copy(y) if self._is_copied(node, users) else 0
+        if node.op == "Concat":  # A part that a kernel makes is written in place.
+            return sum(self._copy(v) for v in node.operands if kind_of(v.node) in (None, Kind.MOVEMENT))
         time = self.arithmetic(node)
         if self._suits_winograd(node):
             time = min(time, time / 3 + 3 * self.traffic(node.operands[1]))
+        if node.op == "ConvTranspose":
+            time += self._copy(y)
         inputs = [v for v in dict.fromkeys(node.operands) if not self._fuses(v, node)]
         time += sum(self.reading(node, v) for v in inputs)
         fused = [user for user in users[y] if self._fuses(y, user)]
@@ -121,15 +128,16 @@ class KernelCosts(Costs):
             return time + self.LAUNCH + self.traffic(y) * (1 + len(fused))
         return time
 
+    def _copy(self, value: Value) -> float:
+        return self.LAUNCH + 2 * self.traffic(value)
+
     def _fuses(self, value: Value, reader: Node) -> bool:
-        made, read = kind_of(value.node), kind_of(reader)
-        if made is None or made is Kind.MOVEMENT or read is not Kind.ELEMENTWISE:
+        if kind_of(reader) is not Kind.ELEMENTWISE or value.shape != reader.outputs[0].shape:
             return False
-        if made is not Kind.ELEMENTWISE:  # Of several kernels, only one can take the reader as its epilogue.
-            first = next(v for v in reader.operands if kind_of(v.node) not in (None, Kind.ELEMENTWISE, Kind.MOVEMENT))
-            if first is not value:
-                return False
-        return value.shape == reader.outputs[0].shape
+        if kind_of(value.node) in (None, Kind.MOVEMENT) or value.op == "Concat":
+            return False
+        # Of several kernels, only one can take the reader as its epilogue.
+        return not _has_own_kernel(value) or value is next(filter(_has_own_kernel, reader.operands))
 
     def _is_copied(self, view: Node, users: Users) -> bool:
         readers = users[view.outputs[0]]
@@ -166,9 +174,6 @@ class RuntimeCosts(Costs):
         if node.op == "FusedAttention":  # Written out, it stores its scores and its weights.
             time += 4 * self.LAUNCH + 4 * self.scores(node) * y.dtype.itemsize / ACTIVATION_BYTES
         return self.LAUNCH + time + self.arithmetic(node)
-
-    def rate(self, node: Node) -> float:
-        return PRODUCT_FLOPS if node.op == "ConvTranspose" else OTHER_FLOPS
 
     @staticmethod
     def _is_convolved(value: Value) -> bool:

@@ -25,7 +25,7 @@ _COPIED_ELEMENTS = 1 << 16
 class Layer:
     result: Value
     product: Value  # A MatMul by a matrix, a Conv or a ConvTranspose.
-    bias: Value | None  # A constant of any shape that broadcasts to the product's.
+    bias: Value | None = None  # A constant of any shape that broadcasts to the product's.
 
     @property
     def x(self) -> Value:
@@ -86,7 +86,7 @@ def is_weighted(product: Value) -> bool:
 def layer_of(m: Match, value: Value) -> Layer | None:
     """The layer that ends in `value`, if nothing else reads its product."""
     if is_weighted(value):
-        return Layer(value, value, None)
+        return Layer(value, value)
     if value.op == "Add":
         for product, bias in (operands(value), operands(value)[::-1]):
             if is_weighted(product) and is_constant(bias) and product.shape == value.shape and not m.shared(product):
@@ -95,9 +95,10 @@ def layer_of(m: Match, value: Value) -> Layer | None:
 
 
 def layer_from(m: Match, product: Value) -> Layer:
-    """The layer that starts with a weighted product."""
+    """The layer that starts with a weighted product. It takes in a bias only if that is for each channel."""
     reader = next(iter(m.users[product]))
-    return (layer_of(m, reader.outputs[0]) if reader.op == "Add" else None) or Layer(product, product, None)
+    layer = layer_of(m, reader.outputs[0]) if reader.op == "Add" else None
+    return layer if layer and layer.product is product and layer.has_channel_bias else Layer(product, product)
 
 
 def biased(y: Value, bias: Value | None) -> Value:

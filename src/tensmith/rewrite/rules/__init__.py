@@ -4,13 +4,28 @@ from tensmith.rewrite.rules import (
     affine,
     attention,
     convolutions,
+    lookups,
     neutral,
     norms,
     products,
+    resampling,
     sinking,
     slices,
     sums,
     views,
 )
 
-__all__ = ["affine", "attention", "convolutions", "neutral", "norms", "products", "sinking", "slices", "sums", "views"]
+__all__ = [
+    "affine",
+    "attention",
+    "convolutions",
+    "lookups",
+    "neutral",
+    "norms",
+    "products",
+    "resampling",
+    "sinking",
+    "slices",
+    "sums",
+    "views",
+]

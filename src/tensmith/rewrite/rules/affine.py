@@ -190,7 +190,7 @@ def scale_input_into_weights(m: Match, y: Value, x: Value, c: Value) -> Result:
     """(x * c) @ w == x @ (c[:, None] * w)"""
     if c.array is None or not is_weighted(m.value) or x.shape != y.shape:
         return None
-    layer = Layer(m.value, m.value, None)
+    layer = Layer(m.value, m.value)
     if not varies_only_along(c, x, layer.axis) or (gain := gain_of(y.op, c)) is None:
         return Declined("the factor is not one finite number for each channel")
     return BLOATS if layer.would_bloat(m) else redo(m.value, x, layer.weights_times(gain, side="input"))

@@ -27,7 +27,7 @@ from tensmith.rewrite.linear import (
 from tensmith.rewrite.rule import SHARED, Declined, Match, Result, attrs, operands, redo, rule
 
 # Operators whose result is mostly repetition. A product is cheaper before them.
-SPREADING = ("Expand", "Repeat", "Resize")
+_SPREADING = ("Expand", "Resize")
 # Each part of a Concat adds a pass over the result, so many small parts never pay.
 _MOST_PARTS = 6
 
@@ -104,7 +104,7 @@ def compose_convolutions(m: Match, inner: Value, x: Value, first: Value, second:
 
 def _simplifies_in_a_product(m: Match, term: Value, whole: Value) -> bool:
     is_smaller = sizes.product(term.shape) != sizes.product(whole.shape)
-    return is_smaller or term.op in SPREADING or (not m.shared(term) and layer_of(m, term) is not None)
+    return is_smaller or term.op in _SPREADING or (not m.shared(term) and layer_of(m, term) is not None)
 
 
 @rule(
@@ -120,7 +120,7 @@ def distribute_product(m: Match, total: Value, a: Value, b: Value, weights: Valu
     """(a + b) @ w == a @ w + b @ w"""
     if not is_weighted(m.value) or m.shared(total) or is_constant(a) or is_constant(b):
         return None
-    axis = Layer(m.value, m.value, None).axis
+    axis = Layer(m.value, m.value).axis
     terms = [reshape(v, *(1,) * (total.rank - v.rank), *v.shape) for v in (a, b)]
     by_position = m.node.op == "MatMul" or is_pointwise(m.value)
     needed = slice(axis, axis + 1 if by_position else None)
@@ -154,8 +154,8 @@ def split_product_over_concat(m: Match, joined: Value, weights: Value) -> Result
         return None
     if layer.would_bloat(m):
         return BLOATS
-    if any(part.op in SPREADING for part in parts):  # Only those are worth parting from their neighbours.
-        runs = [list(run) for _, run in groupby(parts, lambda part: part.op in SPREADING and id(part))]
+    if any(part.op in _SPREADING for part in parts):  # Only those are worth parting from their neighbours.
+        runs = [list(run) for _, run in groupby(parts, lambda part: part.op in _SPREADING and id(part))]
         parts = tuple(redo(joined, *run) if len(run) > 1 else run[0] for run in runs)
     if len(parts) > _MOST_PARTS:
         return Declined("the Concat has too many parts")
@@ -165,7 +165,7 @@ def split_product_over_concat(m: Match, joined: Value, weights: Value) -> Result
         terms.append(redo(m.value, part, narrow(weights, 0 if m.node.op == "MatMul" else 1, start, count)))
         start += count
     # A plain part takes the bias and comes last, so that the sum is its epilogue.
-    terms.sort(key=lambda term: operands(term)[0].op not in SPREADING)
+    terms.sort(key=lambda term: operands(term)[0].op not in _SPREADING)
     terms[-1] = biased(terms[-1], layer.bias)
     return {layer.result: reduce(partial(apply, "Add"), terms)}
 
@@ -197,7 +197,6 @@ def merge_siblings(m: Match, x: Value) -> Result:
     if len(products) < 2 or products[-1] is not m.value:  # One of them speaks for all.
         return None
     layers = [layer_from(m, product) for product in products]
-    layers = [layer if layer.has_channel_bias else Layer(layer.product, layer.product, None) for layer in layers]
     if any(layer.would_bloat(m) for layer in layers):
         return BLOATS
     axis, stacked = layers[0].axis, 1 if m.node.op == "MatMul" else 0

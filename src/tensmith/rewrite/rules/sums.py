@@ -115,7 +115,7 @@ def _absorbed(m: Match, a: Value, b: Value) -> list[Value] | None:
     gain, shifts = filled(1, x), []
     if b.op == "Mul" and not m.shared(b):
         b, gain = sorted(operands(b), key=is_constant)
-    if not is_constant(gain) or not varies_only_along(gain, x, Layer(a, a, None).axis):
+    if not is_constant(gain) or not varies_only_along(gain, x, Layer(a, a).axis):
         return None
     if b.op == "Sub" and is_constant(operands(b)[1]) and not m.shared(b):
         b, centre = operands(b)
@@ -190,7 +190,7 @@ def reduce_first(m: Match, y: Value, a: Value, b: Value) -> Result:
         return [((1,) * (y.rank - x.rank) + x.shape)[axis] for axis in axes]
 
     if y.op in ("MatMul", "Conv"):
-        if not is_weighted(y) or Layer(y, y, None).axis in axes or (y.op == "Conv" and not is_pointwise(y)):
+        if not is_weighted(y) or Layer(y, y).axis in axes or (y.op == "Conv" and not is_pointwise(y)):
             return None
         inputs = [reduced(a), b]
     elif y.op in ("Add", "Sub"):
