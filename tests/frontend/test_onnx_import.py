@@ -42,6 +42,12 @@ def test_an_operator_that_onnx_defines_by_others_needs_no_fallback():
         "com.microsoft.Gelu(x)",
         "com.microsoft.BiasGelu(x, b)",
         "com.microsoft.QuickGelu(x)",
+        "com.microsoft.FastGelu(x)",
+        "com.microsoft.FastGelu(x, b)",
+        "com.microsoft.SkipLayerNormalization(x, x, b)",
+        "com.microsoft.SkipLayerNormalization <epsilon = 0.1> (x, x, b, b, b)",
+        "com.microsoft.SkipSimplifiedLayerNormalization <epsilon = 0.1> (x, x, b, b)",
+        "SimplifiedLayerNormalization <epsilon = 0.1> (x, b)",
         "com.microsoft.QuickGelu <alpha = 1.0> (x)",
     ],
 )

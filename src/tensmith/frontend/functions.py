@@ -5,11 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 
 from onnx import AttributeProto, FunctionProto, NodeProto, TypeProto
+from onnx.checker import ValidationError
 from onnx.defs import OpSchema
+from onnx.shape_inference import InferenceError
 
+from tensmith.errors import ModelError
 from tensmith.frontend.onnx_types import to_onnx
 from tensmith.frontend.structure import subgraphs
 from tensmith.graph.nodes import Value
+from tensmith.runtime.fallback import error_text
 
 
 def has_body(schema: OpSchema) -> bool:
@@ -26,7 +30,10 @@ def schema_body(schema: OpSchema, opset: int, node: NodeProto, inputs: Sequence[
     if versions := schema.context_dependent_function_opset_versions:  # type: ignore[attr-defined]
         types = [(to_onnx(v.type) if v else TypeProto()).SerializeToString() for v in inputs]
         build = schema.get_context_dependent_function_with_opset_version  # type: ignore[attr-defined]
-        body = build(nearest(versions), node.SerializeToString(), types)
+        try:
+            body = build(nearest(versions), node.SerializeToString(), types)
+        except (InferenceError, ValidationError) as error:
+            raise ModelError(error_text(error)) from error
     elif versions := schema.function_opset_versions:  # type: ignore[attr-defined]
         body = schema.get_function_with_opset_version(nearest(versions))  # type: ignore[attr-defined]
     else:
