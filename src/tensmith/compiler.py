@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from tensmith.backends.assembly import Progress
@@ -16,12 +16,12 @@ from tensmith.frontend.source import Source, load_source
 from tensmith.graph import sizes
 from tensmith.graph.nodes import Graph
 from tensmith.ops.build import flops_of
-from tensmith.rewrite.search import superoptimize
+from tensmith.rewrite.search import Settings, superoptimize
+from tensmith.runtime.built import self_contained
 from tensmith.runtime.feeds import check_names
 from tensmith.runtime.model import Model
-from tensmith.runtime.pool import MOST_THREADS
+from tensmith.runtime.pool import thread_count
 from tensmith.runtime.program import THREADS, Fallback, Port, Program
-from tensmith.runtime.system import usable_cores
 from tensmith.schedule.lowering import lower
 from tensmith.schedule.scheduler import schedule
 
@@ -37,30 +37,7 @@ class Options:
     strict: bool = False
     typical: Mapping[str, int] = field(default_factory=dict)
     isa: InstructionSet = field(default_factory=best_for_host)
-
-
-def compile(
-    source: Any,
-    device: str = "cpu",
-    *,
-    threads: int | None = None,
-    precision: str = "fp32",
-    shapes: Shapes | None = None,
-    strict: bool = False,
-    example_inputs: Any = None,
-) -> Model:
-    """Compiles an ONNX model (a path, bytes, a ModelProto or "hf://owner/repo/file.onnx") or a PyTorch module.
-
-    `threads` defaults to the cores that the process may use. `shapes` names typical input shapes: a hint for costs,
-    never a restriction. With `strict`, a node that would run outside generated code is an error. A module needs
-    `example_inputs`: a tensor, a tuple of arguments or a dict of keyword arguments.
-    """
-    source = load_source(source, example_inputs)
-    if shapes is None and source.examples:
-        shapes = {name: array.shape for name, array in source.examples.items()}
-    return compile_with_progress(
-        source, _silently, device=device, threads=threads, precision=precision, shapes=shapes, strict=strict
-    )
+    search: Settings = field(default_factory=Settings)
 
 
 def compile_with_progress(
@@ -71,24 +48,31 @@ def compile_with_progress(
     threads: int | None = None,
     precision: str = "fp32",
     shapes: Shapes | None = None,
+    tune: bool = False,
     strict: bool = False,
 ) -> Model:
     if device != "cpu":
         raise UnsupportedError(f'there is no back end for device {quoted(str(device))}. Use "cpu".')
     if precision != "fp32":
         raise InputError(f'precision {quoted(str(precision))} is not available on the CPU. Use "fp32".')
-    if threads is not None and not (isinstance(threads, int) and 1 <= threads <= MOST_THREADS):
-        raise InputError(f"threads must be a whole number from 1 to {MOST_THREADS}, not {threads!r}")
     opened = load_source(source)
-    options = Options(threads or min(usable_cores(), MOST_THREADS), strict, typical_sizes(ports(opened)[0], shapes))
-    return build_model(opened, options, progress)
+    return build_model(opened, checked_options(opened, threads, shapes, strict), progress)
+
+
+def checked_options(source: Source, threads: int | None, shapes: Shapes | None, strict: bool) -> Options:
+    return Options(thread_count(threads), strict, typical_sizes(ports(source)[0], shapes))
 
 
 def build_model(source: Source, options: Options, progress: Progress | None = None) -> Model:
     program = build_program(source, options, progress or _silently)
-    return Model(
-        program, options.threads, _Recompiler(source.reopener() if program.may_need_another else None, options)
-    )
+    recompile = _Recompiler(source.reopener(), options) if program.may_need_another else None
+    return Model(program, options.threads, recompile)
+
+
+def programs_for_file(source: Source, options: Options, progress: Progress, hinted: bool) -> list[Program]:
+    """They are not loaded, so they may be for any processor. If `hinted`, they surely cover the typical sizes."""
+    first = build_program(source, options, progress)
+    return self_contained(first, _Recompiler(lambda: source, options), [options.typical] if hinted else [])
 
 
 def build_program(
@@ -97,9 +81,10 @@ def build_program(
     progress: Progress,
     supplied: Collection[str] = (),
     example: Mapping[str, int] | None = None,
+    beside: Program | None = None,
 ) -> Program:
     progress("reading the model", 0, 1)
-    graph = import_graph(source, supplied, example)
+    graph = import_graph(source, supplied, example, general=beside is not None)
     if options.strict:
         _refuse_fallbacks(graph)
     graph = superoptimize(
@@ -107,22 +92,22 @@ def build_program(
         target="kernels",
         typical=options.typical,
         progress=lambda done, total: progress("searching", done, total),
+        **asdict(options.search),
     ).graph
     inputs, outputs = ports(source, supplied)
     target = Target(options.isa, {**options.typical, THREADS: options.threads})
-    program = assemble(schedule(graph), inputs, outputs, target, progress)
+    program = assemble(schedule(graph), inputs, outputs, target, progress, beside)
     every_input = ports(source, [declared.name for declared in source.proto.graph.input])[0]
     return replace(program, defaults=tuple(port for port in every_input if port not in inputs))
 
 
 @dataclass(frozen=True)
 class _Recompiler:
-    reopen: Callable[[], Source] | None
+    reopen: Callable[[], Source]
     options: Options
 
-    def __call__(self, supplied: frozenset[str], example: Mapping[str, int]) -> Program:
-        assert self.reopen
-        return build_program(self.reopen(), self.options, _silently, supplied, example)
+    def __call__(self, supplied: frozenset[str], example: Mapping[str, int], beside: Program | None = None) -> Program:
+        return build_program(self.reopen(), self.options, _silently, supplied, example, beside)
 
 
 def _silently(stage: str, done: int, total: int) -> None:

@@ -27,8 +27,21 @@ PATIENCE = 6
 SITES = 16
 # A gain below this share of the price of what changed is within the error of the costs.
 WORTHWHILE = 0.002
+# A favoured rule is taken even if it seems this much slower: that is how far off the costs can be.
+DOUBT = 0.15
+NOT_FASTER = "it would not be faster"
 
 Progress = Callable[[int, int], None]
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The arguments of `superoptimize` that make one search differ from another."""
+
+    budget: int | None = None
+    disabled: tuple[str, ...] = ()
+    favoured: tuple[str, ...] = ()
+    uphill: bool = True
 
 
 @dataclass(frozen=True)
@@ -50,17 +63,20 @@ def superoptimize(
     progress: Progress | None = None,
     price: Costs | None = None,
     disabled: Collection[str] = (),
+    favoured: Collection[str] = (),
     uphill: bool = True,
 ) -> Outcome:
     """`typical` gives symbols the values at which candidates are priced, and `budget` bounds their number.
 
     `progress(candidates, budget)` is called as they are tried. `price` replaces the target's costs. Without `uphill`,
     the same rules are used greedily: a move is taken if it costs no more, and never looked behind otherwise.
+    `favoured` rules win close calls, which gives a tuner the runners-up to time.
     """
     if budget is None:
         budget = max(CANDIDATES_PER_NODE * _size(graph), FEWEST_CANDIDATES)
     chosen = [rule for rule in RULES.values() if target in rule.targets and rule.name not in disabled]
-    job = _Job(chosen, target, price or COSTS[target](typical), budget, progress, MERGE not in disabled, uphill)
+    costs = price or COSTS[target](typical)
+    job = _Job(chosen, target, costs, budget, progress, MERGE not in disabled, favoured, uphill)
     result = job.optimize(graph)
     declined = {name: dict(reasons) for name, reasons in sorted(job.declined.items())}
     return Outcome(result, dict(job.fired), declined, job.candidates, job.cost_before, job.cost_after)
@@ -80,6 +96,7 @@ class _Job:
     budget: int
     progress: Progress | None
     merge: bool
+    favoured: Collection[str]
     uphill: bool
     fired: Counter[str] = field(default_factory=Counter)
     declined: dict[str, Counter[str]] = field(default_factory=dict)
@@ -192,7 +209,7 @@ class _Search:
                     fired = [rule.name, *self.rewriter.settle(self.rewriter.affected(edits))]
                     state = self._priced(parent, fired, list(self.draft.journal))
                     self.draft.undo(state.edits)
-                    self.rewriter.declined[node, rule.name] = "it would not be faster"
+                    self.rewriter.declined[node, rule.name] = NOT_FASTER
                     self.job.candidates += 1
                     if self.job.progress:
                         self.job.progress(self.job.candidates, self.job.budget)
@@ -208,7 +225,7 @@ class _Search:
         near = self.rewriter.affected(edits)
         sites = [node for node in dict.fromkeys([*near, *parent.sites]) if node in self.draft.live][:SITES]
         cost = round(parent.cost + cost, 15)  # Sums in another order must not look like a gain.
-        margin = parent.margin + WORTHWHILE * dropped
+        margin = parent.margin + dropped * (-DOUBT if fired[0] in self.job.favoured else WORTHWHILE)
         return _State(parent, parent.depth + 1, fired, edits, entries, sites, cost, margin, parent.digest + digest)
 
     def _entry(self, node: Node) -> _Entry:

@@ -18,6 +18,9 @@ from tensmith.rewrite.constants import derived
 from tensmith.rewrite.linear import is_weighted
 from tensmith.rewrite.rule import Declined, Match, Result, attrs, operands, producer, redo, rule
 
+# A list of all row numbers up to this length stays in the cache, and adds little to a file.
+_LISTED_ROWS = 1 << 14
+
 
 @dataclass(frozen=True)
 class _Lookup:
@@ -59,6 +62,8 @@ def _rows_in_standard_operators(indices: Value, lookups: list[_Lookup], firsts: 
     """An index that is out of range for its own table is sent past the end of the stack, where it is still an error."""
     columns = [each.columns for each in lookups]
     first, rows = np.repeat(firsts, columns), np.repeat([each.rows for each in lookups], columns)
+    if (rows == rows[0]).all() and rows[0] <= _LISTED_ROWS:  # A lookup then checks bounds and wraps negative indices.
+        return apply("Add", apply("Gather", constant(np.arange(rows[0]), INT64), indices), constant(first, INT64))
     above, below = (constant(bound, INT64) for bound in (rows, -rows - 1))
     valid = apply("And", apply("Less", indices, above), apply("Greater", indices, below))
     start = apply("Where", apply("Less", indices, 0), constant(first + rows, INT64), constant(first, INT64))
