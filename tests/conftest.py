@@ -1,5 +1,10 @@
 import os
+import tempfile
 
 from tensmith.measure.engines import NO_TELEMETRY
 
 os.environ.update(NO_TELEMETRY)
+
+# Tests never touch the user's cache. Those of the cache turn it on; the rest must see the compiler at work.
+_cache = tempfile.TemporaryDirectory(prefix="tensmith-tests-")
+os.environ.update(TENSMITH_CACHE=_cache.name, TENSMITH_CACHE_MB="0")

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 from tensmith.errors import CheckError, InputError, ModelError, TensmithError, UnsupportedError
 
 if TYPE_CHECKING:
-    from tensmith.compiler import compile
+    from tensmith.compiling import compile
     from tensmith.measure.benchmarking import benchmark
     from tensmith.measure.verification import verify
     from tensmith.optimizer.optimizing import optimize
-    from tensmith.runtime.model import Model
+    from tensmith.runtime.model import Model, load
     from tensmith.torch.exporting import export
 
 __version__ = "0.1.0"
@@ -27,6 +27,7 @@ __all__ = [
     "benchmark",
     "compile",
     "export",
+    "load",
     "optimize",
     "verify",
 ]
@@ -35,8 +36,9 @@ __all__ = [
 _HOMES = {
     "Model": "tensmith.runtime.model",
     "benchmark": "tensmith.measure.benchmarking",
-    "compile": "tensmith.compiler",
+    "compile": "tensmith.compiling",
     "export": "tensmith.torch.exporting",
+    "load": "tensmith.runtime.model",
     "optimize": "tensmith.optimizer.optimizing",
     "verify": "tensmith.measure.verification",
 }

@@ -56,7 +56,26 @@ def compile_with_progress(
     if precision != "fp32":
         raise InputError(f'precision {quoted(str(precision))} is not available on the CPU. Use "fp32".')
     opened = load_source(source)
-    return build_model(opened, checked_options(opened, threads, shapes, strict), progress)
+    options = checked_options(opened, threads, shapes, strict)
+    return build_model(opened, _tuned(opened, options, progress) if tune else options, progress)
+
+
+def _tuned(source: Source, options: Options, progress: Progress) -> Options:
+    from tensmith.tuning import Choice, tuned
+
+    def having(choice: Choice) -> Options:
+        return replace(options, isa=choice.isa, search=choice.search)
+
+    best = tuned(
+        import_graph(source),
+        Choice(options.isa, options.search),
+        lambda choice: build_model(source, having(choice)),
+        typical=options.typical,
+        threads=options.threads,
+        feeds=source.examples,
+        progress=progress,
+    )
+    return having(best)
 
 
 def checked_options(source: Source, threads: int | None, shapes: Shapes | None, strict: bool) -> Options:
@@ -132,7 +151,7 @@ def _refuse_fallbacks(graph: Graph) -> None:
 def typical_sizes(inputs: Sequence[Port], shapes: Shapes | None) -> dict[str, int]:
     """A value for the symbol of each input axis."""
     check_names(shapes or {}, inputs, "input")
-    typical = {}
+    typical: dict[str, int] = {}
     for port in inputs:
         rank = len(port.shape or ())
         given = (shapes or {}).get(port.name, (1, *[TYPICAL_LENGTH] * rank)[:rank])

@@ -1,13 +1,22 @@
-"""Writing files so that a reader sees the old content or the new, never a part."""
+"""Finding and recognising files, and writing them so that a reader never sees a part."""
 
 import os
-import secrets
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeAlias
 
-from tensmith.errors import InputError, quoted
+from tensmith.errors import InputError, ModelError, quoted
+
+Stamp: TypeAlias = tuple[int, int]  # a file's size and time of last change
+
+HUB_SCHEME = "hf://"
+PARTIAL_PATTERN = ".tensmith-*.partial"
+LFS_POINTER = b"version https://git-lfs"
+LFS_ADVICE = "is a Git LFS pointer, not the file itself; run `git lfs pull`"
+# As in PNG, the high bit and the line ends show up a transfer that took the file for text.
+BUILT_SIGNATURE = b"\x89TSM\r\n\x1a\n"
 
 
 def quoted_path(path: str | os.PathLike[str]) -> str:
@@ -15,11 +24,40 @@ def quoted_path(path: str | os.PathLike[str]) -> str:
     return quoted(os.fspath(path), limit=400)
 
 
+def is_built(path: str | os.PathLike[str]) -> bool:
+    """Whether the file is, or by its name is meant to be, one that `tensmith build` made."""
+    if os.fspath(path).lower().endswith(".tsm"):
+        return True
+    with suppress(OSError, ValueError):
+        if os.path.isfile(path):
+            with open(path, "rb") as file:
+                return file.read(len(BUILT_SIGNATURE)) == BUILT_SIGNATURE
+    return False
+
+
+def stamp_of(path: Path, name: str) -> Stamp:
+    """Refuses what is not a regular file, which could block a reader for ever. `name` is for the message."""
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        raise ModelError(f"{name} does not exist") from None
+    except (OSError, ValueError) as error:
+        raise ModelError(f"cannot read {name}: {getattr(error, 'strerror', error)}") from error
+    if stat.S_ISDIR(status.st_mode):
+        raise ModelError(f"{name} is a folder, not a file")
+    if not stat.S_ISREG(status.st_mode):
+        raise ModelError(f"{name} is not a regular file")
+    return status.st_size, status.st_mtime_ns
+
+
 @contextmanager
-def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """A binary file that becomes `path` when the block ends. After any failure, `path` is as it was."""
+def atomic_write(path: str | os.PathLike[str], durable: bool = True) -> Iterator[BinaryIO]:
+    """A binary file that becomes `path` when the block ends. After any failure, `path` is as it was.
+
+    Unless `durable`, it does not wait for the disk, and a power cut may leave the file damaged.
+    """
     target = Path(os.path.realpath(path))  # write through a symbolic link, do not replace it
-    partial = target.parent / f".tensmith-{secrets.token_hex(8)}.partial"
+    partial = target.parent / PARTIAL_PATTERN.replace("*", os.urandom(8).hex())
     try:
         if target.exists() and not target.is_file():
             raise InputError(f"cannot write {quoted_path(path)}: it is a folder or a device, not a file")
@@ -28,10 +66,31 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
                 partial.chmod(target.stat().st_mode & 0o777)
             yield file
             file.flush()
-            os.fsync(file.fileno())
+            if durable:
+                os.fsync(file.fileno())
         partial.replace(target)
     except OSError as error:
         raise InputError(f"cannot write {quoted_path(path)}: {error.strerror or error}") from error
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def locate(model_path: Path, location: str) -> Path:
+    """The real file behind a model's external data. Symbolic links may not lead out of the model's folder."""
+    real = Path(os.path.realpath(model_path.parent / location))
+    if not any(real.is_relative_to(folder) for folder in _allowed_folders(model_path)):
+        raise ModelError(f"the external data {quoted_path(location)} is a link that leads outside the model's folder")
+    return real
+
+
+def _allowed_folders(model_path: Path) -> Iterator[Path]:
+    folder = model_path.parent.resolve()
+    yield folder
+    yield model_path.resolve().parent
+    # Hugging Face's cache links CACHE/models--OWNER--REPO/snapshots/REVISION/FILE to a store of blobs, which is
+    # the repository's own or shared by the whole cache.
+    for ancestor in folder.parents:
+        if ancestor.name == "snapshots" and ancestor.parent.name.startswith("models--"):
+            yield ancestor.parent / "blobs"
+            yield ancestor.parent.parent / "blobs"

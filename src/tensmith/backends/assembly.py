@@ -19,7 +19,7 @@ from tensmith.graph.facts import Check
 from tensmith.graph.sizes import Size
 from tensmith.runtime import call as layout
 from tensmith.runtime.memory import aligned_bytes
-from tensmith.runtime.program import ALIGNMENT, Bind, Guard, HostCall, Launch, Passed, Routine, Segment, Step
+from tensmith.runtime.program import ALIGNMENT, Bind, Guard, HostCall, Launch, Passed, Program, Routine, Segment, Step
 from tensmith.schedule.storage import Buffer
 from tensmith.schedule.work import Binding, Held, HostWork, Kernel, Loops, Opaque, Schedule, Tuned
 
@@ -61,10 +61,13 @@ def _symbols(check: Check) -> set[str]:
 
 
 class Assembler(ABC, Generic[Code]):
-    def __init__(self, typical: Callable[[Size], int]) -> None:
+    def __init__(self, typical: Callable[[Size], int], beside: Program | None = None) -> None:
+        """The weights extend those of `beside`, and repeat none of them."""
         self.typical = typical
         self.weights: dict[Buffer, int] = {}
-        self.weight_bytes = 0
+        self._earlier = beside.weights if beside else aligned_bytes(0)
+        self._earlier_extents = beside.extents if beside else ()
+        self.extents, self.weight_bytes = list(self._earlier_extents), len(self._earlier)
 
     @abstractmethod
     def generate(self, work: Loops | Tuned) -> list[Code]: ...
@@ -74,13 +77,27 @@ class Assembler(ABC, Generic[Code]):
         """Keeps a kernel, and gives its name. `passed` are the arrays that enter or leave its segment."""
 
     def packed_weights(self, progress: Progress) -> Array:
-        weights = aligned_bytes(self.weight_bytes)
-        for done, (buffer, start) in enumerate(self.weights.items(), 1):
+        weights = aligned_bytes(self.weight_bytes, zeroed=True)  # Padding may end up in a file.
+        weights[: len(self._earlier)] = self._earlier
+        added = {buffer: start for buffer, start in self.weights.items() if start >= len(self._earlier)}
+        for done, (buffer, start) in enumerate(added.items(), 1):
             assert buffer.contents
             contents = buffer.contents()
             weights[start : start + contents.nbytes].view(buffer.dtype).reshape(contents.shape)[...] = contents
-            progress("packing weights", done, len(self.weights))
+            progress("packing weights", done, len(added))
         return weights
+
+    def _place(self, weight: Buffer) -> int:
+        if starts := [start for start, size in self._earlier_extents if size == weight.bytes]:
+            assert weight.contents
+            raw = np.asarray(weight.contents(), weight.dtype).ravel().view(np.uint8)
+            for start in starts:
+                there = self._earlier[start : start + len(raw)]
+                if np.array_equal(there[:256], raw[:256]) and np.array_equal(there, raw):
+                    return start
+        self.extents.append((self.weight_bytes, cast(int, weight.bytes)))
+        self.weight_bytes += cast(int, sizes.round_up(weight.bytes, ALIGNMENT))
+        return self.extents[-1][0]
 
     def _stretches(self, schedule: Schedule) -> Iterator[_Stretch[Code] | HostWork | Binding]:
         """Each check goes to the first stretch after its symbols are bound."""
@@ -169,8 +186,7 @@ class Assembler(ABC, Generic[Code]):
             if argument.contents is None:
                 return (passed[argument], 0) if argument in passed else (layout.ARENA, starts[cells[argument]])
             if argument not in self.weights:
-                self.weights[argument] = self.weight_bytes
-                self.weight_bytes += cast(int, sizes.round_up(argument.bytes, ALIGNMENT))
+                self.weights[argument] = self._place(argument)
             return layout.WEIGHTS, self.weights[argument]
 
         numbers = [

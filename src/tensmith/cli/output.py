@@ -85,10 +85,10 @@ def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
 
 def compile_with_bar(source: "Source", **options: Any) -> "Model":
     """Compiles, and says on stderr if any node runs outside generated code."""
-    from tensmith.compiler import compile_with_progress
+    from tensmith.compiling import compile_cached
 
     with progress_bar() as progress:
-        model = compile_with_progress(source, progress, **options)
+        model = compile_cached(source, progress, **options)
     if model.fallbacks:
         operators = ", ".join(sorted({fallback.op for fallback in model.fallbacks}))
         note = f"note: {len(model.fallbacks)} node(s) run outside generated code: {operators}"

@@ -1,10 +1,9 @@
-"""Tensors whose bytes lie in files beside the model: finding them, and keeping them inside the model's folder."""
+"""Tensors whose bytes lie in files beside the model."""
 
 import math
-import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path, PureWindowsPath
+from pathlib import PureWindowsPath
 
 import onnx
 from onnx import TensorProto
@@ -97,23 +96,3 @@ def extent_of(tensor: TensorProto) -> Extent:
             f"but its external data is {length} bytes at offset {offset}"
         )
     return Extent(location, offset, length)
-
-
-def locate(model_path: Path, location: str) -> Path:
-    """The real file behind `location`. Symbolic links may not lead out of the model's folder."""
-    real = Path(os.path.realpath(model_path.parent / location))
-    if not any(real.is_relative_to(folder) for folder in _allowed_folders(model_path)):
-        raise ModelError(f"the external data {quoted_path(location)} is a link that leads outside the model's folder")
-    return real
-
-
-def _allowed_folders(model_path: Path) -> Iterator[Path]:
-    folder = model_path.parent.resolve()
-    yield folder
-    yield model_path.resolve().parent
-    # Hugging Face's cache links CACHE/models--OWNER--REPO/snapshots/REVISION/FILE to a store of blobs, which is
-    # the repository's own or shared by the whole cache.
-    for ancestor in folder.parents:
-        if ancestor.name == "snapshots" and ancestor.parent.name.startswith("models--"):
-            yield ancestor.parent / "blobs"
-            yield ancestor.parent.parent / "blobs"

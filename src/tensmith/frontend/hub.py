@@ -8,7 +8,6 @@ from urllib.parse import unquote
 from tensmith.errors import ModelError, UnsupportedError, quoted
 from tensmith.files import quoted_path
 
-SCHEME = "hf://"
 _ADDRESS = re.compile(r"hf://(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?/(?P<file>.+)")
 
 

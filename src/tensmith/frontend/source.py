@@ -2,7 +2,6 @@
 
 import mmap
 import os
-import stat
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -11,12 +10,12 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, EncodeError
 from numpy.typing import NDArray
 from onnx import TensorProto, numpy_helper
 
 from tensmith.errors import InputError, ModelError, quoted
-from tensmith.files import quoted_path
+from tensmith.files import BUILT_SIGNATURE, HUB_SCHEME, LFS_ADVICE, LFS_POINTER, Stamp, locate, quoted_path, stamp_of
 from tensmith.frontend import hub
 from tensmith.frontend.external_data import (
     bits_per_element,
@@ -24,22 +23,19 @@ from tensmith.frontend.external_data import (
     extent_of,
     external_tensors,
     is_external,
-    locate,
 )
 
 if TYPE_CHECKING:
     from torch.nn import Module
 
 SourceLike: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto | Module | Source"
-Stamp: TypeAlias = tuple[int, int]  # a file's size and time of last change
 
 _PROTOBUF_LIMIT = 2**31 - 1
-_LFS_POINTER = b"version https://git-lfs"
-_LFS_ADVICE = "is a Git LFS pointer, not the file itself; run `git lfs pull`"
 _EXPORT_ADVICE = "not an ONNX model; export the model with torch.onnx.export"
 # What people mistake for a model, as (offset, signature, verdict). Looked at only once parsing has failed.
 _MISTAKES = (
-    (0, _LFS_POINTER, _LFS_ADVICE),
+    (0, LFS_POINTER, LFS_ADVICE),
+    (0, BUILT_SIGNATURE, "is a built file, and this needs the ONNX model; tensmith.load opens a built file"),
     (0, b"PK\x03\x04", f"is a PyTorch checkpoint or another zip archive, {_EXPORT_ADVICE}"),
     (0, b"\x80\x02", f"is a PyTorch checkpoint or another pickle, {_EXPORT_ADVICE}"),
     (8, b'{"', f"is a safetensors file of weights, {_EXPORT_ADVICE}"),
@@ -54,7 +50,7 @@ class Source:
         self.proto = proto
         self.path = path
         self.examples: dict[str, NDArray[Any]] | None = None  # The inputs that a PyTorch module came with.
-        self._stamps = {path: stamp} if path and stamp else {}
+        self.stamps = {path: stamp} if path and stamp else {}
         self._maps: dict[str, mmap.mmap | bytes] = {}
         for tensor in external_tensors(proto):
             self._external_bytes(tensor)
@@ -62,7 +58,19 @@ class Source:
     @property
     def file(self) -> Path | None:
         """The file that holds this very model. An edited copy has none: its `path` only locates external data."""
-        return self.path if self.path in self._stamps else None
+        return self.path if self.path in self.stamps else None
+
+    @property
+    def locations(self) -> list[str]:
+        """Of the files that hold external data, as the model names them."""
+        return sorted(self._maps)
+
+    def serialized(self) -> bytes:
+        try:
+            data: bytes = self.proto.SerializeToString()
+        except (EncodeError, ValueError) as error:
+            raise ModelError("the model is over 2 GB, which one ONNX file cannot be; use external data") from error
+        return data
 
     def array(self, tensor: TensorProto) -> NDArray[Any]:
         """The tensor's value. Treat it as read-only: external data is mapped, not copied."""
@@ -87,7 +95,7 @@ class Source:
     def reopener(self) -> Callable[[], "Source"]:
         """A way to get this model again later. For a file, it keeps no weights in memory meanwhile."""
         if self.file:
-            return partial(_reopen, self.file, dict(self._stamps))
+            return partial(reopen, self.file, dict(self.stamps))
         return partial(Source, self.proto, self.path)
 
     def _external_bytes(self, tensor: TensorProto) -> memoryview:
@@ -110,11 +118,11 @@ class Source:
     def _map(self, model_path: Path, location: str) -> mmap.mmap | bytes:
         path = locate(model_path, location)
         name = f"the external data {quoted_path(model_path.parent / location)}"
-        size, _ = self._stamps[path] = _stamp(path, name)
+        size, _ = self.stamps[path] = stamp_of(path, name)
         try:
             with path.open("rb") as file:
-                if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                    raise ModelError(f"{name} {_LFS_ADVICE}")
+                if file.read(len(LFS_POINTER)) == LFS_POINTER:
+                    raise ModelError(f"{name} {LFS_ADVICE}")
                 if size <= mmap.PAGESIZE * 256:  # a map holds a descriptor, and a model may have a file per tensor
                     return path.read_bytes()
                 return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
@@ -140,7 +148,7 @@ def load_source(source: SourceLike, example_inputs: Any = None) -> Source:
         return Source(source)
     if isinstance(source, bytes | bytearray | memoryview):
         return Source(_parse(bytes(source), "the model given as bytes"))
-    if isinstance(source, str) and source.startswith(hub.SCHEME):
+    if isinstance(source, str) and source.startswith(HUB_SCHEME):
         path = hub.download(source)
         proto, stamp = _read(path)
         for location in sorted({extent_of(tensor).location for tensor in external_tensors(proto)}):
@@ -165,31 +173,17 @@ def _exported(module: "Module", example_inputs: Any) -> Source:
     return source
 
 
-def _reopen(path: Path, stamps: dict[Path, Stamp]) -> Source:
+def reopen(path: Path, stamps: dict[Path, Stamp]) -> Source:
     for file, stamp in stamps.items():
         name = f"{quoted_path(file)}, which is needed again,"
-        if _stamp(file, name) != stamp:
+        if stamp_of(file, name) != stamp:
             raise ModelError(f"{name} has changed since the model was compiled; compile it again")
     return load_source(path)
 
 
-def _stamp(path: Path, name: str) -> Stamp:
-    try:
-        status = path.stat()
-    except FileNotFoundError:
-        raise ModelError(f"{name} does not exist") from None
-    except (OSError, ValueError) as error:
-        raise ModelError(f"cannot read {name}: {getattr(error, 'strerror', error)}") from error
-    if stat.S_ISDIR(status.st_mode):
-        raise ModelError(f"{name} is a folder, not a file")
-    if not stat.S_ISREG(status.st_mode):
-        raise ModelError(f"{name} is not a regular file")
-    return status.st_size, status.st_mtime_ns
-
-
 def _read(path: Path) -> tuple[onnx.ModelProto, Stamp]:
     name = f"the model {quoted_path(path)}"
-    size, _ = stamp = _stamp(path, name)
+    size, _ = stamp = stamp_of(path, name)
     try:
         with path.open("rb") as file:
             if size > _PROTOBUF_LIMIT:

@@ -1,4 +1,7 @@
-"""The memory that Python and generated code share, as offsets in 64-bit words."""
+"""The memory that Python and generated code share, as offsets in 64-bit words.
+
+This is part of the format of built files, whose code has these offsets compiled in. To move one takes a new format.
+"""
 
 # A call in flight. A kernel that finds an index out of range fills in the fault.
 FAULT_CHECK, FAULT_VALUE, FAULT_EXTENT, FAULT_LAUNCH = range(4)
@@ -8,8 +11,8 @@ ARENA, WEIGHTS, FIRST_ARRAY = range(3)
 
 # A table: this header, then its launches.
 LAUNCHES, TABLE_THREADS, TABLE_SCRATCH, TABLE_SCRATCH_STRIDE, ARRAYS, FIRST_LAUNCH = range(6)
-# A launch.
-FUNCTION, LENGTH, LAUNCH_NUMBER, TASKS, ARGUMENTS = range(5)
+# A launch, which runs TASKS tasks from FIRST_TASK on.
+FUNCTION, LENGTH, LAUNCH_NUMBER, FIRST_TASK, TASKS, ARGUMENTS = range(6)
 
 # The pool. Words that different threads write are 128 bytes apart, since processors fetch cache lines in pairs.
 WAIT, WAKE, YIELD, TUPLE_ITEMS, ARRAY_DATA = range(5)

@@ -3,38 +3,62 @@
 from __future__ import annotations
 
 import copy
+import os
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from tensmith.errors import InputError
+from tensmith.errors import InputError, UnsupportedError, quoted
 from tensmith.graph.dtypes import Array
+from tensmith.runtime import built
+from tensmith.runtime.container import aligned_copy, encoded
 from tensmith.runtime.executor import Executor, kernel_ready
 from tensmith.runtime.feeds import check_destination, check_names, conform
+from tensmith.runtime.pool import thread_count
 from tensmith.runtime.program import Bind, Fallback, Port, Program, Segment
 from tensmith.runtime.segment import KEPT_PLANS, BrokenAssumption, LoadedSegment, Plan
-
-# Compiles for the inputs with defaults that are supplied, and for the sizes seen, which broke an assumption.
-Recompile = Callable[[frozenset[str], Mapping[str, int]], Program]
+from tensmith.runtime.system import after_fork, release_freed_memory
 
 # Programs kept for inputs that the first cannot run. Each holds its own weights.
 KEPT_PROGRAMS = 8
 
+# Held while a model gets another program. A child of a fork has no thread to release it, so it takes a new one.
+_extending = [threading.RLock()]
+after_fork(lambda: _extending.__setitem__(0, threading.RLock()))
+
+
+def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Model:
+    """Opens a file that `tensmith build` or `Model.save` made. It holds machine code: trust it as you would a program.
+
+    `threads` defaults to the cores that the process may use.
+    """
+    first, *others = built.read(path)
+    return Model(first, thread_count(threads), None, others)
+
+
+def _unpickled(data: bytes, threads: int, recompile: built.Recompile | None) -> Model:
+    first, *others = built.programs_in(aligned_copy(data), "the pickled model")
+    return Model(first, threads, recompile, others)
+
 
 class Model:
-    """Made by `tensmith.compile`. Any number of threads may call one at once."""
+    """Made by `tensmith.compile` or `tensmith.load`. Any number of threads may call one at once."""
 
     device = "cpu"
 
-    def __init__(self, program: Program, threads: int, recompile: Recompile) -> None:
+    def __init__(
+        self, program: Program, threads: int, recompile: built.Recompile | None, others: Sequence[Program] = ()
+    ) -> None:
+        """Without `recompile`, inputs that `program` cannot run have only the `others`."""
         self.inputs: tuple[Port, ...] = program.inputs
         self.outputs: tuple[Port, ...] = program.outputs
         self.fallbacks: tuple[Fallback, ...] = program.fallbacks
         self.threads = threads
-        self._recompile, self._compiling = recompile, threading.Lock()
+        self._recompile, self._programs = recompile, (program, *others)
+        self._examples: list[dict[str, int]] = []  # Sizes that have needed another program.
         self._defaults = program.defaults
         self._executors = [Executor(program, threads)]
         self._shortcut = _Shortcut.of(self._executors[0])
@@ -49,7 +73,7 @@ class Model:
             raise InputError(f"these inputs need more memory than there is: {error}") from None
 
     def __call__(self, *arrays: Any) -> Any:
-        """Takes the inputs in order. One output comes unwrapped, several as a tuple. Torch tensors in give torch out."""
+        """Takes the inputs in order. One output comes unwrapped, several as a tuple. Torch in gives torch out."""
         if len(arrays) != len(self.inputs):
             raise InputError(f"the model takes {len(self.inputs)} inputs, but got {len(arrays)}")
         torch = sys.modules.get("torch")
@@ -60,6 +84,26 @@ class Model:
         if torch and tensors:
             outputs = [torch.from_numpy(y) if isinstance(y, np.ndarray) else y for y in outputs]
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a file for `tensmith.load`, atomically."""
+        self._require_cpu("saved")
+        programs: Sequence[Program] = self._programs
+        if self._recompile:
+            programs = built.self_contained(programs[0], self._recompile, list(self._examples))
+        built.write(path, programs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._require_cpu("pickled")
+        return _unpickled, (b"".join(encoded(self._programs)), self.threads, self._recompile)
+
+    def __del__(self) -> None:
+        vars(self).clear()
+        release_freed_memory()
+
+    def _require_cpu(self, done: str) -> None:
+        if self.device != "cpu":
+            raise UnsupportedError(f"only a model for the CPU can be {done}; compile this one in each process")
 
     def _run(self, feeds: Mapping[str, Any], out: Mapping[str, Array]) -> dict[str, Any]:
         if not isinstance(feeds, Mapping):
@@ -98,23 +142,46 @@ class Model:
         """Runs the first program whose assumptions hold, compiling one if need be."""
         seen: dict[str, int] = {}
         tried: list[Executor] = []
+        blamed = ""
         for _ in range(4 * KEPT_PROGRAMS):
-            with self._compiling:
-                fitting = (e for e in self._executors if len(e.program.inputs) == len(given) and e not in tried)
-                executor = next((e for e in fitting if all(port.name in given for port in e.program.inputs)), None)
-                if executor is None:
-                    executor = Executor(self._recompile(supplied, seen), self.threads)
-                    self._executors = [self._executors[0], *self._executors[1:][2 - KEPT_PROGRAMS :], executor]
+            if (executor := self._fitting(given, tried)) is None:
+                with _extending[0]:
+                    if (executor := self._fitting(given, tried)) is None:
+                        executor = Executor(self._another(supplied, seen, blamed), self.threads)
+                        self._executors = [self._executors[0], *self._executors[1:][2 - KEPT_PROGRAMS :], executor]
             program, symbols = executor.program, dict[str, int]()
             slots = {
                 slot: out[p.name] for p, slot in zip(self.outputs, program.main.outputs, strict=True) if p.name in out
             }
             try:
                 return executor, symbols, executor.run([given[port.name] for port in program.inputs], symbols, slots)
-            except BrokenAssumption:
-                seen |= symbols
+            except BrokenAssumption as broken:
+                seen, blamed = seen | symbols, str(broken)
                 tried.append(executor)
         raise InputError("the ranks inside the model keep changing with these inputs, so no program fits them")
+
+    def _fitting(self, given: Mapping[str, Any], tried: Sequence[Executor]) -> Executor | None:
+        fitting = (e for e in self._executors if len(e.program.inputs) == len(given) and e not in tried)
+        return next((e for e in fitting if all(port.name in given for port in e.program.inputs)), None)
+
+    def _another(self, supplied: frozenset[str], seen: dict[str, int], blamed: str) -> Program:
+        if self._recompile:
+            program = self._recompile(supplied, seen)
+            if not supplied:
+                self._examples = [*self._examples, seen][2 - KEPT_PROGRAMS :]
+            return program
+        if supplied:
+            raise UnsupportedError(
+                f"input {quoted(min(supplied))} has a default, which a built file has folded in; "
+                "to supply it, compile the ONNX model"
+            )
+        for program in self._programs:
+            if not any(program is executor.program for executor in self._executors):
+                return program
+        raise UnsupportedError(
+            f"at node {quoted(blamed)} these sizes need a program that the built file lacks; "
+            "build it with their --shape, or run the compiled model on them before saving it"
+        )
 
 
 def _copied(value: Any) -> Any:

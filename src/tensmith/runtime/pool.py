@@ -7,10 +7,11 @@ import threading
 
 import numpy as np
 
+from tensmith.errors import InputError
 from tensmith.runtime import call as layout
 from tensmith.runtime.linker import Library
 from tensmith.runtime.memory import aligned_bytes
-from tensmith.runtime.system import after_fork, yield_function
+from tensmith.runtime.system import after_fork, usable_cores, yield_function
 
 MOST_THREADS = 256
 _WORD = 8
@@ -22,6 +23,12 @@ _acquire_lock = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)((
 _start_thread = ctypes.PYFUNCTYPE(ctypes.c_ulong, ctypes.c_void_p, ctypes.c_void_p)(
     ("PyThread_start_new_thread", _python)
 )
+
+
+def thread_count(threads: int | None) -> int:
+    if threads is not None and not (isinstance(threads, int | np.integer) and 1 <= threads <= MOST_THREADS):
+        raise InputError(f"threads must be a whole number from 1 to {MOST_THREADS}, not {threads!r}")
+    return int(threads or min(usable_cores(), MOST_THREADS))
 
 
 class Pool:

@@ -1,4 +1,7 @@
-"""A compiled model as plain data: object code, size arithmetic, steps and packed weights."""
+"""A compiled model as plain data: object code, size arithmetic, steps and packed weights.
+
+Built files hold these records by name, so each field stays, with its meaning. A new one needs a default.
+"""
 
 from __future__ import annotations
 
@@ -129,6 +132,16 @@ class Routine:
 
 
 @dataclass(frozen=True)
+class Processor:
+    """What object code needs of a machine. The system is as `sys.platform` names it, the rest as LLVM does."""
+
+    name: str
+    system: str
+    architecture: str
+    features: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Program:
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
@@ -137,6 +150,8 @@ class Program:
     pool: bytes = field(repr=False)  # The object code of the thread pool that these kernels expect.
     weights: Array = field(repr=False)
     defaults: tuple[Port, ...] = ()  # Inputs whose default was folded in.
+    processor: Processor | None = None
+    extents: tuple[tuple[int, int], ...] = field(default=(), repr=False)  # The start and bytes of each weight.
 
     @property
     def fallbacks(self) -> tuple[Fallback, ...]:
@@ -146,5 +161,9 @@ class Program:
     @property
     def may_need_another(self) -> bool:
         """Whether some valid input could need a second program."""
+        return bool(self.defaults) or self.assumes
+
+    @property
+    def assumes(self) -> bool:
         guards = (guard for step in self.main.all_steps() if isinstance(step, Segment) for guard in step.guards)
-        return bool(self.defaults) or any(guard.message is None for guard in guards)
+        return any(guard.message is None for guard in guards)

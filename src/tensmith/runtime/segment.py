@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ctypes
+import threading
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -22,10 +24,14 @@ KEPT_PLANS = 256
 # Task numbers share a word in pairs. No tensor that fits in memory needs this many.
 MOST_TASKS = 2**31 - 1
 MOST_BYTES = 2**46
+# Python sees Ctrl-C only between foreign calls, so a long plan takes several. Each gives a thread about this many
+# FLOPs, a tenth of a second's worth, with a byte of traffic counted as the FLOPs that take as long.
+PIECE_WORK, WORK_OF_A_BYTE = 1 << 33, 8
+_MOST_PARTS = 1024  # Of one launch.
 
 
 class BrokenAssumption(Exception):
-    """These sizes are valid, but need a program compiled for them."""
+    """These sizes are valid, but need a program compiled for them. The argument is the node that assumed."""
 
 
 Layouts = list[tuple[tuple[int, ...], DType]]
@@ -50,7 +56,7 @@ class Arithmetic:
         for guard in segment.guards:
             if not values[guard.register]:
                 if guard.message is None:
-                    raise BrokenAssumption
+                    raise BrokenAssumption(guard.node)
                 cause = guard.message.format(*(values[n] for n in guard.shown))
                 raise InputError(f"the inputs do not fit node {quoted(guard.node)}: {cause}")
         inputs, results = (
@@ -68,6 +74,13 @@ class Plan:
     arena: int
     inputs: Layouts
     results: Layouts
+    pieces: tuple[Array, ...] = ()  # The same work in several tables, if there is much of it.
+
+
+def _table_of(whole: Array, launches: Sequence[Array]) -> Array:
+    table = np.concatenate([whole[: layout.FIRST_LAUNCH], *launches])
+    table[layout.LAUNCHES] = len(launches)
+    return table
 
 
 class Frame:
@@ -104,7 +117,7 @@ class LoadedSegment:
         self._starts = []
         for number, launch in enumerate(segment.launches):
             self._starts.append(len(template))
-            template += [engine.library.address(launch.function), layout.ARGUMENTS + len(launch.arguments), number]
+            template += [engine.library.address(launch.function), layout.ARGUMENTS + len(launch.arguments), number, 0]
             places += range(len(template), len(template) + 1 + len(launch.arguments))
             registers += [launch.tasks, *launch.arguments]
             template += [0] * (1 + len(launch.arguments))
@@ -113,6 +126,7 @@ class LoadedSegment:
         self._template, self._places = np.array(template, np.int64), np.array(places, np.intp)
         self._used, self._sources = np.unique(np.array(registers, np.intp), return_inverse=True)
         self._tasks = {launch.tasks for launch in segment.launches}
+        self._amounts = [(launch.flops, launch.bytes) for launch in segment.launches]
 
     def plan(self, symbols: tuple[int, ...]) -> Plan:
         plan = self._plans.get(symbols)
@@ -133,15 +147,35 @@ class LoadedSegment:
         # An extreme step or bound, which kernels only multiply by 0, may wrap round.
         table[self._places] = np.array([n & (2**64 - 1) for n in numbers], np.uint64).view(np.int64)[self._sources]
         table[layout.TABLE_SCRATCH], table[layout.TABLE_SCRATCH_STRIDE] = shared, own
-        return Plan(values, table, ctypes.c_void_p(table.ctypes.data), arena, inputs, results)
+        work = [values[flops] + WORK_OF_A_BYTE * values[traffic] for flops, traffic in self._amounts]
+        pieces = tuple(self._pieces(table, work)) if sum(work) > 2 * PIECE_WORK * self.engine.threads else ()
+        return Plan(values, table, ctypes.c_void_p(table.ctypes.data), arena, inputs, results, pieces)
+
+    def _launches(self, table: Array) -> list[Array]:
+        return [table[start : start + table[start + layout.LENGTH]] for start in self._starts]
+
+    def _pieces(self, table: Array, work: Sequence[int]) -> Iterable[Array]:
+        """Light launches are gathered, and a heavy one is cut between its tasks, in rounds that occupy every thread."""
+        threads = self.engine.threads
+        most, gathered, load = PIECE_WORK * threads, list[Array](), 0
+        for launch, amount in zip(self._launches(table), work, strict=True):
+            tasks = int(launch[layout.TASKS])
+            rounds = -(-tasks // threads)
+            parts = max(1, min(amount // most, rounds, _MOST_PARTS))
+            for first, end in pairwise(min(n * rounds // parts * threads, tasks) for n in range(parts + 1)):
+                if load >= most:
+                    yield _table_of(table, gathered)
+                    gathered, load = [], 0
+                gathered.append(part := launch.copy())
+                part[layout.FIRST_TASK], part[layout.TASKS] = first, end - first
+                load += amount // parts
+        yield _table_of(table, gathered)
 
     def single_launches(self, plan: Plan) -> Iterable[Plan]:
         """The plan, one launch at a time."""
-        for start in self._starts:
-            launch = plan.table[start : start + plan.table[start + layout.LENGTH]]
-            table = np.concatenate([plan.table[: layout.FIRST_LAUNCH], launch])
-            table[layout.LAUNCHES] = 1
-            yield Plan(plan.registers, table, ctypes.c_void_p(table.ctypes.data), plan.arena, plan.inputs, plan.results)
+        for launch in self._launches(plan.table):
+            table = _table_of(plan.table, [launch])
+            yield replace(plan, table=table, address=ctypes.c_void_p(table.ctypes.data), pieces=())
 
     def run(self, plan: Plan, arrays: Sequence[Array]) -> None:
         """`arrays` are the inputs and then the results: contiguous, aligned and as the plan describes them."""
@@ -154,7 +188,14 @@ class LoadedSegment:
             frame = Frame(engine.pool, engine.weights, engine.most_arrays)
         if frame.capacity < plan.arena:
             frame.reserve(plan.arena)
-        engine.pool.run(frame.address, plan.address, tuple(arrays))
+        # Only the main thread handles signals. Another would just have to win the GIL back between the pieces.
+        if plan.pieces and threading.current_thread() is threading.main_thread():
+            for table in plan.pieces:
+                engine.pool.run(frame.address, table.ctypes.data, tuple(arrays))
+                if frame.words[layout.FAULT_CHECK]:
+                    break
+        else:
+            engine.pool.run(frame.address, plan.address, tuple(arrays))
         if frame.words[layout.FAULT_CHECK]:
             check, value, extent, launch = frame.words[: layout.FAULT_LAUNCH + 1]
             node = self.segment.launches[launch].blamed[check - 1]

@@ -4,9 +4,10 @@ import ctypes
 import math
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cache
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import llvmlite.binding as llvm
 
@@ -21,14 +22,30 @@ def host_features() -> frozenset[str]:
     return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
 
 
-def usable_cores() -> int:
-    """Those that the process may run on, or fewer if its container has a quota."""
+def usable_cores(root: Path = Path("/")) -> int:
+    """Those that the process may run on, or fewer if its control group, or one above it, has a quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for files in _quota_files(root):
+        with suppress(OSError, ValueError):  # No such group, or the quota "max".
+            quota, period = (int(word) for file in files for word in file.read_text().split())
+            if quota > 0:
+                cores = min(cores, math.ceil(quota / period))
+    return cores
+
+
+def _quota_files(root: Path) -> Iterator[list[Path]]:
     try:
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-    except (OSError, ValueError):
-        return cores
-    return min(cores, math.ceil(quota / period))
+        memberships = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for _, controllers, path in (line.split(":", 2) for line in memberships):
+        # A container may see its own group at the top, whatever the path says.
+        group = PurePosixPath(path.lstrip("/"))
+        for folder in (root / "sys/fs/cgroup" / controllers / each for each in (group, *group.parents)):
+            if not controllers:
+                yield [folder / "cpu.max"]
+            elif "cpu" in controllers.split(","):
+                yield [folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us"]
 
 
 def yield_function() -> int:
@@ -37,6 +54,23 @@ def yield_function() -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
-def after_fork(reset: Callable[[], None]) -> None:
+# glibc keeps freed blocks of up to 32 MB for reuse. Other allocators give them back unasked.
+_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+
+
+def release_freed_memory() -> None:
+    if _trim:
+        _trim(ctypes.c_size_t(0))
+
+
+def after_fork(reset: Callable[[], object]) -> None:
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=reset)
+
+
+if hasattr(os, "register_at_fork"):
+    # A fork waits for any thread that is inside LLVM: the child would never see its lock released.
+    _llvm_lock = llvm.ffi.lib._lock
+    os.register_at_fork(
+        before=_llvm_lock.__enter__, after_in_parent=_llvm_lock.__exit__, after_in_child=_llvm_lock.__exit__
+    )

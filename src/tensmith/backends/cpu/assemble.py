@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Container
+from dataclasses import replace
 
 from tensmith.backends.assembly import Assembler, Progress
 from tensmith.backends.cpu.abi import Code, Target
 from tensmith.backends.cpu.generate import generate
-from tensmith.backends.cpu.objects import architecture_of, object_code
+from tensmith.backends.cpu.isa import INSTRUCTION_SETS
+from tensmith.backends.cpu.objects import object_code, processor_of
 from tensmith.backends.cpu.pool import pool_source
 from tensmith.runtime.program import Port, Program
 from tensmith.schedule.storage import Buffer
@@ -16,8 +18,8 @@ from tensmith.schedule.work import Loops, Schedule, Tuned
 
 
 class _Assembler(Assembler[Code]):
-    def __init__(self, target: Target) -> None:
-        super().__init__(target.typical)
+    def __init__(self, target: Target, beside: Program | None) -> None:
+        super().__init__(target.typical, beside)
         self.target = target
         self.sources: dict[str, str] = {}
 
@@ -32,13 +34,21 @@ class _Assembler(Assembler[Code]):
 
 
 def assemble(
-    schedule: Schedule, inputs: tuple[Port, ...], outputs: tuple[Port, ...], target: Target, progress: Progress
+    schedule: Schedule,
+    inputs: tuple[Port, ...],
+    outputs: tuple[Port, ...],
+    target: Target,
+    progress: Progress,
+    beside: Program | None = None,
 ) -> Program:
-    assembler = _Assembler(target)
+    assembler = _Assembler(target, beside)
     main = assembler.routine(schedule)
     objects = []
     for text in assembler.sources.values():
         objects.append(object_code(text, target.isa))
         progress("compiling kernels", len(objects), len(assembler.sources))
-    pool = object_code(pool_source(architecture_of(target.isa)), target.isa)
-    return Program(inputs, outputs, main, tuple(objects), pool, assembler.packed_weights(progress))
+    processor, weights = processor_of(target.isa), assembler.packed_weights(progress)
+    # The same for every instruction set of an architecture, so that all models share one pool.
+    plain = replace(INSTRUCTION_SETS["plain"], architecture=processor.architecture)
+    pool = object_code(pool_source(processor.architecture), plain)
+    return Program(inputs, outputs, main, tuple(objects), pool, weights, (), processor, tuple(assembler.extents))

@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
-import threading
+import sys
 from functools import cache, lru_cache
 
 import llvmlite.binding as llvm
 
 from tensmith.backends.cpu.isa import InstructionSet
+from tensmith.runtime.program import Processor
 from tensmith.runtime.system import host_architecture
-
-_lock = threading.Lock()
 
 
 def architecture_of(isa: InstructionSet) -> str:
     return isa.architecture or host_architecture()
+
+
+def processor_of(isa: InstructionSet) -> Processor:
+    """Code for another architecture is for Linux."""
+    architecture = architecture_of(isa)
+    return Processor(
+        isa.name, sys.platform if architecture == host_architecture() else "linux", architecture, isa.features
+    )
 
 
 @cache
@@ -45,5 +52,4 @@ def optimized(text: str, isa: InstructionSet) -> llvm.ModuleRef:
 
 @lru_cache(maxsize=1024)
 def object_code(text: str, isa: InstructionSet) -> bytes:
-    with _lock:
-        return bytes(_machine(isa).emit_object(optimized(text, isa)))
+    return bytes(_machine(isa).emit_object(optimized(text, isa)))

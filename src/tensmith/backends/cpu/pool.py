@@ -85,11 +85,11 @@ def _work(architecture: str) -> str:
 
 
 def _share(f: Function, pool: Pointer, launch: Pointer, call: Pointer, team: Register, architecture: str) -> None:
-    tasks = launch[layout.TASKS]
+    first, tasks = launch[layout.FIRST_TASK], launch[layout.TASKS]
     pool[layout.LAUNCH], pool[layout.CALL], pool[layout.TEAM], pool[layout.DONE] = launch.address, call.address, team, 0
     with f.loop(0, team) as thread:
         seat = _seat(pool, thread)
-        (seat + layout.RANGE).release((thread + 1) * tasks // team * _HALF + thread * tasks // team)
+        (seat + layout.RANGE).release((first + (thread + 1) * tasks // team) * _HALF + first + thread * tasks // team)
         with f.when((seat + layout.ASLEEP).acquire().equals(1)), f.when((seat + layout.ASLEEP).replace_if(1, 0)):
             f.run_at(pool[layout.WAKE], seat[layout.LOCK])
     f.run("take_tasks", pool.address, 0)
@@ -118,8 +118,9 @@ def _run(architecture: str) -> str:
             (pool + layout.OWNER).release(0)
             shared.set(f.constant(1))
         # A caller that finds the pool busy with another's launch works alone.
-        with f.when(shared.get().equals(0)), f.loop(0, launch[layout.TASKS]) as task:
-            _run_task(f, launch, call, f.constant(0), task, task - 1)
+        with f.when(shared.get().equals(0)), f.loop(0, launch[layout.TASKS]) as n:
+            task = launch[layout.FIRST_TASK] + n
+            _run_task(f, launch, call, f.constant(0), task, (n > 0).choose(task - 1, -1))
         call[layout.FAULT_LAUNCH] = launch[layout.LAUNCH_NUMBER]
         f.return_if(~call[layout.FAULT_CHECK].equals(0))
         cursor.set(cursor.get() + launch[layout.LENGTH])

@@ -1,0 +1,167 @@
+"""The bytes of a built file: a header, the programs as JSON, then their code and arrays. See docs/deployment.md."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import mmap
+import os
+import struct
+import zlib
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from tensmith.errors import ModelError, UnsupportedError, quoted
+from tensmith.files import BUILT_SIGNATURE, LFS_ADVICE, LFS_POINTER
+from tensmith.graph.dtypes import Array
+from tensmith.runtime import program
+from tensmith.runtime.memory import aligned_bytes
+from tensmith.runtime.program import ALIGNMENT
+
+FORMAT = 1
+
+# The signature, the format, the plan's checksum, the plan's length and the file's length.
+_HEADER = struct.Struct("<8sIIQQ")
+_PAGE = 4096
+# A map holds a file descriptor, and a server may load thousands of small models.
+_SMALLEST_MAPPED = 1 << 20
+# The only classes that a file can name.
+_RECORDS = {name: kind for name, kind in vars(program).items() if dataclasses.is_dataclass(kind)}
+
+
+def _padding(length: int) -> bytes:
+    return bytes(-length % ALIGNMENT)
+
+
+def _checksum(raw: Array, is_array: bool, padding: bytes) -> int:
+    """Each whole page of an array counts as the sum of its words, which is seven times as fast as CRC-32 alone."""
+    whole = len(raw) // _PAGE * _PAGE if is_array else 0
+    sums = raw[:whole].view("<u8").reshape(-1, _PAGE // 8).sum(axis=1)
+    return zlib.crc32(padding, zlib.crc32(raw[whole:].data, zlib.crc32(sums.data)))
+
+
+class _Encoder:
+    def __init__(self) -> None:
+        self.pieces: list[bytes | memoryview] = []
+        self.length = 0
+        self._extents: dict[bytes | int, list[int]] = {}
+
+    def _extent(self, value: bytes | Array) -> list[int]:
+        key = value if isinstance(value, bytes) else id(value)
+        if key not in self._extents:
+            raw = np.frombuffer(value, np.uint8) if isinstance(value, bytes) else value.ravel().view(np.uint8)
+            padding = _padding(len(raw))
+            self._extents[key] = [self.length, len(raw), _checksum(raw, isinstance(key, int), padding)]
+            self.pieces += [raw.data, padding]
+            self.length += len(raw) + len(padding)
+        return self._extents[key]
+
+    def encode(self, value: Any) -> Any:
+        if value is None or isinstance(value, str | int | float):
+            return value
+        if isinstance(value, tuple | list):
+            return [item if type(item) is int else self.encode(item) for item in value]
+        if type(value).__name__ in _RECORDS:
+            # A field at its default is left out, so that a release that lacks it can still open the file.
+            fields = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
+            given = {f.name: self.encode(x) for f, x in fields if not (type(x) is type(f.default) and x == f.default)}
+            return {"is": type(value).__name__, **given}
+        if isinstance(value, dict):
+            return {"is": "dict", "items": self.encode(list(value.items()))}
+        if isinstance(value, bytes):
+            return {"is": "bytes", "at": self._extent(value)}
+        if isinstance(value, np.dtype):
+            return {"is": "dtype", "name": value.name}
+        if isinstance(value, np.generic):
+            return self.encode(value.item())
+        if isinstance(value, np.ndarray) and value.dtype.kind in "OUS":
+            return {"is": "strings", "shape": value.shape, "items": self.encode(value.ravel().tolist())}
+        if isinstance(value, np.ndarray):
+            return {"is": "array", "dtype": value.dtype.name, "shape": value.shape, "at": self._extent(value)}
+        raise UnsupportedError(f"a built file cannot hold this model's {quoted(type(value).__name__)}")
+
+
+def encoded(contents: Any) -> Iterator[bytes | memoryview]:
+    """The pieces of a file, in order. Weights are not copied."""
+    encoder = _Encoder()
+    plan = json.dumps(encoder.encode(contents), separators=(",", ":")).encode()
+    plan += b" " * len(_padding(_HEADER.size + len(plan)))
+    yield _HEADER.pack(BUILT_SIGNATURE, FORMAT, zlib.crc32(plan), len(plan), _HEADER.size + len(plan) + encoder.length)
+    yield plan
+    yield from encoder.pieces
+
+
+def contents_of(file: BinaryIO) -> Array:
+    size = os.fstat(file.fileno()).st_size
+    if size >= _SMALLEST_MAPPED:
+        return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+    return aligned_copy(file.read(size))
+
+
+def aligned_copy(data: bytes) -> Array:
+    copy = aligned_bytes(len(data))
+    copy[:] = np.frombuffer(data, np.uint8)
+    copy.flags.writeable = False
+    return copy
+
+
+def _tuples(value: Any) -> Any:
+    return tuple([x if type(x) is int else _tuples(x) for x in value]) if type(value) is list else value
+
+
+class _Decoder:
+    def __init__(self, data: Array, name: str) -> None:
+        self._data, self._name = data, name
+        self._checked: set[tuple[int, ...]] = set()
+
+    def _raw(self, extent: tuple[int, ...], is_array: bool) -> Array:
+        start, length, checksum = extent
+        raw, padding = self._data[start : start + length], self._data[start + length :][: len(_padding(length))]
+        if extent not in self._checked and _checksum(raw, is_array, padding.tobytes()) != checksum:
+            what = "weights" if is_array else "code"
+            raise ModelError(f"{self._name} is damaged: the checksum of its {what} is wrong; copy or build it again")
+        self._checked.add(extent)
+        return raw
+
+    def decode(self, record: dict[str, Any]) -> Any:
+        kind = record.pop("is")
+        fields = {name: _tuples(value) for name, value in record.items()}
+        match kind:
+            case "dict":
+                return dict(fields["items"])
+            case "bytes":
+                return self._raw(fields["at"], False).tobytes()
+            case "dtype":
+                return np.dtype(fields["name"])
+            case "strings":
+                return np.array(fields["items"], object).reshape(fields["shape"])
+            case "array":
+                return self._raw(fields["at"], True).view(fields["dtype"]).reshape(fields["shape"])
+        return _RECORDS[kind](**fields)  # type: ignore[operator]
+
+
+def decoded(data: Array, name: str) -> Any:
+    """What `encoded` was given, with tuples for lists. Arrays are views of `data`. Every byte is checked."""
+    start = data[: _HEADER.size].tobytes()
+    if not start:
+        raise ModelError(f"{name} is empty")
+    if start.startswith(LFS_POINTER):
+        raise ModelError(f"{name} {LFS_ADVICE}")
+    if not BUILT_SIGNATURE.startswith(start[: len(BUILT_SIGNATURE)]):
+        raise ModelError(f"{name} is damaged, or is not a built file; make one with `tensmith build`")
+    if len(start) < _HEADER.size:
+        raise ModelError(f"{name} is truncated: it has only {len(start)} bytes")
+    _, version, checksum, plan_length, length = _HEADER.unpack(start)
+    if not 1 <= version <= FORMAT:
+        raise ModelError(f"{name} is damaged, or has format {version}, which needs a newer release of Tensmith")
+    if len(data) != length:
+        raise ModelError(f"{name} is truncated or damaged: it has {len(data):,} bytes and should have {length:,}")
+    plan = data[_HEADER.size :][:plan_length].tobytes()
+    if zlib.crc32(plan) != checksum:
+        raise ModelError(f"{name} is damaged: the checksum of its plan is wrong; copy or build it again")
+    try:
+        return json.loads(plan, object_hook=_Decoder(data[_HEADER.size + plan_length :], name).decode)
+    except (KeyError, TypeError) as error:
+        raise ModelError(f"{name} needs a newer release of Tensmith: {quoted(str(error))}") from error
