@@ -61,7 +61,7 @@ class Sym:
 
     @cached_property
     def bounds(self) -> Bounds:
-        spans = [reduce(_times, (a.bounds for a in m), (c, c)) for m, c in self.terms]
+        spans = [reduce(_times, [(c, c), *(a.bounds for a in m)]) for m, c in self.terms]
         return sum(s[0] for s in spans), sum(s[1] for s in spans)
 
     @cached_property
@@ -189,7 +189,7 @@ def data_index(source: Any, extent: Size) -> Size:
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    return reduce(lambda a, b: a * b, sizes, 1)
+    return math.prod(sizes)
 
 
 def total(sizes: Iterable[Size]) -> Size:
@@ -351,11 +351,11 @@ def equal(a: Size, b: Size) -> Size:
 
 
 def all_of(*conditions: Size) -> Size:
-    return reduce(minimum, conditions, 1)
+    return reduce(minimum, [1, *conditions])
 
 
 def any_of(*conditions: Size) -> Size:
-    return reduce(maximum, conditions, 0)
+    return reduce(maximum, [0, *conditions])
 
 
 def _equal_where(condition: Sym, a: Size, b: Size) -> bool:

@@ -1,7 +1,9 @@
 from tensmith.ops import (
     activations,
     attention,
+    compressed,
     convolution,
+    dropout,
     einsum,
     elementwise,
     indexing,
@@ -23,7 +25,9 @@ from tensmith.ops import (
 __all__ = [
     "activations",
     "attention",
+    "compressed",
     "convolution",
+    "dropout",
     "einsum",
     "elementwise",
     "indexing",

@@ -21,6 +21,12 @@ def conv(
     x: Tensor, w: Tensor, *, strides: tuple[int, ...], dilations: tuple[int, ...], pads: Shape, group: int = 1
 ) -> Tensor:
     """Padding is explicit, and a bias is an Add of its own."""
+    return convolved(x, w, strides, dilations, pads, group, 0)
+
+
+def convolved(
+    x: Tensor, w: Tensor, strides: tuple[int, ...], dilations: tuple[int, ...], pads: Shape, group: int, fill: int
+) -> Tensor:
     if x.dtype != w.dtype or x.rank != w.rank or x.rank < 3 or group < 1:
         raise ModelError(f"it cannot convolve {x.dtype} of rank {x.rank} with {w.dtype} of rank {w.rank}")
     filters, depth = w.shape[:2]
@@ -32,7 +38,7 @@ def conv(
         def term(c: Size, *tap: Size) -> Expr:
             source = window.source(position, tap)
             element = x[(n, f // (filters // group) * depth + c, *source)].widened()
-            return when(window.covers(source, x.shape[2:]), element, 0) * w[(f, c, *tap)].widened()
+            return when(window.covers(source, x.shape[2:]), element, fill) * w[(f, c, *tap)].widened()
 
         return reduce("add", w.shape[1:], term).to(x.dtype)
 

@@ -55,7 +55,7 @@ def _mentions_symbols(attribute: Any) -> bool:
 
 def _terms(element: Expr) -> int:
     spans = ([v.args[0] for v in e.variables if v.op == "index"] for e in expr.walk(element))
-    return cast(int, max(math.prod(span) for span in spans))
+    return max(cast(int, sizes.product(span)) for span in spans)
 
 
 class _NotASize(Exception):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -74,7 +73,7 @@ class _Grid:
         self.done: dict[Expr | Atom, Array] = dict(loops.items())
 
     def size(self, size: Size) -> Array:
-        return np.asarray(sum(reduce(np.multiply, map(self.atom, m), np.int64(c)) for m, c in sizes.terms(size)))
+        return np.asarray(sum(math.prod(map(self.atom, m), start=np.asarray(c)) for m, c in sizes.terms(size)))
 
     def atom(self, atom: Atom) -> Array:
         if atom not in self.done:

@@ -1,6 +1,7 @@
 """Operators that choose and arrange elements. Most become views, or part of the kernel that reads them."""
 
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 
@@ -49,9 +50,9 @@ def transpose(x: Tensor, *, perm: tuple[int, ...]) -> Tensor:
     return Tensor(tuple(x.shape[p] for p in perm), x.dtype, lambda *i: x[(i[perm.index(a)] for a in range(x.rank))])
 
 
-def _slice_array(x: Array, axes: Shape, starts: Shape, counts: Shape, steps: Shape) -> Array:
+def _slice_array(x: Array, axes: Any, starts: Any, counts: Any, steps: Any) -> Array:
     for axis, start, count, step in zip(axes, starts, counts, steps, strict=True):
-        x = x[(*(slice(None),) * axis, slice(start, None, step))][(*(slice(None),) * axis, slice(count))]  # type: ignore[operator]
+        x = x[(*(slice(None),) * axis, slice(start, None, step))][(*(slice(None),) * axis, slice(count))]
     return x
 
 

@@ -1,9 +1,9 @@
 """Makes a new graph from an old one, node by node."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
-from tensmith.graph.nodes import Graph, Node, Value
+from tensmith.graph.nodes import Graph, Node, Value, ancestors
 from tensmith.ops.build import apply_all, standing_for
 from tensmith.ops.registry import OPERATORS
 
@@ -20,11 +20,14 @@ def with_inputs(node: Node, inputs: Sequence[Value | None]) -> Sequence[Value]:
     return Node(node.op, inputs, node.attrs, [v.type for v in node.outputs], node.origins).outputs
 
 
-def rebuild(graph: Graph, change: Change) -> Graph:
-    """Offers `change` each node, already on its new inputs. It gives values to use for the node's outputs, or None."""
+def rebuild(graph: Graph, change: Change, stop: Collection[Value] = ()) -> Graph:
+    """Offers `change` each node, already on its new inputs. It gives values to use for the node's outputs, or None.
+
+    Nodes behind the values in `stop` are left alone.
+    """
     new: dict[Value, Value] = {}
     with graph.facts.active():
-        for node in graph.nodes:
+        for node in ancestors(graph.roots, stop) if stop else graph.nodes:
             with standing_for(node.origins):
                 outputs = with_inputs(node, [v and new.get(v, v) for v in node.inputs])
                 changed = change(outputs[0].node) if outputs[0].node and outputs[0].op == node.op else None

@@ -87,14 +87,12 @@ def elementwise(name: str, floats_only: bool = False, mixed: bool = False) -> Ca
             spread = [x and x.broadcast_to(shape) for x in operands]
 
             def combine(elements: list[Expr | None]) -> Expr:
-                if mixed or present[0].dtype not in HALVES:
-                    result: Expr = formula(*elements, **attrs)
-                    return result
-                result = formula(*(e if e is None else e.widened() for e in elements), **attrs)
-                return result.to(present[0].dtype) if result.dtype == FLOAT32 else result
+                widen = not mixed and present[0].dtype in HALVES
+                result: Expr = formula(*(e.widened() if widen and e is not None else e for e in elements), **attrs)
+                return result.to(present[0].dtype) if widen and result.dtype == FLOAT32 else result
 
-            dtype = combine([x and Expr("load", x.dtype, (), (), None) for x in operands]).dtype
-            return Tensor(shape, dtype, lambda *i: combine([x and x[i] for x in spread]))
+            dtype = combine([Expr("load", x.dtype, (), (), None) if x else None for x in operands]).dtype
+            return Tensor(shape, dtype, lambda *i: combine([x[i] if x else None for x in spread]))
 
         OPERATORS[name] = Operator(name, Kind.ELEMENTWISE, define, formula)
         return formula

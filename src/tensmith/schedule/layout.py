@@ -2,7 +2,7 @@
 
 from tensmith.graph.nodes import Graph, Node, Value
 from tensmith.ops.registry import Kind
-from tensmith.schedule.lowering import is_tuned, kind_of
+from tensmith.schedule.lowering import CONVOLUTIONS, is_tuned, kind_of
 from tensmith.schedule.storage import Order, channels_last
 
 
@@ -20,7 +20,7 @@ def _wanted(reader: Node | None, value: Value) -> Order | None:
     if reader is None or kind_of(reader) is None:
         return tuple(range(value.rank))
     if is_tuned(reader) and reader.inputs[0] is value:
-        return channels_last(value.rank) if reader.op == "Conv" else tuple(range(value.rank))
+        return channels_last(value.rank) if reader.op in CONVOLUTIONS else tuple(range(value.rank))
     return None
 
 
@@ -32,7 +32,7 @@ def choose_orders(graph: Graph) -> dict[Value, Order]:
             continue
         out = node.outputs[0]
         if is_tuned(node):
-            order = channels_last(out.rank) if node.op == "Conv" else None
+            order = channels_last(out.rank) if node.op in CONVOLUTIONS else None
             if node.op == "FusedAttention":  # The heads are joined next; stored like this, that is a view.
                 order = next((r.attrs["perm"] for r in graph.consumers[out] if r and r.op == "Transpose"), None)
                 order = order if order and order[-1] == out.rank - 1 else None

@@ -7,8 +7,10 @@ from tensmith.graph.nodes import Graph, Node, Value
 from tensmith.ops.build import apply, cast, expand
 from tensmith.ops.rebuild import rebuild
 from tensmith.ops.registry import OPERATORS, Kind
+from tensmith.schedule.quantized import lower_quantized
 
 _PRODUCTS = ("Conv", "MatMul")
+CONVOLUTIONS = ("Conv", "ByteConv")
 
 
 def kind_of(node: Node) -> Kind | None:
@@ -17,7 +19,9 @@ def kind_of(node: Node) -> Kind | None:
 
 
 def is_tuned(node: Node) -> bool:
-    """Every other node, a product of integers for one, runs as generated loops."""
+    """Every other node, a product in float64 for one, runs as generated loops."""
+    if node.op in ("ByteConv", "ByteMatMul"):
+        return True
     if node.op not in (*_PRODUCTS, "FusedAttention", "Recurrence") or node.outputs[0].dtype != FLOAT32:
         return False
     if node.op == "FusedAttention":
@@ -34,6 +38,7 @@ def _lowered(node: Node) -> Sequence[Value] | None:
 
 
 def lower(graph: Graph) -> Graph:
+    graph = lower_quantized(graph)
     while (lowered := rebuild(graph, _lowered)).roots != graph.roots:
         graph = lowered
     return graph

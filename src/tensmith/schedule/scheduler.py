@@ -15,7 +15,7 @@ from tensmith.schedule.fusion import fusion_groups
 from tensmith.schedule.layout import choose_orders
 from tensmith.schedule.lowering import is_tuned, kind_of, lower
 from tensmith.schedule.storage import Buffer, Order, View, allocate, whole
-from tensmith.schedule.work import COMPUTED, Binding, Held, HostWork, Kernel, Loops, Opaque, Schedule, Tuned, filling
+from tensmith.schedule.work import Binding, Held, HostWork, Kernel, Loops, Opaque, Schedule, Tuned, computed, filling
 
 
 def schedule(graph: Graph, weights: dict[Value, Buffer] | None = None) -> Schedule:
@@ -83,17 +83,17 @@ class _Scheduler:
         return whole(self.weights.setdefault(value, Buffer(value.dtype, value.shape, lambda: data))).tensor
 
     def _operands(self, node: Node) -> tuple[Tensor | None, ...]:
-        return tuple(value and self._tensor(value) for value in node.inputs)
+        return tuple(self._tensor(value) if value else None for value in node.inputs)
 
     def _add(self, node: Node) -> None:
         if kind_of(node) is None:
-            inputs = tuple(value and self._exposed(value) for value in node.inputs)
+            inputs = tuple(self._exposed(value) if value else None for value in node.inputs)
             bodies = {key: schedule(a, self.weights) for key, a in node.attrs.items() if isinstance(a, Graph)}
             self.steps.append(HostWork(node, inputs, tuple(map(self._received, node.outputs)), bodies))
             return
         out = node.outputs[0]
         if is_tuned(node):
-            meaning: Tensor | Update = Tensor(out.shape, out.dtype, lambda *i: COMPUTED)
+            meaning: Tensor | Update = Tensor(out.shape, out.dtype, lambda *i: computed(out.dtype))
         else:
             meaning = meaning_of(node, self._operands(node))
         if isinstance(meaning, Tensor):

@@ -5,15 +5,20 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tensmith.graph import expr
-from tensmith.graph.dtypes import FLOAT32, Array
+from tensmith.graph.dtypes import FLOAT32, Array, DType
 from tensmith.graph.facts import Facts
 from tensmith.graph.nodes import Node
 from tensmith.graph.sizes import Shape, Size
 from tensmith.ops.tensor import Tensor, loop_variables
 from tensmith.schedule.storage import Buffer, Order, Store, View
 
-# In an epilogue, the element that the tuned kernel has just computed.
-COMPUTED = expr.make("computed", FLOAT32)
+
+def computed(dtype: DType) -> expr.Expr:
+    """In an epilogue, the element that the tuned kernel has just computed."""
+    return expr.make("computed", dtype)
+
+
+COMPUTED = computed(FLOAT32)
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,8 @@ def test_reductions_of_a_transposed_tensor(seed):
     shape, perm = generator.choice(EXTENTS, 4), generator.permutation(4).tolist()
     axes = generator.permutation(4)[: generator.integers(1, 5)]
     declared = ",".join("?" if seed % 2 else str(n) for n in shape)
-    text = f"g (float[{declared}] x) => (y) {{ t = Transpose<perm={perm}>(x)  y = {op}<keepdims={seed // 2 % 2}>(t, axes) }}"
+    text = f"""g (float[{declared}] x) => (y) {{
+        t = Transpose<perm={perm}>(x)  y = {op}<keepdims={seed // 2 % 2}>(t, axes) }}"""
     x = random(*shape)
     expected = oracle(x.astype(float).transpose(perm), tuple(axes), keepdims=bool(seed // 2 % 2))
     assert_computes(

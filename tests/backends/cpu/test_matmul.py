@@ -11,7 +11,8 @@ from tests.support import check, one_node, parse, random
 @pytest.mark.parametrize(("depth", "columns"), [(1, 1), (7, 17), (33, 96), (1500, 65)])
 def test_product_with_weights_and_an_epilogue(isa, depth, columns):
     w, bias = random(depth, columns), random(columns)
-    text = f"g (float[b,m,{depth}] x, float[b,m,{columns}] r) => (y) {{ p = MatMul(x, w)  s = Add(p, c)  t = Relu(s)  y = Sub(t, r) }}"
+    text = f"""g (float[b,m,{depth}] x, float[b,m,{columns}] r) => (y) {{
+        p = MatMul(x, w)  s = Add(p, c)  t = Relu(s)  y = Sub(t, r) }}"""
     model = compiled(parse(text, w=w, c=bias), isa)
     assert len(kinds(model)) == 1
     for batch, rows in [(1, 1), (1, 7), (3, 67), (2, 0), (1, 401)]:

@@ -148,7 +148,8 @@ def attention_kernels(work: Tuned, target: Target) -> list[Code]:
             def combine(width: int, used: Register | int) -> None:
                 with k.loop(0, rows, height) as r:
                     multiply_tile(
-                        k, rows=(rows - r).at_most(height), starts=point_at_rows(k, starts, scores + r * stride, stride),
+                        k, rows=(rows - r).at_most(height),
+                        starts=point_at_rows(k, starts, scores + r * stride, stride),
                         depth=k.size(count), panel=packed_values + panel * k.size(count * panels.width), width=width,
                         out=sums + r * panels.width, out_stride=panels.width,
                     )  # fmt: skip

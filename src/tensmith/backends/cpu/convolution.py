@@ -6,19 +6,18 @@ import math
 from dataclasses import replace
 from typing import cast
 
-import numpy as np
-
-from tensmith.backends.cpu import winograd
+from tensmith.backends.cpu import sparse, winograd
 from tensmith.backends.cpu.abi import Code, Target
 from tensmith.backends.cpu.depthwise import depthwise_kernel
 from tensmith.backends.cpu.operands import Preparation
-from tensmith.backends.cpu.product import Product, packed_weights, product_kernel
+from tensmith.backends.cpu.product import Product, product_kernel, with_weights
 from tensmith.backends.cpu.tile import Panels
-from tensmith.graph import sizes
-from tensmith.graph.dtypes import Array
+from tensmith.graph import expr, sizes
+from tensmith.graph.dtypes import FLOAT32, Array
+from tensmith.graph.nodes import constant
 from tensmith.graph.sizes import Shape, Size
 from tensmith.ops.movement import pad
-from tensmith.ops.tensor import Tensor
+from tensmith.ops.tensor import placeholder
 from tensmith.ops.window import Window
 from tensmith.schedule.storage import View, channels_last
 from tensmith.schedule.work import Tuned
@@ -39,75 +38,68 @@ def convolution_kernels(work: Tuned, target: Target) -> list[Code]:
         taps_first = before.strided(w, (*range(1, w.rank), 0)) if weights is None else weights
         return before.then([depthwise_kernel(work, before.strided(x, order), taps_first, window, target)])
     if depth < FEW_CHANNELS and group == 1 and kernel[-1] > 1:
-        source = before.strided(pad(x, pads=(0, 0, *window.starts, 0, 0, *window.ends)), order)
+        fill = placeholder(constant(attrs.get("fill", 0), x.dtype))
+        x = pad(x, fill, pads=(0, 0, *window.starts, 0, 0, *window.ends))
         window = replace(window, pads=(0,) * len(window.pads))
-    else:
-        source = before.strided(x, order)
-    if weights is None or group > 1 or depth < FEW_CHANNELS or not winograd.applies(window):
-        return before.then([_direct(work, source, window, before)])
+    source = before.strided(x, order)
+    product = _as_product(work, source, window, target)
+    if weights is None:
+        steps = before.strided(w, (*range(2, w.rank), 1, 0)).tensor
+
+        def element(stack: Shape, step: Size, column: Size) -> expr.Expr:
+            *tap, channel = sizes.unflatten(step, (*kernel, depth))
+            return steps[(stack[0] * (filters // group) + column, channel, *tap)]
+
+        return before.then([product_kernel(replace(product, element=element), target, "direct")])
+    return before.then(_cheapest(work, product, source, weights, window, target))
+
+
+def _cheapest(work: Tuned, product: Product, x: View, weights: Array, window: Window, target: Target) -> list[Code]:
+    """One kernel, or two of which each shape runs one."""
+    (filters, depth), group, batch = weights.shape[:2], work.node.attrs["group"], x.shape[0]
+    by_group = weights.reshape(group, filters // group, depth, -1).transpose(0, 3, 2, 1)
+    matrices = by_group.reshape(group, math.prod(cast(tuple[int, ...], product.taps)), -1, filters // group)
+    plain = group == 1 and weights.dtype == FLOAT32 and depth >= FEW_CHANNELS
+    tiles = winograd.TILES if plain and winograd.applies(window) else (1,)
 
     def cost(tile: int, batch: Size) -> Size:
-        return winograd.cost(tile, (batch, *work.out.shape[1:]), depth, target)
+        return winograd.cost(tile, (batch, *work.out.shape[1:]), weights.shape[1:], target)
 
-    # Each algorithm needs its own copy of the weights, so a second is kept only where it pays.
-    batch = x.shape[0]
+    def generate(tile: int) -> Code:
+        if tile > 1:
+            return winograd.kernel(work, x, weights, window, tile, target)
+        return product_kernel(with_weights(product, matrices, lambda stack: stack, target), target, "direct")
+
     larger = batch if isinstance(batch, int) else batch * LARGE_BATCH
-    usual, other = (min(winograd.TILES, key=lambda tile: target.typical(cost(tile, n))) for n in (batch, larger))
-    second_pays = target.typical(cost(other, larger)) < 0.8 * target.typical(cost(usual, larger))
-    use_usual = sizes.at_least(cost(other, batch), cost(usual, batch)) if second_pays else 1
-    codes = []
-    for tile, chosen in ((usual, use_usual), (other, 1 - use_usual)):
-        if chosen != 0:
-            code = (
-                _direct(work, source, window, before)
-                if tile == 1
-                else winograd.kernel(work, source, weights, window, tile, target)
-            )
-            codes.append(replace(code, tasks=code.tasks * chosen))
-    return before.then(codes)
+    usual, other = (min(tiles, key=lambda tile: target.typical(cost(tile, n))) for n in (batch, larger))
+    if plain and sparse.is_cheaper(weights, *map(target.typical, (sizes.product(product.rows), cost(usual, batch)))):
+        return [sparse.sparse_kernel(product, lambda: matrices, target)]
+    # Each algorithm needs its own copy of the weights, so a second is kept only where it pays.
+    if target.typical(cost(other, larger)) >= 0.8 * target.typical(cost(usual, larger)):
+        return [generate(usual)]
+    use_usual = sizes.at_least(cost(other, batch), cost(usual, batch))
+    codes = zip(map(generate, (usual, other)), (use_usual, 1 - use_usual), strict=True)
+    return [replace(code, tasks=code.tasks * chosen) for code, chosen in codes]
 
 
-def _direct(work: Tuned, x: View, window: Window, before: Preparation) -> Code:
-    """Each output pixel is a row, and each tap points at an input pixel or at zeros: nothing is copied."""
-    w, group, target = work.operands[1], work.node.attrs["group"], before.target
-    assert w
-    filters, channels, *kernel = cast(tuple[int, ...], w.shape)
-    each, panels = filters // group, Panels.of(filters // group, target.isa)
-    unpadded = window.starts[-1] == 0 and window.ends[-1] == 0
-    joined = unpadded and x.strides[-1] * window.dilations[-1] == channels
-    taps, depth = ((*kernel[:-1], 1), kernel[-1] * channels) if joined else (tuple(kernel), channels)
-
-    if (weights := work.node.operands[1].array) is not None:
-
-        def arranged() -> Array:
-            by_group = weights.reshape(group, each, channels, -1)
-            return np.transpose(by_group, (0, 3, 2, 1)).reshape(group, math.prod(taps), depth, each)
-
-        packed = packed_weights((group,), math.prod(taps), depth, panels, target, arranged)
-    else:
-        panels = Panels(each, panels.width, panels.width)
-        # Weights that arrive at run time are packed then, in one pass of all taps.
-        steps = Tensor(
-            (group, math.prod(kernel) * channels, each),
-            w.dtype,
-            lambda g, step, f: w[(g * each + f, step % channels, *sizes.unflatten(step // channels, tuple(kernel)))],
-        )
-        packed = before.packed(steps, panels).buffer
+def _as_product(work: Tuned, x: View, window: Window, target: Target) -> Product:
+    """Each output pixel is a row, and each tap points at an input pixel or at padding: nothing is copied."""
+    filters, channels, *kernel = cast(tuple[int, ...], work.node.operands[1].shape)
+    each = filters // work.node.attrs["group"]
+    joined = window.starts[-1] == 0 and window.ends[-1] == 0 and x.strides[-1] * window.dilations[-1] == channels
 
     def row_start(stack: Shape, row: Shape, tap: Shape) -> tuple[Size, Size]:
         source = window.source(row[1:], tap)
         return x.offset((row[0], stack[0] * channels, *source)), window.covers(source, x.shape[2:])
 
-    product = Product(
-        stack=(group,),
+    return Product(
+        stack=(work.node.attrs["group"],),
         rows=(work.out.shape[0], *work.out.shape[2:]),
-        taps=taps,
-        depth=depth,
-        panels=panels,
+        taps=(*kernel[:-1], 1) if joined else tuple(kernel),
+        depth=kernel[-1] * channels if joined else channels,
+        panels=Panels.of(each, target.isa),
         a=x.buffer,
         row_start=row_start,
-        b=packed,
-        b_start=lambda stack: stack[0] * sizes.product(packed.shape[1:]),
         store=lambda stack, row, column: work.store(row[0], stack[0] * each + column, *row[1:]),
+        fill=work.node.attrs.get("fill", 0),
     )
-    return product_kernel(product, target, "direct")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from contextlib import ExitStack
 from typing import cast
 
 import numpy as np
@@ -11,8 +10,7 @@ import numpy as np
 from tensmith.backends.cpu.abi import Code, Target
 from tensmith.backends.cpu.emitter import Emitter
 from tensmith.backends.cpu.language import WORD, Register, Variable
-from tensmith.backends.cpu.product import TASK_WORK, row_or_zeros, zero_row
-from tensmith.backends.nests import atom_of
+from tensmith.backends.cpu.product import TASK_WORK, padding_row, row_or_padding
 from tensmith.graph import sizes
 from tensmith.graph.dtypes import FLOAT32, Array
 from tensmith.ops.tensor import loop_variables
@@ -32,7 +30,7 @@ def depthwise_kernel(work: Tuned, x: View, weights: Array | View, window: Window
     if isinstance(weights, View):
         taps_first = weights
     else:
-        buffer = Buffer(FLOAT32, (*kernel, channels), lambda: np.moveaxis(weights[:, 0], 0, -1))
+        buffer = Buffer(FLOAT32, (*kernel, channels), lambda: np.moveaxis(weights[:, 0], 0, -1).astype(FLOAT32))
         taps_first = View(
             buffer, weights.shape, (1, 0, *(math.prod(kernel[a + 1 :]) * channels for a in range(len(kernel))))
         )
@@ -47,38 +45,41 @@ def depthwise_kernel(work: Tuned, x: View, weights: Array | View, window: Window
     per_task = sizes.ceildiv(TASK_WORK // 4, STRIP * math.prod(kernel) * channels)
     n, *row, strip = place = loop_variables((batch, *outer, strips))
     tap, channel = loop_variables(looped, "tap"), sizes.index("channel", channels)
-    pixels, zeros = k.scratch(math.prod(looped) * len(reach), WORD), zero_row(channels)
+    pixels, padding = (
+        k.scratch(math.prod(looped) * len(reach), WORD),
+        padding_row(channels, x.buffer.dtype, work.node.attrs.get("fill", 0)),
+    )
 
-    def each_tap(nest: ExitStack) -> Register:
-        for variable in (v for v in tap if not isinstance(v, int)):
-            nest.enter_context(k.loop(0, k.size(atom_of(variable).args[0]), variable=variable))
-        return k.size(sizes.flatten(tap, looped) * len(reach))
+    first_pixel = sizes.flatten(tap, looped) * len(reach)
 
     def convolve(first: Register) -> None:
         lanes, mask = k.lanes.count, k.lanes.mask
         sums = [Variable(k.f.constant(0, FLOAT32, lanes)) for _ in range(STRIP)]
-        with ExitStack() as nest:
-            base = each_tap(nest)
-            inputs = {at: (pixels[base + j].pointer(FLOAT32) + first).load(lanes, mask) for j, at in enumerate(reach)}
+        with k.loops(tap):
+            base = k.size(first_pixel)
+            inputs = {
+                at: (pixels[base + j].pointer(x.buffer.dtype) + first).load(lanes, mask).to(FLOAT32)
+                for j, at in enumerate(reach)
+            }
             for t in range(written_out):
                 weight = k.value(taps_first.tensor[(channel, 0, *tap[:-1], tap[-1] + t)])
                 for o, total in enumerate(sums):
                     total.set(inputs[o * stride + t * dilation].fma(weight, total.get()))
         for o, total in enumerate(sums):
             with k.when(k.holds(sizes.less(strip * STRIP + o, width))):
-                k.bind_computed(total.get())
+                k.bind_computed(total.get().to(work.node.outputs[0].dtype))
                 k.store(work.store(n, channel, *row, strip * STRIP + o))
 
     first_unit = k.task * k.size(per_task)
     with k.loop(first_unit, (first_unit + k.size(per_task)).at_most(k.size(units))) as unit:
         k.bind_all(place, unit)
-        with ExitStack() as nest:
-            base = each_tap(nest)
+        with k.loops(tap):
+            base = k.size(first_pixel)
             *above, left = window.source((*row, strip * STRIP), tap)
             for j, at in enumerate(reach):
                 source = (*above, left + at)
                 real = window.covers(source, x.shape[2:], overhang=True)
-                pixels[base + j] = row_or_zeros(k, x.buffer, x.offset((n, 0, *source)), real, zeros)
+                pixels[base + j] = row_or_padding(k, x.buffer, x.offset((n, 0, *source)), real, padding)
         pair = 2 * target.isa.lanes
         roomy = target.isa.tile_vectors > 2 and isinstance(channels, int) and channels % pair == 0
         k.vector_loop(channel, 0, k.extent(channels), pair if roomy else target.isa.lanes, convolve)

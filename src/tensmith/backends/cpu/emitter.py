@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
@@ -15,13 +15,13 @@ from tensmith.backends.cpu.language import WORD, Function, Number, Pointer, Regi
 from tensmith.backends.cpu.primitives import across_lanes, floor_division, primitive
 from tensmith.backends.nests import atom_of, loads_under
 from tensmith.graph import expr, sizes
-from tensmith.graph.dtypes import BOOL, FLOAT32, FLOATS, HALVES, DType
+from tensmith.graph.dtypes import BOOL, FLOAT32, FLOATS, HALVES, INT32, DType
 from tensmith.graph.expr import Expr
 from tensmith.graph.sizes import Atom, Size
 from tensmith.runtime.call import BASES, FAULT_CHECK, FAULT_EXTENT, FAULT_VALUE
 from tensmith.runtime.program import ALIGNMENT
 from tensmith.schedule.storage import Buffer, Store
-from tensmith.schedule.work import COMPUTED
+from tensmith.schedule.work import computed
 
 # A running float sum loses accuracy with its length, so long ones start afresh this often and add up the parts.
 SUM_BLOCK = 1024
@@ -36,6 +36,10 @@ class Lanes:
     variable: Atom | None = None
     count: int = 1
     mask: Register | None = None
+
+
+def _follows_product(e: Expr) -> bool:
+    return any(part.op == "computed" for part in expr.walk(e))
 
 
 class Emitter:
@@ -113,7 +117,9 @@ class Emitter:
             self.bind(variable, offset)
 
     def bind_computed(self, value: Register) -> None:
-        self._known[COMPUTED] = value
+        """Takes the bits of the sums, whether the epilogue reads them as floats or as integers."""
+        for dtype in (FLOAT32, INT32):
+            self._known[computed(dtype)] = value.converted("bitcast", dtype)
 
     @contextmanager
     def when(self, condition: Register) -> Iterator[None]:
@@ -125,6 +131,14 @@ class Emitter:
         with self.f.loop(start, end, step) as counter, self.scope():
             self.bind(variable, counter)
             yield counter
+
+    @contextmanager
+    def loops(self, variables: Sequence[Size]) -> Iterator[None]:
+        """A nest over the whole extents of loop variables."""
+        with ExitStack() as nest:
+            for variable in (v for v in variables if not isinstance(v, int)):
+                nest.enter_context(self.loop(0, self.size(atom_of(variable).args[0]), variable=variable))
+            yield
 
     def vector_loop(
         self,
@@ -142,6 +156,7 @@ class Emitter:
                 self.bind(variable, offset + start)
                 body(offset)
 
+        widest = widest if atom else 1
         narrow = min(widest, self.isa.lanes)
         if isinstance(count, int):
             place = 0
@@ -219,7 +234,7 @@ class Emitter:
                 return
             seen.add(e)
             bound = all(v.op != "index" or (v, False) in self._known for v in e.variables)
-            if bound and COMPUTED not in expr.walk(e):
+            if bound and not _follows_product(e):
                 self.value(e)
             elif e.op != "when":
                 for child in (*e.args, *(v.label for i in e.indices for v in sizes.variables(i) if v.op == "data")):
@@ -251,6 +266,11 @@ class Emitter:
                 return self.value(e.args[0]).converted("bitcast", e.dtype)
         if (simpler := spelled_out(e)) is not None:
             return self.value(simpler)
+        if e.op == "add" and e.dtype == FLOAT32:
+            # After a product, which rounds in its own way, one rounding fewer changes nothing that can be relied on.
+            for product, addend in (e.args, e.args[::-1]):
+                if product.op == "mul" and _follows_product(e):
+                    return self.value(expr.call("fma", *product.args, addend))
         operands = [self.value(arg) for arg in e.args]
         return operands[0].to(e.dtype) if e.op == "cast" else primitive(e.op, *operands)
 

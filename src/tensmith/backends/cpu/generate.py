@@ -11,6 +11,8 @@ from tensmith.backends.cpu.recurrent import recurrence_kernels
 from tensmith.schedule.work import Loops, Tuned
 
 _TUNED: dict[str, Callable[[Tuned, Target], list[Code]]] = {
+    "ByteConv": convolution_kernels,
+    "ByteMatMul": matmul_kernels,
     "Conv": convolution_kernels,
     "FusedAttention": attention_kernels,
     "MatMul": matmul_kernels,

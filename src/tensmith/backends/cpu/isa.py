@@ -16,6 +16,7 @@ class InstructionSet:
     tile_rows: int
     tile_vectors: int
     cache: int  # Bytes of a core's own cache that block sizes count on: the smallest level 2 among such processors.
+    byte_step: str  # How it multiplies bytes: one of `multiply.STEPS`.
 
     @property
     def panel_width(self) -> int:
@@ -33,10 +34,13 @@ _AVX512 = (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq")
 INSTRUCTION_SETS = {
     row.name: row
     for row in (
-        InstructionSet("avx512", "x86_64", _AVX512, lanes=16, tile_rows=6, tile_vectors=4, cache=1 << 20),
-        InstructionSet("avx2", "x86_64", _AVX2, lanes=8, tile_rows=6, tile_vectors=2, cache=1 << 18),
-        InstructionSet("neon", "aarch64", (), lanes=4, tile_rows=6, tile_vectors=4, cache=1 << 19),
-        InstructionSet("plain", None, (), lanes=4, tile_rows=4, tile_vectors=2, cache=1 << 18),
+        InstructionSet("avx512vnni", "x86_64", (*_AVX512, "avx512vnni"), 16, 6, 4, 1 << 20, "vnni"),
+        InstructionSet("avx512", "x86_64", _AVX512, 16, 6, 4, 1 << 20, "words"),
+        InstructionSet("avxvnni", "x86_64", (*_AVX2, "avxvnni"), 8, 6, 2, 1 << 20, "vnni"),
+        InstructionSet("avx2", "x86_64", _AVX2, 8, 6, 2, 1 << 18, "words"),
+        InstructionSet("neondot", "aarch64", ("dotprod",), 4, 6, 4, 1 << 19, "sdot"),
+        InstructionSet("neon", "aarch64", (), 4, 6, 4, 1 << 19, "shifts"),
+        InstructionSet("plain", None, (), 4, 4, 2, 1 << 18, "shifts"),
     )
 }
 

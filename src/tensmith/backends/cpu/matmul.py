@@ -1,48 +1,51 @@
-"""MatMul, against packed weights or against another activation."""
+"""MatMul: against packed weights (float, int8 or sparse), compressed weights, or another activation."""
 
+from dataclasses import replace
+
+from tensmith.backends.cpu import sparse
 from tensmith.backends.cpu.abi import Code, Target
 from tensmith.backends.cpu.operands import Preparation
-from tensmith.backends.cpu.product import Product, packed_weights, product_kernel
+from tensmith.backends.cpu.product import FETCH_COST, Product, product_kernel, with_weights
 from tensmith.backends.cpu.tile import Panels
 from tensmith.graph import sizes
+from tensmith.graph.dtypes import FLOAT32
 from tensmith.graph.sizes import Shape, Size
 from tensmith.ops.tensor import follow
-from tensmith.schedule.storage import whole
+from tensmith.schedule.storage import as_view
 from tensmith.schedule.work import Tuned
 
 
 def matmul_kernels(work: Tuned, target: Target) -> list[Code]:
     (a, b), weights = work.operands, work.node.operands[1].array
     assert a and b
-    before, (*batch, height, columns), depth = Preparation(target), work.out.shape, b.shape[-2]
+    before, (*batch, height, columns) = Preparation(target), work.out.shape
     left = before.strided(a)
-    panels = Panels.of(columns, target.isa)
-    if weights is None:
-        panels = Panels(columns, panels.width, panels.width)
-        packed = before.packed(b, panels).buffer
-    else:
-        packed = packed_weights(b.shape[:-2], 1, weights.shape[-2], panels, target, lambda: weights[..., None, :, :])
     # Batch axes along which the right side does not change just add rows.
     changing = [axis for axis, extent in enumerate(b.shape[:-2], len(batch) + 2 - b.rank) if extent != 1]
     stacked = changing[-1] + 1 if changing else 0
 
-    def start_in(shape: Shape, strides: Shape, position: Shape) -> Size:
-        return sizes.total(i * s for i, s in zip(follow(shape, tuple(batch), position), strides, strict=False))
-
     def row_start(stack: Shape, row: Shape, tap: Shape) -> tuple[Size, Size]:
-        matrix = left.start + start_in(a.shape[:-2], left.strides, (*stack, *row[:-1]))
-        return sizes.recombine(matrix + row[-1] * left.strides[-2]), 1
+        return left.offset((*follow(a.shape[:-2], tuple(batch), (*stack, *row[:-1])), row[-1], 0)), 1
+
+    def matrix_of(stack: Shape) -> Shape:
+        return follow(b.shape[:-2], tuple(batch), (*stack, *(0,) * (len(batch) - stacked)))
 
     product = Product(
         stack=tuple(batch[:stacked]),
         rows=(*batch[stacked:], height),
         taps=(),
-        depth=depth,
-        panels=panels,
+        depth=b.shape[-2],
+        panels=Panels.of(columns, target.isa),
         a=left.buffer,
         row_start=row_start,
-        b=packed,
-        b_start=lambda stack: start_in(b.shape[:-2], whole(packed).strides, (*stack, *(0,) * (len(batch) - stacked))),
         store=lambda stack, row, column: work.store(*stack, *row, column),
     )
-    return before.then([product_kernel(product, target)])
+    if weights is None:
+        right = b if work.node.operands[1].op == "Unpack" or as_view(b, -1) else before.copy(b).tensor
+        product = replace(product, element=lambda stack, step, column: right[(*matrix_of(stack), step, column)])
+        return before.then([product_kernel(product, target)])
+    rows = target.typical(sizes.product(product.rows))
+    may_be_sparse = weights.dtype == FLOAT32 and not stacked
+    if may_be_sparse and sparse.is_cheaper(weights, rows, max(rows, FETCH_COST) * weights.size):
+        return before.then([sparse.sparse_kernel(product, lambda: weights, target)])
+    return before.then([product_kernel(with_weights(product, weights[..., None, :, :], matrix_of, target), target)])

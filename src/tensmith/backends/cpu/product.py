@@ -3,77 +3,105 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import cast
 
 import numpy as np
 
 from tensmith.backends.cpu.abi import Code, Target, threads
 from tensmith.backends.cpu.emitter import Emitter
 from tensmith.backends.cpu.language import WORD, Pointer, Register
+from tensmith.backends.cpu.multiply import ACTIVATION_OFFSETS, as_words, step_for
 from tensmith.backends.cpu.tile import CACHE_LINE, Panels, multiply_tile, widest_for
-from tensmith.backends.nests import atom_of, loads_under
-from tensmith.graph import sizes
-from tensmith.graph.dtypes import FLOAT32, Array
+from tensmith.backends.nests import loads_under
+from tensmith.graph import expr, sizes
+from tensmith.graph.dtypes import FLOAT32, INT32, Array, DType
+from tensmith.graph.expr import Expr
 from tensmith.graph.sizes import Shape, Size
 from tensmith.ops.tensor import loop_variables
-from tensmith.schedule.storage import Buffer, Store
+from tensmith.schedule.storage import Buffer, Store, whole
 
 # Multiply-adds in the smallest task worth handing to another core: about two microseconds.
 TASK_WORK = 1 << 17
 # Enough tasks for a thread that finishes early to take some over from one that was held up.
 TASKS_PER_THREAD = 8
+# Fetching a weight from memory takes as long as this many multiply-adds with it, and overlaps with them.
+FETCH_COST = 14
+# Bytes in a lane, whether it holds a float or four int8 weights.
+LANE = 4
 
 
 @dataclass(frozen=True)
 class Product:
-    """For each position of `stack` and of `rows`: the sum over `taps` and `depth` of a row times a matrix."""
+    """For each position of `stack` and of `rows`: the sum over `taps` and `depth` of a row times a matrix.
+
+    The matrix is either `packed` already, or is packed by each task from `element(stack, step, column)`.
+    """
 
     stack: Shape
     rows: Shape
     taps: Shape
-    depth: Size
+    depth: Size  # In lanes.
     panels: Panels
     a: Buffer
     row_start: Callable[[Shape, Shape, Shape], tuple[Size, Size]]  # Offset in `a`, and whether it is real or padding.
-    b: Buffer
-    b_start: Callable[[Shape], Size]
     store: Callable[[Shape, Shape, Size], Store]
+    fill: int = 0  # What the padding holds.
+    step: str = "float"
+    packed: tuple[Buffer, Callable[[Shape], Size]] | None = None  # With the offset of each matrix.
+    element: Callable[[Shape, Size, Size], Expr] | None = None
 
 
-def depth_block(taps: Size, depth: Size, panels: Panels, target: Target) -> Size:
-    """The steps of each tap in one pass. The panel in use and the next, being fetched, share half of the cache."""
-    most = sizes.maximum(target.isa.cache // (4 * FLOAT32.itemsize * panels.width) // taps, 1)
+def _pass_depth(taps: Size, depth: Size, panels: Panels, budget: int) -> Size:
+    """The steps of each tap in one pass, for a panel that must fit in `budget` bytes."""
+    most = sizes.maximum(budget // (LANE * panels.width) // taps, 1)
     return sizes.maximum(sizes.ceildiv(depth, sizes.maximum(sizes.ceildiv(depth, most), 1)), 1)
 
 
-def packed_weights(
-    stack: Shape, taps: int, depth: int, panels: Panels, target: Target, weights: Callable[[], Array]
-) -> Buffer:
-    """`weights` gives (..., taps, depth, columns). They are stored in the order in which the passes read them."""
-    block = depth_block(taps, depth, panels, target)
-    assert isinstance(block, int)
+def _panel_budget(target: Target) -> int:
+    """The panel in use and the next, being fetched, share half of the cache."""
+    return target.isa.cache // 4
+
+
+def with_weights(p: Product, matrices: Array, which: Callable[[Shape], Shape], target: Target) -> Product:
+    """`matrices` is (..., taps, depth, columns). They are stored in the order in which the passes read them."""
+    *stack, taps, depth, columns = matrices.shape
+    depth, step = depth * matrices.itemsize // LANE, step_for(matrices, -2, target.isa)
+    block = cast(int, _pass_depth(taps, depth, p.panels, _panel_budget(target)))
 
     def contents() -> Array:
-        matrix = weights()
-        shape = (*matrix.shape[:-3], taps * depth, matrix.shape[-1])
+        words = as_words(matrices)
         if taps == 1 or block >= depth:
-            return panels.pack(matrix.reshape(shape))
-        passes = [matrix[..., d : d + block, :].reshape(*shape[:-2], -1, shape[-1]) for d in range(0, depth, block)]
-        return panels.pack(np.concatenate(passes, -2))
+            return p.panels.pack(words.reshape(*stack, taps * depth, columns))
+        passes = [words[..., d : d + block, :].reshape(*stack, -1, columns) for d in range(0, depth, block)]
+        return p.panels.pack(np.concatenate(passes, -2))
 
-    return Buffer(FLOAT32, (*stack, taps * depth * panels.padded), contents)
+    packed = whole(Buffer(FLOAT32 if step == "float" else INT32, (*stack, taps * depth * p.panels.padded), contents))
+    product = replace(p, depth=depth, step=step, packed=(packed.buffer, lambda at: packed.offset((*which(at), 0))))
+    if step not in ACTIVATION_OFFSETS:
+        return product
+    owed = whole(
+        Buffer(INT32, (*stack, columns), lambda: matrices.sum((-3, -2), dtype=INT32) * ACTIVATION_OFFSETS[step])
+    )
+
+    def store(at: Shape, row: Shape, column: Size) -> Store:
+        plain, due = p.store(at, row, column), owed.tensor[(*which(at), column)]
+        return replace(
+            plain, value=expr.rewrite(plain.value, lambda _: None, lambda e: e + due if e.op == "computed" else e)
+        )
+
+    return replace(product, store=store)
 
 
-def zero_row(length: Size) -> Buffer:
+def padding_row(length: Size, dtype: DType = FLOAT32, fill: int = 0) -> Buffer:
     """What a window reads in the padding."""
     assert isinstance(length, int)
-    return Buffer(FLOAT32, (length,), lambda: np.zeros(length, FLOAT32))
+    return Buffer(dtype, (length,), lambda: np.full(length, fill, dtype))
 
 
-def row_or_zeros(k: Emitter, source: Buffer, offset: Size, real: Size, zeros: Buffer | None) -> Register:
+def row_or_padding(k: Emitter, source: Buffer, offset: Size, real: Size, padding: Buffer | None) -> Register:
     address = (k.pointer(source) + k.size(offset)).address
-    return address if zeros is None or real == 1 else k.holds(real).choose(address, k.pointer(zeros).address)
+    return address if padding is None or real == 1 else k.holds(real).choose(address, k.pointer(padding).address)
 
 
 def prefetch_epilogue(k: Emitter, store: Store, column: Size, first: Register, width: int) -> None:
@@ -101,80 +129,111 @@ def finish_row(k: Emitter, store: Store, column: Size, first: Register, columns:
     k.vector_loop(column, first, columns, widest_for(k, columns), finish)
 
 
-def product_kernel(p: Product, target: Target, detail: str = "") -> Code:
+class _Driver:
     """A task is a block of row tiles against a group of panels."""
-    k, isa, panels = Emitter(target), target.isa, p.panels
-    height, taps, rows = isa.tile_rows, sizes.product(p.taps), sizes.product(p.rows)
-    tiles, steps, block = sizes.ceildiv(rows, height), taps * p.depth, depth_block(taps, p.depth, panels, target)
-    if p.b.contents is None and taps != 1:
-        block = p.depth
-    one_pass = block == sizes.maximum(p.depth, 1)
-    # Shallow panels go in groups: a tile then writes long runs of each row, and reads its input once.
-    group = (
-        sizes.clamp(isa.cache // 8 // (FLOAT32.itemsize * panels.width * sizes.maximum(steps, 1)), 1, 8)
-        if one_pass
-        else 1
-    )
-    groups = sizes.ceildiv(panels.count, group)
-    others = sizes.maximum(sizes.product(p.stack) * groups, 1)
-    worthwhile = rows * steps * sizes.minimum(panels.padded, group * panels.width) // TASK_WORK
-    wanted = sizes.minimum(sizes.ceildiv(TASKS_PER_THREAD * threads, others), sizes.minimum(worthwhile, tiles // 4))
-    blocks = sizes.maximum(sizes.ceildiv(tiles, target.tile_block), wanted)
 
-    stack, tap = loop_variables(p.stack, "stack"), loop_variables(p.taps, "tap")
-    row, column = sizes.index("row", rows), sizes.index("column", panels.columns)
-    position = sizes.unflatten(row, p.rows)
-    store = p.store(stack, position, column)
-    offset, real = p.row_start(stack, position, tap)
-    zeros = None if real == 1 else zero_row(p.depth)
+    def __init__(self, p: Product, target: Target) -> None:
+        self.p, self.k, self.height = p, Emitter(target), target.isa.tile_rows
+        k, panels = self.k, p.panels
+        self.taps, self.rows = sizes.product(p.taps), sizes.product(p.rows)
+        self.tiles, self.steps = sizes.ceildiv(self.rows, self.height), self.taps * p.depth
+        self.block = _pass_depth(self.taps, p.depth, panels, _panel_budget(target))
+        self.one_pass = self.block == sizes.maximum(p.depth, 1)
+        # Shallow panels go in groups: a tile then writes long runs of each row, and reads its input once.
+        fitting = target.isa.cache // 8 // (LANE * panels.width * sizes.maximum(self.steps, 1))
+        self.group = sizes.clamp(fitting, 1, 8) if self.one_pass and p.packed else 1
+        self.groups = sizes.ceildiv(panels.count, self.group)
+        others = sizes.maximum(sizes.product(p.stack) * self.groups, 1)
+        worthwhile = self.rows * self.steps * sizes.minimum(panels.padded, self.group * panels.width) // TASK_WORK
+        wanted = sizes.minimum(
+            sizes.ceildiv(TASKS_PER_THREAD * threads, others), sizes.minimum(worthwhile, self.tiles // 4)
+        )
+        self.blocks = sizes.maximum(sizes.ceildiv(self.tiles, target.tile_block), wanted)
+        self.tasks = sizes.product(p.stack) * self.blocks * self.groups
 
-    which_block, which_group = sizes.index("block", blocks), sizes.index("group", groups)
-    k.bind_all([*stack, which_block, which_group], k.task)
-    first_tile, end_tile = (k.size((which_block + n) * tiles) // k.size(blocks) for n in (0, 1))
-    first_panel = k.size(which_group * group)
-    end_panel = (first_panel + k.size(group)).at_most(k.size(panels.count))
-    starts = k.scratch(target.tile_block * taps * height, WORD)
-    sums = k.scratch((1 if one_pass else target.tile_block) * height * panels.width)
+        self.stack = loop_variables(p.stack, "stack")
+        self.row, self.column = sizes.index("row", self.rows), sizes.index("column", panels.columns)
+        block, group = sizes.index("block", self.blocks), sizes.index("group", self.groups)
+        k.bind_all([*self.stack, block, group], k.task)
+        self.first_tile, self.end_tile = (k.size((block + n) * self.tiles) // k.size(self.blocks) for n in (0, 1))
+        self.first_panel = k.size(group * self.group)
+        self.starts = k.scratch(target.tile_block * self.taps * self.height, WORD)
+        self.sums = k.scratch((1 if self.one_pass else target.tile_block) * self.height * panels.width)
+        self.own_panel = k.scratch(0 if p.packed else self.taps * self.block * panels.width)
 
-    def tile_rows(tile: Register) -> Register:
-        return (k.size(rows) - tile * height).at_most(height)
+    def _rows_of(self, tile: Register) -> Register:
+        return (self.k.size(self.rows) - tile * self.height).at_most(self.height)
 
-    def starts_of(tile: Register) -> Pointer:
-        return starts + (tile - first_tile) * k.size(taps * height)
+    def _starts_of(self, tile: Register) -> Pointer:
+        return self.starts + (tile - self.first_tile) * self.k.size(self.taps * self.height)
 
-    same_rows = (k.previous_task >= 0) & (k.previous_task // k.size(groups)).equals(k.task // k.size(groups))
-    with k.when(~same_rows), k.loop(first_tile, end_tile) as tile, k.loop(0, tile_rows(tile)) as r, ExitStack() as nest:
-        k.bind(row, tile * height + r)
-        for variable in (v for v in tap if not isinstance(v, int)):
-            nest.enter_context(k.loop(0, k.size(atom_of(variable).args[0]), variable=variable))
-        starts_of(tile)[k.size(sizes.flatten(tap, p.taps) * height) + r] = row_or_zeros(k, p.a, offset, real, zeros)
+    def find_rows(self) -> None:
+        """Notes where each row of the block starts at each tap, unless the last task had the same rows."""
+        k, p, tap = self.k, self.p, loop_variables(self.p.taps, "tap")
+        offset, real = p.row_start(self.stack, sizes.unflatten(self.row, p.rows), tap)
+        padding = None if real == 1 else padding_row(p.depth * LANE // p.a.dtype.itemsize, p.a.dtype, p.fill)
+        groups = k.size(self.groups)
+        same_rows = (k.previous_task >= 0) & (k.previous_task // groups).equals(k.task // groups)
+        with k.when(~same_rows), k.loop(self.first_tile, self.end_tile) as tile, k.loop(0, self._rows_of(tile)) as r:
+            k.bind(self.row, tile * self.height + r)
+            with k.loops(tap):
+                place = k.size(sizes.flatten(tap, p.taps) * self.height) + r
+                self._starts_of(tile)[place] = row_or_padding(k, p.a, offset, real, padding)
 
-    weights = k.pointer(p.b) + k.size(p.b_start(stack))
-    # Each tile of the block fetches its share of the weights that the next pass will need.
-    share = (k.f.constant(panels.width * FLOAT32.itemsize) + (end_tile - first_tile) - 1) // (end_tile - first_tile)
-    share = share.at_most(CACHE_LINE)
-    with k.loop(0, k.size(sizes.maximum(p.depth, 1)), k.size(block)) as done:
-        depth = (k.size(p.depth) - done).at_most(k.size(block))
-        last_pass = done + depth >= k.size(p.depth)
-        with k.loop(first_tile, end_tile) as tile, k.loop(first_panel, end_panel) as panel:
-            out = sums if one_pass else sums + (tile - first_tile) * (height * panels.width)
-            count, first_column = tile_rows(tile), panel * panels.width
+    def _pack_panel(self, done: Register, depth: Register, width: int, columns: Register | int) -> None:
+        k, p, first = self.k, self.p, self.first_panel * self.p.panels.width
+        assert p.element
+        tap, step = sizes.index("tap", self.taps), sizes.index("step", p.depth)
+        element = p.element(self.stack, tap * p.depth + step, self.column)
+        with k.loop(0, k.size(self.taps), variable=tap) as t, k.loop(0, depth) as d:
+            k.bind(step, done + d)
+            line = self.own_panel + (t * depth + d) * width
+            if not isinstance(columns, int) or columns < width:
+                line.store(k.f.constant(0, FLOAT32, width))
+            k.hoist([element])
+            k.vector_loop(
+                self.column, first, columns, widest_for(k, columns),
+                lambda offset: (line + offset).store(k.value(element).spread(k.lanes.count), k.lanes.mask),
+            )  # fmt: skip
 
-            def run(width: int, columns: Register | int) -> None:
-                with k.when(last_pass), k.loop(0, count) as r:
-                    k.bind(row, tile * height + r)
-                    prefetch_epilogue(k, store, column, first_column, width)
-                b = weights + (first_column * k.size(steps) + done * k.size(taps * width))
-                ahead = (
-                    b + depth * k.size(taps * group * width) + (tile - first_tile) * depth * k.size(taps) * share // 4
-                )
-                multiply_tile(
-                    k, rows=count, starts=starts_of(tile), taps=k.size(taps), shift=done, depth=depth, panel=b,
-                    width=width, out=out, out_stride=panels.width, resume=done, prefetch=(ahead, share),
-                )  # fmt: skip
-                with k.when(last_pass), k.loop(0, count) as r:
-                    k.bind(row, tile * height + r)
-                    finish_row(k, store, column, first_column, columns, out + r * panels.width)
+    def multiply(self) -> None:
+        k, p, panels, height = self.k, self.p, self.p.panels, self.height
+        store = p.store(self.stack, sizes.unflatten(self.row, p.rows), self.column)
+        end_panel = (self.first_panel + k.size(self.group)).at_most(k.size(panels.count))
+        # Each tile of the block fetches its share of the weights that the next pass will need.
+        tiles = self.end_tile - self.first_tile
+        share = ((tiles + (panels.width * LANE - 1)) // tiles).at_most(CACHE_LINE)
 
-            panels.each_kind(k, panel, run)
-    return k.finish(sizes.product(p.stack) * blocks * groups, detail)
+        def run(width: int, columns: Register | int) -> None:
+            with k.when(last_pass), k.loop(0, count) as r:
+                k.bind(self.row, tile * height + r)
+                prefetch_epilogue(k, store, self.column, first_column, width)
+            b, prefetch, steps = self.own_panel, None, depth * k.size(self.taps)
+            if p.packed:
+                b = k.pointer(p.packed[0]) + k.size(p.packed[1](self.stack))
+                b += first_column * k.size(self.steps) + done * k.size(self.taps * width)
+                prefetch = b + steps * (k.size(self.group * width) + nth * share // LANE), share
+            multiply_tile(
+                k, rows=count, starts=self._starts_of(tile), taps=k.size(self.taps), shift=done, depth=depth, panel=b,
+                width=width, out=out, out_stride=panels.width, resume=done, prefetch=prefetch, step=p.step,
+            )  # fmt: skip
+            with k.when(last_pass), k.loop(0, count) as r:
+                k.bind(self.row, tile * height + r)
+                finish_row(k, store, self.column, first_column, columns, out + r * panels.width)
+
+        with k.loop(0, k.size(sizes.maximum(p.depth, 1)), k.size(self.block)) as done:
+            depth = (k.size(p.depth) - done).at_most(k.size(self.block))
+            last_pass = done + depth >= k.size(p.depth)
+            if not p.packed:
+                panels.each_kind(k, self.first_panel, lambda *kind: self._pack_panel(done, depth, *kind))
+            with k.loop(self.first_tile, self.end_tile) as tile, k.loop(self.first_panel, end_panel) as panel:
+                nth, count, first_column = tile - self.first_tile, self._rows_of(tile), panel * panels.width
+                out = self.sums if self.one_pass else self.sums + nth * (height * panels.width)
+                panels.each_kind(k, panel, run)
+
+
+def product_kernel(p: Product, target: Target, detail: str = "") -> Code:
+    driver = _Driver(p, target)
+    driver.find_rows()
+    driver.multiply()
+    return driver.k.finish(driver.tasks, detail)

@@ -11,43 +11,44 @@ import numpy as np
 from tensmith.backends.cpu.emitter import Emitter
 from tensmith.backends.cpu.isa import InstructionSet
 from tensmith.backends.cpu.language import WORD, Function, Pointer, Register, Variable
+from tensmith.backends.cpu.multiply import STEPS
 from tensmith.graph import sizes
-from tensmith.graph.dtypes import FLOAT32, Array
+from tensmith.graph.dtypes import Array
 from tensmith.graph.sizes import Size
 
 CACHE_LINE = 64
 
 
 @cache
-def _tile_function(isa: InstructionSet, vectors: int) -> tuple[str, str]:
+def _tile_function(isa: InstructionSet, vectors: int, step_name: str) -> tuple[str, str]:
     """One function serves all kernels, since its loops take every extent as an argument."""
-    f = Function(11)
+    f, (dtype, multiply_add) = Function(11), STEPS[step_name]
     rows, starts, taps, shift, depth, panel, out, out_stride, resume, upcoming, upcoming_step = f.parameters
     # Narrow tiles do few multiply-adds a step, so the loop's own instructions would show.
     unroll = 1 if vectors * isa.lanes >= 64 else 2
 
     def tile(count: int) -> None:
         cells = [(r, v) for r in range(count) for v in range(vectors)]
-        sums = {cell: Variable(f.constant(0, FLOAT32, isa.lanes)) for cell in cells}
-        places = {(r, v): out.pointer(FLOAT32) + (out_stride * r + v * isa.lanes) for r, v in cells}
+        sums = {cell: Variable(f.constant(0, dtype, isa.lanes)) for cell in cells}
+        places = {(r, v): out.pointer(dtype) + (out_stride * r + v * isa.lanes) for r, v in cells}
         with f.when(~resume.equals(0)):
             for cell in cells:
                 sums[cell].set(places[cell].load(isa.lanes))
         weights, ahead = Variable(panel), Variable(upcoming)
 
         def step(a: list[Pointer], d: Register) -> None:
-            row = weights.get().pointer(FLOAT32)
+            row = weights.get().pointer(dtype)
             b = [(row + v * isa.lanes).load(isa.lanes) for v in range(vectors)]
             weights.set((row + vectors * isa.lanes).address)
-            ahead.get().pointer(FLOAT32).prefetch(level=2)
+            ahead.get().pointer(dtype).prefetch(level=2)
             ahead.set(ahead.get() + upcoming_step)
             for r in range(count):
                 element = a[r][d].spread(isa.lanes)
                 for v in range(vectors):
-                    sums[r, v].set(element.fma(b[v], sums[r, v].get()))
+                    sums[r, v].set(multiply_add(sums[r, v].get(), element, b[v]))
 
         with f.loop(0, taps) as tap:
-            a = [starts.pointer(WORD)[tap * isa.tile_rows + r].pointer(FLOAT32) + shift for r in range(count)]
+            a = [starts.pointer(WORD)[tap * isa.tile_rows + r].pointer(dtype) + shift for r in range(count)]
             whole = depth & -unroll
             with f.loop(0, whole, unroll) as d:
                 for extra in range(unroll):
@@ -61,7 +62,7 @@ def _tile_function(isa: InstructionSet, vectors: int) -> tuple[str, str]:
     for count in range(isa.tile_rows, 0, -1):
         with f.when(rows.equals(count)):
             tile(count)
-    name = f"tile_{isa.name}_{vectors}"
+    name = f"tile_{isa.name}_{vectors}_{step_name}"
     return name, f.text(name)
 
 
@@ -79,13 +80,14 @@ def multiply_tile(
     shift: Register | int = 0,
     resume: Register | int = 0,
     prefetch: tuple[Pointer, Register | int] | None = None,
+    step: str = "float",
 ) -> None:
     """out[r, :width] = the sum over taps t and steps d of starts[t, r][shift + d] * panel[t, d, :width].
 
     `starts` holds addresses, `tile_rows` for each tap. With `resume`, the sum starts from what `out` holds.
     `prefetch` is an address, and the bytes by which it advances each step, to bring into cache meanwhile.
     """
-    function = _tile_function(k.isa, width // k.isa.lanes)
+    function = _tile_function(k.isa, width // k.isa.lanes, step)
     k.run(function, rows, starts, taps, shift, depth, panel, out, out_stride, resume, *(prefetch or (panel, 0)))
 
 

@@ -16,7 +16,7 @@ from tensmith.backends.cpu.abi import Code, Target, threads
 from tensmith.backends.cpu.emitter import Emitter
 from tensmith.backends.cpu.isa import InstructionSet
 from tensmith.backends.cpu.language import WORD, Function, Register
-from tensmith.backends.cpu.product import finish_row, prefetch_epilogue, row_or_zeros, zero_row
+from tensmith.backends.cpu.product import FETCH_COST, finish_row, padding_row, prefetch_epilogue, row_or_padding
 from tensmith.backends.cpu.tile import CACHE_LINE, Panels, multiply_tile, point_at_rows
 from tensmith.graph import sizes
 from tensmith.graph.dtypes import FLOAT32, Array
@@ -68,17 +68,15 @@ def applies(window: Window) -> bool:
     return (window.kernel, window.strides, window.dilations) == ((3, 3), (1, 1), (1, 1))
 
 
-def cost(tile: int, out: Shape, channels: int, target: Target) -> Size:
-    """In multiply-adds of the register tile."""
-    batch, filters, height, width = out
-    points = 9 if tile == 1 else (tile + 2) ** 2
-    tiles = batch * sizes.ceildiv(height, tile) * sizes.ceildiv(width, tile)
+def cost(tile: int, out: Shape, weights: Shape, target: Target) -> Size:
+    """In multiply-adds of the register tile. `weights` is the shape of one filter."""
+    (batch, filters, *extents), (channels, *kernel) = out, weights
+    points = sizes.product(kernel) if tile == 1 else (tile + 2) ** 2
+    tiles = batch * sizes.product(sizes.ceildiv(extent, tile) for extent in extents)
     padded = sizes.round_up(filters, target.isa.lanes)
-    # Fetching a weight from memory takes as long as this many multiply-adds with it, and overlaps with them.
-    fetch = 14
     # Transforming one point of one channel, on its way in or out.
     transform = 0 if tile == 1 else 10
-    return points * (sizes.maximum(tiles, fetch) * channels * padded + tiles * transform * (channels + padded))
+    return points * (sizes.maximum(tiles, FETCH_COST) * channels * padded + tiles * transform * (channels + padded))
 
 
 def _both_ways(transform: Callable[[Line], Line], element: Callable[[int, int], Register], side: int) -> list[Line]:
@@ -133,7 +131,7 @@ def kernel(work: Tuned, x: View, weights: Array, window: Window, tile: int, targ
     k, isa, side = Emitter(target), target.isa, tile + 2
     (filters, channels), points, height = weights.shape[:2], side * side, isa.tile_rows
     panels = Panels.of(filters, isa)
-    packed, zeros = _transformed_weights(weights, tile, panels), zero_row(channels)
+    packed, zeros = _transformed_weights(weights, tile, panels), padding_row(channels)
     grid = (work.out.shape[0], *(sizes.ceildiv(extent, tile) for extent in work.out.shape[2:]))
     total = sizes.product(grid)
     row_tiles = sizes.ceildiv(total, height)
@@ -163,7 +161,7 @@ def kernel(work: Tuned, x: View, weights: Array, window: Window, tile: int, targ
             for j in range(side):
                 source = window.source((down * tile, across * tile), (i, j))
                 real = window.covers(source, x.shape[2:], overhang=True)
-                pixels[row * side + j] = row_or_zeros(k, x.buffer, x.offset((n, 0, *source)), real, zeros)
+                pixels[row * side + j] = row_or_padding(k, x.buffer, x.offset((n, 0, *source)), real, zeros)
         transform = _input_function(isa, tile, channels % isa.lanes != 0)
         k.run(transform, pixels, channels, inputs + (t - first) * row_length, in_plane)
 

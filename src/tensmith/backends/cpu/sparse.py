@@ -1,0 +1,132 @@
+"""A product whose weights are mostly zero. Vectors run across rows, so each weight that is left is one broadcast.
+
+A task transposes a block of rows, walks the nonzero weights of a panel's columns, and transposes the sums back.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from typing import cast
+
+import numpy as np
+
+from tensmith.backends.cpu.abi import Code, Target
+from tensmith.backends.cpu.emitter import Emitter
+from tensmith.backends.cpu.isa import InstructionSet
+from tensmith.backends.cpu.language import WORD, Function, Register, Variable
+from tensmith.backends.cpu.primitives import transposed
+from tensmith.backends.cpu.product import Product, finish_row, padding_row, row_or_padding
+from tensmith.graph import sizes
+from tensmith.graph.dtypes import FLOAT32, INT32, Array
+from tensmith.ops.tensor import loop_variables
+from tensmith.schedule.storage import Buffer
+
+ROWS = 64
+# Steps of depth in a pass: 96 of them, for 64 rows, fill 24 kB of a 32 kB first-level cache.
+PASS_DEPTH = 96
+COLUMNS = 128
+# A column's weights in a pass are padded to a multiple of this, so that the loop over them can be unrolled.
+UNROLL = 2
+
+
+def is_cheaper(weights: Array, rows: int, dense_cost: int) -> bool:
+    """Costs count multiply-adds of the dense tile. Here each needs a load, and few rows hide no latency."""
+    left = int(np.count_nonzero(weights))
+    return 2 * left < weights.size and max(rows, ROWS // 2) * (1.5 * left + 0.1 * weights.size) < dense_cost
+
+
+@cache
+def _pass_function(isa: InstructionSet) -> tuple[str, str]:
+    f = Function(7)
+    rows, inputs, entries, bounds, columns, out, resume = f.parameters
+    # Up to eight sums fit in any row's registers; narrow vectors go over the weights more than once.
+    most = min(8, ROWS // isa.lanes)
+
+    def walk(first: Register, vectors: int) -> None:
+        with f.loop(0, columns) as column:
+            line = out.pointer(FLOAT32) + (column * ROWS + first)
+            sums = [Variable(f.constant(0, FLOAT32, isa.lanes)) for _ in range(vectors)]
+            with f.when(~resume.equals(0)):
+                for v, total in enumerate(sums):
+                    total.set((line + v * isa.lanes).load(isa.lanes))
+            start, end = (bounds.pointer(INT32)[column + n].to(WORD) for n in (0, 1))
+            with f.loop(start, end, UNROLL) as entry:
+                for pair in (entries.pointer(INT32) + (entry + n) * 2 for n in range(UNROLL)):
+                    source = inputs.pointer(FLOAT32) + first + pair[0].to(WORD)
+                    weight = pair.of(FLOAT32)[1].spread(isa.lanes)
+                    for v, total in enumerate(sums):
+                        total.set(weight.fma((source + v * isa.lanes).load(isa.lanes), total.get()))
+            for v, total in enumerate(sums):
+                (line + v * isa.lanes).store(total.get())
+
+    with f.loop(0, rows, most * isa.lanes) as first:
+        few = rows - first <= most // 2 * isa.lanes
+        with f.when(few):
+            walk(first, most // 2)
+        with f.when(~few):
+            walk(first, most)
+    name = f"sparse_pass_{isa.name}"
+    return name, f.text(name)
+
+
+def _compressed(matrix: Array) -> tuple[Array, Array]:
+    """Pairs of (offset of the input, weight), by panel, pass and column; and where each column's pairs start."""
+    depth, columns = matrix.shape
+    padded = np.pad(matrix, [(0, -depth % PASS_DEPTH), (0, -columns % COLUMNS)])
+    passes = len(padded) // PASS_DEPTH
+    runs = padded.reshape(passes, PASS_DEPTH, -1, COLUMNS).transpose(2, 0, 3, 1).reshape(-1, PASS_DEPTH)
+    run, step = np.nonzero(runs)
+    counts = np.bincount(run, minlength=len(runs))
+    bounds = np.concatenate([[0], np.cumsum(counts + -counts % UNROLL)])
+    place = bounds[run] + np.arange(len(run)) - (np.cumsum(counts) - counts)[run]
+    # A padding pair has weight 0, and reads the first step of the depth.
+    entries = np.zeros((bounds[-1] + 1, 2), INT32)
+    entries[place, 0] = (run // COLUMNS % passes * PASS_DEPTH + step) * ROWS
+    entries[place, 1] = runs[run, step].view(INT32)
+    return entries, bounds.astype(INT32)
+
+
+def sparse_kernel(p: Product, weights: Callable[[], Array], target: Target) -> Code:
+    """`weights` gives (taps, depth, columns)."""
+    k, lanes = Emitter(target), target.isa.lanes
+    taps, depth, columns = cast(tuple[int, int, int], (sizes.product(p.taps), p.depth, p.panels.columns))
+    deep = -(-depth // lanes) * lanes
+    matrix = np.pad(weights().reshape(taps, depth, columns), [(0, 0), (0, deep - depth), (0, 0)])
+    entries, bounds = (k.pointer(Buffer(INT32, a.shape, a.copy)) for a in _compressed(matrix.reshape(-1, columns)))
+    rows, panels, passes = sizes.product(p.rows), -(-columns // COLUMNS), -(-taps * deep // PASS_DEPTH)
+    row, column, tap = sizes.index("row", rows), sizes.index("column", columns), loop_variables(p.taps, "tap")
+    stack, position = (0,) * len(p.stack), sizes.unflatten(row, p.rows)
+    offset, real = p.row_start(stack, position, tap)
+    padding = None if real == 1 else padding_row(depth)
+
+    inputs, sums, lines = k.scratch(taps * deep * ROWS), k.scratch(COLUMNS * ROWS), k.scratch(lanes * COLUMNS)
+    starts, first_row, panel = k.f.local(WORD, lanes), k.task // panels * ROWS, k.task % panels
+    count = (k.size(rows) - first_row).at_most(ROWS)
+    transposed_already = (k.previous_task >= 0) & (k.previous_task // panels).equals(k.task // panels)
+    # Rows beyond the last repeat it, so that no lane computes on leftovers, which might be slow subnormals.
+    filled = (count + (ROWS // 2 - 1)) & -(ROWS // 2)
+    with k.when(~transposed_already), k.loop(0, filled, lanes) as r, k.loop(0, taps) as t:
+        k.bind_all(tap, t)
+        with k.loop(0, lanes) as n:
+            k.bind(row, first_row + (r + n).at_most(count - 1))
+            starts[n] = row_or_padding(k, p.a, offset, real, padding)
+        with k.loop(0, depth, lanes) as d:
+            mask = k.f.first_lanes(d * -1 + depth, lanes) if depth % lanes else None
+            square = [(starts[n].pointer(FLOAT32) + d).load(lanes, mask) for n in range(lanes)]
+            for step, line in enumerate(transposed(square)):
+                (inputs + ((t * deep + d + step) * ROWS + r)).store(line)
+
+    used = (panel * -COLUMNS + columns).at_most(COLUMNS)
+    with k.loop(0, passes) as n:
+        run = bounds + (panel * passes + n) * COLUMNS
+        k.run(_pass_function(target.isa), count, inputs, entries, run, (used + (lanes - 1)) & -lanes, sums, n)
+    store = p.store(stack, position, column)
+    with k.loop(0, count, lanes) as r:
+        with k.loop(0, used, lanes) as c:
+            for m, line in enumerate(transposed([(sums + ((c + n) * ROWS + r)).load(lanes) for n in range(lanes)])):
+                (lines + (c + m * COLUMNS)).store(line)
+        with k.loop(0, (count - r).at_most(lanes)) as n:
+            k.bind(row, first_row + r + n)
+            finish_row(k, store, column, panel * COLUMNS, used, lines + n * COLUMNS)
+    return k.finish(sizes.ceildiv(rows, ROWS) * panels, "sparse")

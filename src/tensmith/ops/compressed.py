@@ -1,0 +1,51 @@
+"""The forms in which quantized products and weights run. They appear only once a graph is lowered."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tensmith.graph.dtypes import FLOAT32, INT32
+from tensmith.graph.expr import Expr, of_size
+from tensmith.graph.sizes import Shape, Size
+from tensmith.ops.convolution import convolved
+from tensmith.ops.products import matmul
+from tensmith.ops.registry import OPERATORS, Kind, operator
+from tensmith.ops.tensor import Tensor
+
+
+def _widened(x: Tensor) -> Tensor:
+    return replace(x, dtype=INT32, at=lambda *i: x[i].to(INT32))
+
+
+@operator("ByteMatMul", Kind.REDUCTION, flops=OPERATORS["MatMul"].flops)
+def byte_matmul(a: Tensor, b: Tensor) -> Tensor:
+    """uint8 times a constant int8 matrix, whose depth is a multiple of 4, summed exactly in int32."""
+    return matmul(_widened(a), _widened(b))
+
+
+@operator("ByteConv", Kind.REDUCTION, flops=OPERATORS["Conv"].flops)
+def byte_conv(
+    x: Tensor, w: Tensor, *, strides: tuple[int, ...], dilations: tuple[int, ...], pads: Shape, group: int, fill: int
+) -> Tensor:
+    """Likewise, with `fill` in the padding. A group has a multiple of 4 channels, or it is depthwise."""
+    return convolved(_widened(x), _widened(w), strides, dilations, pads, group, fill)
+
+
+@operator("Unpack", Kind.MOVEMENT)
+def unpack(codes: Tensor, scales: Tensor, zeros: Tensor, *, rows: int, bits: int, blocks: tuple[int, int]) -> Tensor:
+    """A float matrix that stays compressed, and is expanded by whichever kernel reads it.
+
+    With 4 bits, a byte holds two rows, the first in its low half. A scale and a zero point serve a block of elements.
+    """
+
+    def at(row: Size, column: Size) -> Expr:
+        code = codes[row * bits // 8, column].to(INT32)
+        if bits == 4:
+            code = code >> of_size(row % 2 * 4, INT32) & 15
+        scale, zero = (
+            x[(0 if n == 1 else i // block for i, n, block in zip((row, column), x.shape, blocks, strict=True))]
+            for x in (scales, zeros)
+        )
+        return (code - zero.to(INT32)).to(FLOAT32) * scale
+
+    return Tensor((rows, codes.shape[1]), FLOAT32, at)

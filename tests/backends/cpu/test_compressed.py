@@ -1,0 +1,95 @@
+"""Integer, compressed and sparse products. Integer results must be exact, at the ends of their ranges too."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from tests.backends.cpu.harness import RUNNABLE, assert_computes, compiled, kinds, on_each_instruction_set
+from tests.backends.cpu.test_convolution import convolve
+from tests.support import one_node, onnxruntime_outputs, parse, random
+
+
+def extreme(*shape, dtype, shrink=1):
+    """Bytes of which half are at an end of their range."""
+    info, generator = np.iinfo(dtype), np.random.default_rng(shape)
+    return (generator.integers(2 * info.min - 128, 2 * info.max, shape).clip(info.min, info.max) // shrink).astype(
+        dtype
+    )
+
+
+@on_each_instruction_set
+@pytest.mark.parametrize(
+    ("left", "right", "depth", "shrink", "zero"),
+    [(np.uint8, np.int8, 4100, 1, 0), (np.uint8, np.int8, 64, 2, 0), (np.int8, np.uint8, 37, 1, 3)],
+)
+def test_integer_products_never_saturate(isa, left, right, depth, shrink, zero):
+    a, b = extreme(2, 13, depth, dtype=left), extreme(depth, 70, dtype=right, shrink=shrink)
+    model = compiled(one_node("MatMulInteger", [a, b, left(5), right(zero)], dynamic=False)[0], isa)
+    assert "ByteMatMul" in kinds(model)
+    assert_computes(model, {"x0": a}, (a.astype(int) - 5) @ (b.astype(int) - zero), tolerance=0, dtype=np.int32)
+
+
+@on_each_instruction_set
+@pytest.mark.parametrize(("group", "depth", "filters"), [(1, 3, 17), (2, 12, 70), (19, 1, 19)])
+def test_integer_convolution_pads_with_its_zero_point(isa, group, depth, filters):
+    x, w = extreme(2, group * depth, 9, 11, dtype=np.uint8), extreme(filters, depth, 3, 3, dtype=np.int8)
+    window = {"strides": [2, 1], "pads": [1, 1, 0, 2], "group": group}
+    model = compiled(one_node("ConvInteger", [x, w, np.uint8(77)], dynamic=False, **window)[0], isa)
+    assert any(kind.startswith("ByteConv") for kind in kinds(model))
+    assert_computes(model, {"x0": x}, convolve(x.astype(int) - 77, w, **window), tolerance=0, dtype=np.int32)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+def test_activations_stay_bytes_between_quantized_layers(dtype):
+    def through(name):
+        return f"{name}q = QuantizeLinear({name}, s, z)  {name}d = DequantizeLinear({name}q, s, z)"
+
+    text = f"""g (float[n,16,h,w] x) => (ad, cd) {{ {through("x")}
+        wd = DequantizeLinear<axis=0>(w, ws)  a = Conv<pads=[1,1,1,1]>(xd, wd, bias)  {through("a")}
+        p = MaxPool<kernel_shape=[1,1]>(ad)  {through("p")}
+        b = Conv<pads=[1,1,1,1]>(pd, wd)  t = Add(b, xd)  c = Relu(t)  {through("c")} }}"""
+    weights = {"w": extreme(16, 16, 3, 3, dtype=np.int8), "ws": np.linspace(4e-4, 8e-4, 16, dtype=np.float32)}
+    proto = parse(text, s=np.float32(0.03), z=dtype(100), bias=random(16), **weights)
+    model, feeds = compiled(proto, RUNNABLE[0]), {"x": random(2, 16, 9, 7)}
+    assert kinds(model).count("ByteConv direct") == 2
+    for actual, expected in zip(model.run(feeds).values(), onnxruntime_outputs(proto, feeds), strict=True):
+        # A sum that lands on a half may round to either side.
+        assert np.abs(actual - expected).max() < 0.031 and (actual != expected).mean() < 0.005
+
+
+@pytest.mark.parametrize(("dtype", "block"), [(np.int8, 0), (ml_dtypes.int4, 32), (ml_dtypes.uint4, 16)])
+def test_quantized_weights_stay_compressed(dtype, block):
+    info, depth, columns = ml_dtypes.iinfo(dtype), 257, 200
+    codes = np.random.default_rng(0).integers(int(info.min), int(info.max) + 1, (depth, columns))
+    scales = random(-(-depth // block), columns) if block else random(columns)
+    expanded = codes * (np.repeat(scales, block, 0)[:depth] if block else scales)
+    text = f"""g (float[n,{depth}] x, int64[n] ids) => (y) {{
+        w = DequantizeLinear<axis={int(not block)}, block_size={block}>(codes, scales)
+        p = MatMul(x, w)  e = Gather(w, ids)  y = Add(p, e) }}"""
+    model = compiled(parse(text, opset=21, codes=codes.astype(dtype), scales=scales), RUNNABLE[0])
+    assert model._executors[0].program.weights.nbytes < expanded.size * (info.bits / 8 + 0.3)
+    for rows in (1, 50):
+        x, ids = random(rows, depth), np.arange(rows) * 5 - 1
+        assert_computes(model, {"x": x, "ids": ids}, x.astype(float) @ expanded + expanded[ids])
+
+
+def mostly_zero(*shape):
+    return random(*shape) * (random(*shape, seed=1) > 1.4)
+
+
+@on_each_instruction_set
+def test_sparse_weights_get_the_sparse_kernel(isa):
+    w, bias = mostly_zero(203, 150), random(150)
+    text = "g (float[b,m,203] x) => (y) { p = MatMul(x, w)  s = Add(p, c)  y = Relu(s) }"
+    model = compiled(parse(text, w=w, c=bias), isa)
+    assert kinds(model) == ["MatMul sparse"]
+    for batch, rows in [(1, 1), (1, 33), (3, 67), (0, 5)]:
+        x = random(batch, rows, 203)
+        assert_computes(model, {"x": x}, np.maximum(x.astype(float) @ w + bias, 0))
+
+
+def test_a_sparse_convolution():
+    x, w = random(2, 19, 12, 9), mostly_zero(33, 19, 3, 3)
+    model = compiled(one_node("Conv", [x, w], strides=[2, 1], pads=[1, 1, 1, 1])[0], RUNNABLE[0])
+    assert "Conv sparse" in kinds(model)
+    assert_computes(model, {"x0": x}, convolve(x, w, strides=(2, 1)))
