@@ -91,10 +91,10 @@ def attention(
 
     wide = FLOAT64 if softmax_precision == _DOUBLE else FLOAT32 if dtype in HALVES else dtype
     q, k, v = (cast(x, wide) for x in (q, k, v))
-    if scale is None and not isinstance(depth, int):
-        q, scale = apply("Div", q, apply("Sqrt", cast(size_constant([depth], (), INT64), wide))), 1.0
+    if scale is None and isinstance(depth, int):
+        scale = 1 / math.sqrt(max(depth, 1))
     elif scale is None:
-        scale = 1 / math.sqrt(max(int(depth), 1))
+        q, scale = apply("Div", q, apply("Sqrt", cast(size_constant([depth], (), INT64), wide))), 1.0
 
     past = past_key.shape[2] if past_key else 0
     conditions = _visible(queries, keys, past, lengths, left_window_size, 0 if is_causal else right_window_size)

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
+from tensmith.errors import ModelError
 from tensmith.frontend.binding import reader
 from tensmith.graph import sizes
-from tensmith.graph.dtypes import BFLOAT16, BOOL, FLOAT32, FLOAT64
-from tensmith.graph.nodes import Value, constant
-from tensmith.ops.build import apply, cast, reshape
-from tensmith.ops.tensor import NotNative, resolve_axis
+from tensmith.graph.dtypes import BFLOAT16, BOOL, FLOAT32, FLOAT64, INT64
+from tensmith.graph.nodes import Node, Type, Value, constant
+from tensmith.ops.build import apply, cast, current_origin, reshape
+from tensmith.ops.dropout import dropped
+from tensmith.ops.tensor import resolve_axis
+from tensmith.runtime.streams import RANDOM_KEY
 
 _STASH_TYPES = {1: FLOAT32, 11: FLOAT64, 16: BFLOAT16}
 
@@ -79,11 +82,22 @@ def batch_norm(
 
 @reader("Dropout")
 def dropout(
-    x: Value, fraction: Value | None = None, training: Value | None = None, *, version: int, **unused: Any
+    x: Value,
+    fraction: Value | None = None,
+    training: Value | None = None,
+    *,
+    version: int,
+    seed: int | None = None,
+    **unused: Any,
 ) -> list[Value]:
     def known_zero(value: Value | None) -> bool:
         return value is not None and value.array is not None and not value.array.any()
 
-    if training is not None and not known_zero(training) and not known_zero(fraction):
-        raise NotNative("it may be in training mode, where it draws random numbers")
-    return [x, apply("Expand", constant(1, BOOL if version >= 10 else x.dtype), shape=x.shape)]
+    if training is None or known_zero(training) or known_zero(fraction):
+        return [x, apply("Expand", constant(1, BOOL if version >= 10 else x.dtype), shape=x.shape)]
+    ratio = constant(0.5, FLOAT32) if fraction is None else reshape(fraction)
+    ratio = apply("Where", reshape(training), ratio, 0)
+    if ratio.array is not None and not 0 <= ratio.array <= 1:
+        raise ModelError(f"its ratio must be from 0 to 1, not {float(ratio.array):g}")
+    (key,) = Node(RANDOM_KEY, [ratio], {"seed": seed}, [Type(INT64, (2,))], (current_origin(),)).outputs
+    return list(dropped(x, key, ratio))
