@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from tensmith.backends.assembly import Progress
 from tensmith.backends.cpu.abi import Target
 from tensmith.backends.cpu.assemble import assemble
 from tensmith.backends.cpu.isa import InstructionSet, best_for_host
+from tensmith.backends.triton.abi import Target as DeviceTarget
+from tensmith.backends.triton.assemble import assemble as assemble_for_device
 from tensmith.errors import InputError, UnsupportedError, quoted
 from tensmith.frontend.onnx_import import axis_symbol, import_graph, ports
 from tensmith.frontend.source import Source, load_source
@@ -18,6 +21,8 @@ from tensmith.graph.nodes import Graph
 from tensmith.ops.build import flops_of
 from tensmith.rewrite.search import Settings, superoptimize
 from tensmith.runtime.built import self_contained
+from tensmith.runtime.device.device import Device, open_device
+from tensmith.runtime.device.model import DeviceModel
 from tensmith.runtime.feeds import check_names
 from tensmith.runtime.model import Model
 from tensmith.runtime.pool import thread_count
@@ -38,6 +43,7 @@ class Options:
     typical: Mapping[str, int] = field(default_factory=dict)
     isa: InstructionSet = field(default_factory=best_for_host)
     search: Settings = field(default_factory=Settings)
+    device: Device | None = None  # None for the CPU.
 
 
 def compile_with_progress(
@@ -50,14 +56,40 @@ def compile_with_progress(
     shapes: Shapes | None = None,
     tune: bool = False,
     strict: bool = False,
+    graphs: bool = True,
 ) -> Model:
+    accelerator = _accelerator(device, precision, graphs)
+    opened = load_source(source)
+    options = replace(checked_options(opened, threads, shapes, strict), device=accelerator)
+    return build_model(opened, _tuned(opened, options, progress) if tune else options, progress)
+
+
+def _accelerator(device: str, precision: str, graphs: bool) -> Device | None:
     if device != "cpu":
-        raise UnsupportedError(f'there is no back end for device {quoted(str(device))}. Use "cpu".')
+        return open_device(device, precision, graphs)
     if precision != "fp32":
         raise InputError(f'precision {quoted(str(precision))} is not available on the CPU. Use "fp32".')
-    opened = load_source(source)
-    options = checked_options(opened, threads, shapes, strict)
-    return build_model(opened, _tuned(opened, options, progress) if tune else options, progress)
+    return None
+
+
+def _assembled(
+    graph: Graph,
+    inputs: tuple[Port, ...],
+    outputs: tuple[Port, ...],
+    options: Options,
+    progress: Progress,
+    beside: Program | None = None,
+) -> Program:
+    if device := options.device:
+        return assemble_for_device(
+            graph, inputs, outputs, DeviceTarget(device.hardware, device.precision, options.typical), progress
+        )
+    target = Target(options.isa, {**options.typical, THREADS: options.threads})
+    return assemble(schedule(graph), inputs, outputs, target, progress, beside)
+
+
+def _model_class(options: Options) -> Callable[..., Model]:
+    return partial(DeviceModel, options.device) if options.device else Model
 
 
 def _tuned(source: Source, options: Options, progress: Progress) -> Options:
@@ -85,7 +117,7 @@ def checked_options(source: Source, threads: int | None, shapes: Shapes | None, 
 def build_model(source: Source, options: Options, progress: Progress | None = None) -> Model:
     program = build_program(source, options, progress or _silently)
     recompile = _Recompiler(source.reopener(), options) if program.may_need_another else None
-    return Model(program, options.threads, recompile)
+    return _model_class(options)(program, options.threads, recompile)
 
 
 def programs_for_file(source: Source, options: Options, progress: Progress, hinted: bool) -> list[Program]:
@@ -114,10 +146,17 @@ def build_program(
         **asdict(options.search),
     ).graph
     inputs, outputs = ports(source, supplied)
-    target = Target(options.isa, {**options.typical, THREADS: options.threads})
-    program = assemble(schedule(graph), inputs, outputs, target, progress, beside)
+    program = _assembled(graph, inputs, outputs, options, progress, beside)
     every_input = ports(source, [declared.name for declared in source.proto.graph.input])[0]
     return replace(program, defaults=tuple(port for port in every_input if port not in inputs))
+
+
+def compile_graph(graph: Graph, typical: Mapping[str, int], device: str, threads: int) -> Model:
+    """For a graph that was built in code, assumes nothing and needs no rewriting."""
+    inputs = tuple(Port(value.name, value.dtype, None) for value in graph.inputs)
+    outputs = tuple(Port(name, None, None) for name in graph.output_names)
+    options = Options(thread_count(threads), typical=typical, device=_accelerator(device, "fp32", graphs=True))
+    return _model_class(options)(_assembled(graph, inputs, outputs, options, _silently), options.threads, None)
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,7 @@ def compile(
     shapes: Mapping[str, Sequence[int]] | None = None,
     tune: bool = False,
     strict: bool = False,
+    graphs: bool = True,
     example_inputs: Any = None,
 ) -> Model:
     """Compiles an ONNX model (a path, bytes, a ModelProto or "hf://owner/repo/file.onnx") or a PyTorch module.
@@ -41,6 +42,9 @@ def compile(
     never a restriction. With `tune`, close candidates are timed on this machine and the winners remembered. With
     `strict`, a node that would run outside generated code is an error. A module needs
     `example_inputs`: a tensor, a tuple of arguments or a dict of keyword arguments.
+
+    `device` may also be "cuda", "cuda:1", "mlu" or "triton-interpreter". Those take the `precision`s "tf32", "fp16" and
+    "bf16" too, and replay each shape's kernels as a captured graph unless `graphs` is false.
     """
     if example_inputs is not None or not _is_path(source):
         from tensmith.frontend.source import load_source
@@ -49,7 +53,15 @@ def compile(
         if shapes is None and source.examples:
             shapes = {name: array.shape for name, array in source.examples.items()}
     return compile_cached(
-        source, _silently, device=device, threads=threads, precision=precision, shapes=shapes, tune=tune, strict=strict
+        source,
+        _silently,
+        device=device,
+        threads=threads,
+        precision=precision,
+        shapes=shapes,
+        tune=tune,
+        strict=strict,
+        graphs=graphs,
     )
 
 
@@ -106,7 +118,7 @@ class _Entry:
     @staticmethod
     def of(source: Source | str | os.PathLike[str], given: Mapping[str, Any]) -> _Entry | None:
         """None unless the result is one program for the CPU. Whatever is wrong is left for the compiler to report."""
-        options = dict(given)
+        options = {name: value for name, value in given.items() if name != "graphs"}
         if not cache.capacity() or (options.pop("device", "cpu"), options.pop("precision", "fp32")) != ("cpu", "fp32"):
             return None
         threads, shapes, strict = (options.pop(name, None) for name in ("threads", "shapes", "strict"))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tensmith.errors import InputError
-from tensmith.graph.dtypes import Array
+from tensmith.graph.dtypes import Array, DType
 from tensmith.runtime.host import run_host
 from tensmith.runtime.linker import Library
 from tensmith.runtime.pool import shared_pool
@@ -35,19 +35,38 @@ def _last_uses(routine: Routine) -> list[list[int]]:
     return finished
 
 
+def _run_segment(loaded: LoadedSegment, plan: Plan, arrays: Sequence[Array]) -> None:
+    loaded.run(plan, arrays)
+
+
 class Executor:
     def __init__(self, program: Program, threads: int) -> None:
         self.program, self.threads = program, threads
         steps = list(program.main.all_steps())
         segments = [step for step in steps if isinstance(step, Segment)]
-        most_arrays = max((len(s.inputs) + len(s.results) for s in segments), default=0)
-        engine = Engine(Library(program.objects), shared_pool(program.pool), program.weights, threads, most_arrays)
-        self.segments = {id(segment): LoadedSegment(segment, engine) for segment in segments}
+        self.segments = dict(zip(map(id, segments), self._loaded(segments), strict=True))
         bodies = (body for step in steps if isinstance(step, HostCall) for body in step.bodies.values())
         self._finished = {id(routine): _last_uses(routine) for routine in (program.main, *bodies)}
         # The profiler times these two.
-        self.run_segment: Callable[[LoadedSegment, Plan, Sequence[Array]], None] = LoadedSegment.run
+        self.run_segment: Callable[[LoadedSegment, Plan, Sequence[Array]], None] = _run_segment
         self.run_host = run_host
+
+    # A device does these four in its own way.
+
+    def _loaded(self, segments: Sequence[Segment]) -> list[LoadedSegment]:
+        program, most_arrays = self.program, max((len(s.inputs) + len(s.results) for s in segments), default=0)
+        engine = Engine(Library(program.objects), shared_pool(program.pool), program.weights, self.threads, most_arrays)
+        return [LoadedSegment(segment, engine) for segment in segments]
+
+    def _entering(self, value: Any) -> Any:
+        return kernel_ready(np.asarray(value))
+
+    def _leaving(self, shape: tuple[int, ...], dtype: DType, offered: Any) -> Any:
+        fits = offered is not None and (offered.shape, offered.dtype) == (shape, dtype)
+        return offered if fits else np.empty(shape, dtype)
+
+    def _for_python(self, call: HostCall, value: Any) -> Any:
+        return value
 
     def run(self, arguments: Sequence[Any], symbols: dict[str, int], out: Mapping[int, Array]) -> list[Any]:
         """`symbols` collects the sizes seen. Kernels write an output straight into `out[its slot]` if that fits."""
@@ -68,13 +87,13 @@ class Executor:
             if isinstance(step, Segment):
                 self._segment(self.segments[id(step)], slots, symbols, out)
             elif isinstance(step, Bind):
-                array = np.asarray(slots[step.slot])
-                numbers = array.ravel().tolist() if step.from_elements else array.shape
+                shape = np.shape(slots[step.slot])
+                numbers = np.asarray(slots[step.slot]).ravel().tolist() if step.from_elements else shape
                 if len(numbers) != len(step.symbols):
-                    raise InputError(f"a value has shape {array.shape}, which is not what the model declares for it")
+                    raise InputError(f"a value has shape {shape}, which is not what the model declares for it")
                 symbols.update((name, int(n)) for name, n in zip(step.symbols, numbers, strict=True) if name)
             else:
-                given = [None if slot is None else slots[slot] for slot in step.inputs]
+                given = [None if slot is None else self._for_python(step, slots[slot]) for slot in step.inputs]
                 for slot, value in zip(
                     step.outputs, self.run_host(step, given, partial(self._run, symbols)), strict=False
                 ):
@@ -90,13 +109,11 @@ class Executor:
         plan = loaded.plan(tuple([symbols[name] for name in segment.tape.symbols]))
         arrays = []
         for passed, (shape, dtype) in zip(segment.inputs, plan.inputs, strict=True):
-            array = np.asarray(slots[passed.slot])
+            array = self._entering(slots[passed.slot])
             if array.shape != shape or array.dtype != dtype:
                 raise InputError(f"a value is {array.dtype} {array.shape} where the model declares {dtype} {shape}")
-            arrays.append(kernel_ready(array))
+            arrays.append(array)
         for passed, (shape, dtype) in zip(segment.results, plan.results, strict=True):
-            offered = out.get(passed.slot) if out else None
-            fits = offered is not None and (offered.shape, offered.dtype) == (shape, dtype)
-            slots[passed.slot] = offered if fits else np.empty(shape, dtype)
+            slots[passed.slot] = self._leaving(shape, dtype, out.get(passed.slot) if out else None)
             arrays.append(slots[passed.slot])
         self.run_segment(loaded, plan, arrays)

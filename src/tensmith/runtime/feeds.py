@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from tensmith.errors import InputError, quoted
-from tensmith.graph.dtypes import Array
 from tensmith.runtime.program import Port
 
 
@@ -33,7 +32,9 @@ def check_names(given: Collection[Any], known: Sequence[Port], role: str) -> Non
         raise InputError(f"the model has no {role} {quoted(name)}. {way_out}")
 
 
-def _as_array(port: Port, value: Any) -> Array:
+def _as_array(port: Port, value: Any) -> Any:
+    if hasattr(value, "on_device"):
+        return value
     if hasattr(value, "detach"):  # A PyTorch tensor, recognised without importing PyTorch.
         value = value.detach().cpu().numpy()
     try:

@@ -60,8 +60,8 @@ class Model:
         self._recompile, self._programs = recompile, (program, *others)
         self._examples: list[dict[str, int]] = []  # Sizes that have needed another program.
         self._defaults = program.defaults
-        self._executors = [Executor(program, threads)]
-        self._shortcut = _Shortcut.of(self._executors[0])
+        self._executors = [self._executor(program)]
+        self._shortcut = _Shortcut.of(self._executors[0]) if self.device == "cpu" else None
 
     def run(self, feeds: Mapping[str, Any], out: Mapping[str, Array] | None = None) -> dict[str, Any]:
         """The outputs by name, in the graph's order: fresh arrays, or those in `out`, filled in."""
@@ -100,6 +100,9 @@ class Model:
     def __del__(self) -> None:
         vars(self).clear()
         release_freed_memory()
+
+    def _executor(self, program: Program) -> Executor:
+        return Executor(program, self.threads)
 
     def _require_cpu(self, done: str) -> None:
         if self.device != "cpu":
@@ -147,7 +150,7 @@ class Model:
             if (executor := self._fitting(given, tried)) is None:
                 with _extending[0]:
                     if (executor := self._fitting(given, tried)) is None:
-                        executor = Executor(self._another(supplied, seen, blamed), self.threads)
+                        executor = self._executor(self._another(supplied, seen, blamed))
                         self._executors = [self._executors[0], *self._executors[1:][2 - KEPT_PROGRAMS :], executor]
             program, symbols = executor.program, dict[str, int]()
             slots = {

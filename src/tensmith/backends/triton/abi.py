@@ -1,0 +1,48 @@
+"""What every generator is given, and what it gives back."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from tensmith.graph import sizes
+from tensmith.graph.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
+from tensmith.graph.sizes import Size
+from tensmith.runtime.device.vendors import Hardware
+from tensmith.schedule.storage import Buffer
+
+
+@dataclass(frozen=True)
+class Target:
+    hardware: Hardware
+    precision: str = "fp32"
+    symbols: Mapping[str, int] = field(default_factory=dict)  # Typical values. They guide choices and restrict nothing.
+    narrowed: Mapping[Buffer, Buffer] = field(default_factory=dict)  # Float32 buffers that are kept in 16 bits.
+
+    def typical(self, size: Size) -> int:
+        return sizes.evaluate(size, lambda name: self.symbols.get(name, 64))
+
+    @property
+    def factor_type(self) -> DType:
+        """What the operands of a float product are rounded to."""
+        return {"fp16": FLOAT16, "bf16": BFLOAT16}.get(self.precision, FLOAT32)
+
+
+@dataclass(frozen=True)
+class Code:
+    """The body of a kernel. Each task is one Triton program."""
+
+    lines: tuple[str, ...]
+    # The first is for the runtime: a bound on the kernel's indices. The others are the parameters a1, a2...
+    arguments: tuple[Size | Buffer, ...]
+    tasks: Size
+    blamed: tuple[str, ...]
+    warps: int
+    stages: int
+    detail: str = ""
+    scratch: Size = 0
+
+
+def power_of_two(count: int, least: int, most: int) -> int:
+    """The first that reaches `count`, within limits."""
+    return min(max(1 << max(count - 1, 0).bit_length(), least), most)

@@ -1,0 +1,139 @@
+"""The one generator for elementwise, movement and reduction kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tensmith.backends.nests import atom_of, extent_of, loads_under, reductions_in, tidy
+from tensmith.backends.triton.abi import Code, Target, power_of_two
+from tensmith.backends.triton.emitter import Emitter
+from tensmith.backends.triton.indexing import count_of
+from tensmith.backends.triton.writer import COLUMNS, ROWS
+from tensmith.graph import sizes
+from tensmith.graph.expr import Expr
+from tensmith.graph.sizes import Size
+from tensmith.schedule.work import Loops
+
+# Elements in a tile: eight for each thread of four warps, which is 16 bytes of half floats.
+TILE = 1024
+ELEMENTS_PER_WARP = 256
+# A row up to this long stays in registers between the passes of a norm: 32 elements for each thread of 16 warps.
+RESIDENT_ROW = 16384
+# The interpreter pays for each operation, whatever its size.
+INTERPRETED_TILE = 1 << 16
+# A strided reduction of up to an 8x8 window runs term by term, across a tile of results.
+WINDOW = 64
+
+
+def _contiguous_in(variable: Size, roots: Sequence[Expr]) -> bool:
+    return any(sizes.coefficient(load.indices[0], atom_of(variable)) == 1 for load in loads_under(*roots))
+
+
+def _warps(elements: int) -> int:
+    return power_of_two(elements // ELEMENTS_PER_WARP, 1, 16 if elements > 4 * TILE else 8)
+
+
+def _tile(loops: Loops, target: Target) -> int:
+    if target.hardware.wide_tiles:
+        return INTERPRETED_TILE
+    # Smaller tiles spread a small tensor over the device, and leave registers for an element's many loads.
+    most = TILE // 2 if len(loads_under(*(s.value for s in loops.stores))) > 8 else TILE
+    return power_of_two(target.typical(count_of(loops.variables)) // target.hardware.cores, 128, most)
+
+
+def _snug(extent: int, most: int) -> int:
+    """The longest tile that leaves at most a quarter of its lanes idle."""
+    length = power_of_two(extent, 1, most)
+    while length > 16 and -(-extent // length) * length * 3 > extent * 4:
+        length //= 2
+    return length
+
+
+def _place(k: Emitter, rows: Sequence[Size], height: int, columns: Sequence[Size] = (), width: int = 1) -> Size:
+    """Gives this task its tile. Returns the number of tasks."""
+    counts = sizes.ceildiv(count_of(rows), height), sizes.ceildiv(count_of(columns), width)
+    row, column = sizes.index("row_tile", counts[0]), sizes.index("column_tile", counts[1])
+    k.bind([row, column], k.task)
+    if rows:
+        k.spread(ROWS, rows, height, row * height)
+    if columns:
+        k.spread(COLUMNS, columns, width, column * width)
+    return counts[0] * counts[1]
+
+
+def _pointwise(loops: Loops, target: Target) -> Code:
+    """The last variable lies along the columns, and all others along the rows."""
+    rows, columns, tile = list(loops.variables[:-1]), loops.variables[-1:], _tile(loops, target)
+    values = [store.value for store in loops.stores]
+    widest = tile
+    # A transposition: a square tile reads and writes whole cache lines.
+    if (read := [v for v in rows if _contiguous_in(v, values)]) and not _contiguous_in(columns[0], values):
+        rows, widest = [*(v for v in rows if v != read[-1]), read[-1]], max(tile // 32, 16)
+    count = count_of(columns)
+    # A symbolic axis may turn out much longer than is typical.
+    width = _snug(count if isinstance(count, int) else max(target.typical(count), 16 if rows else tile), widest)
+    height = power_of_two(max(target.typical(count_of(rows)), 16), 1, tile // width) if rows else 1
+    k = Emitter(target)
+    tasks = _place(k, rows, height, columns, width)
+    for store in loops.stores:
+        k.store(store)
+    return k.finish(tasks, _warps(height * width))
+
+
+def _rowwise(loops: Loops, outer: list[Size], longest: Size, strided: bool, target: Target) -> Code:
+    """Each row of the tile has its own reductions, which sweep along the columns. So then do the stores."""
+    inner, length = [v for v in loops.variables if v not in outer], target.typical(longest)
+    count = target.typical(count_of(outer))
+    if target.hardware.wide_tiles:
+        width = power_of_two(length, 16, INTERPRETED_TILE)
+        height = power_of_two(count, 1, INTERPRETED_TILE // width)
+    elif strided:  # Then it is neighbouring rows that are neighbours in memory.
+        height = power_of_two(count, 1, 32)
+        width = power_of_two(length, 16, TILE // height)
+    else:
+        resident = isinstance(longest, int) and longest <= RESIDENT_ROW
+        width = power_of_two(length, 16, RESIDENT_ROW if resident else 2 * TILE)
+        height = power_of_two(count // target.hardware.cores, 1, max(TILE // width, 1))
+    k = Emitter(target, width)
+    tasks = _place(k, outer, height)
+    k.hoist(store.value for store in loops.stores)
+    if inner:
+        with k.sweep(COLUMNS, inner, k.width_for(inner)):
+            for store in loops.stores:
+                k.store(store)
+    else:
+        for store in loops.stores:
+            k.store(store)
+    return k.finish(tasks * sizes.less(0, count_of(inner)), _warps(height * width))
+
+
+def _in_order(loops: Loops, target: Target) -> Code:
+    """Steps that touch different slices of the result run side by side; the rest run one after another."""
+    (store,) = loops.stores
+    touched = [store.offset, *(load.indices[0] for load in loads_under(store.value) if load.label is store.buffer)]
+    coordinates = list(zip(*(sizes.unflatten(offset, store.buffer.shape) for offset in touched), strict=True))
+    apart = [v for v in loops.variables if any(all(c == v for c in each) for each in coordinates)]
+    height = power_of_two(target.typical(count_of(apart)), 1, INTERPRETED_TILE if target.hardware.wide_tiles else 128)
+    k = Emitter(target)
+    tasks = _place(k, apart, height)
+    with k.loop([v for v in loops.variables if v not in apart]):
+        k.store(store)
+        k.w.line("tl.debug_barrier()")  # The thread that reads an element next may not be the one that wrote it.
+    return k.finish(tasks, 1)
+
+
+def loop_kernels(loops: Loops, target: Target) -> list[Code]:
+    if any(extent_of(v) == 0 for v in loops.variables if not isinstance(v, int)):
+        return []
+    loops = tidy(loops, target.typical)
+    if loops.ordered:
+        return [_in_order(loops, target)]
+    if not (reductions := reductions_in(loops.stores)):
+        return [_pointwise(loops, target)]
+    outer = [v for v in loops.variables if any(atom_of(v) in r.variables for r in reductions)]
+    main = max(reductions, key=lambda r: target.typical(count_of(r.indices)))
+    longest = count_of(main.indices)
+    strided = bool(outer) and not _contiguous_in(main.indices[-1], main.args)
+    if strided and len(outer) == len(loops.variables) and isinstance(longest, int) and longest <= WINDOW:
+        return [_pointwise(loops, target)]
+    return [_rowwise(loops, outer, longest, strided, target)]

@@ -1,0 +1,126 @@
+"""The one generator for products on tensor cores: MatMul, and convolution as an implicit one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from tensmith.backends.nests import extent_of
+from tensmith.backends.triton.abi import Code, Target, power_of_two
+from tensmith.backends.triton.emitter import BOTH, Emitter
+from tensmith.backends.triton.indexing import count_of
+from tensmith.backends.triton.writer import COLUMNS, ROWS
+from tensmith.graph import sizes
+from tensmith.graph.dtypes import FLOAT32, INT8, INT32, DType
+from tensmith.graph.expr import Expr
+from tensmith.graph.sizes import Shape, Size
+from tensmith.schedule.storage import Store
+from tensmith.schedule.work import computed
+
+# Tiles are chosen for the typical size and for this multiple of its rows, and each shape picks between the two.
+LARGE_BATCH = 32
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    columns: int
+    depth: int  # In bytes.
+    warps: int
+    stages: int
+
+
+# From the largest down. A thread holds at most 64 sums. The stages fit the 99 KB of shared memory of the smaller
+# cards since sm_80, and without tensor cores the 48 KB of older ones.
+TENSOR_CORE_TILES = (Tile(128, 128, 128, 8, 3), Tile(64, 64, 128, 4, 4), Tile(32, 32, 256, 4, 4))
+# Plain multiply-adds also keep their rows and columns of both operands in registers, hence the shallow tiles.
+PLAIN_TILES = (Tile(64, 64, 64, 8, 2), Tile(32, 32, 64, 4, 2))
+INTERPRETED_TILES = (Tile(1024, 512, 2048, 1, 1),)
+
+
+@dataclass(frozen=True)
+class Product:
+    """Stores the sum of `left * right` over `depth`, at each position of the other loop variables."""
+
+    stack: Shape
+    rows: Shape  # Only `left` depends on these,
+    columns: Shape  # and only `right` on these.
+    depth: Shape  # The last runs along memory.
+    left: Expr
+    right: Expr
+    dtype: DType  # What both are converted to.
+    store: Store  # In terms of the computed sum.
+
+
+def uses_tensor_cores(dtype: DType, target: Target) -> bool:
+    return target.hardware.tensor_cores and (dtype != FLOAT32 or target.precision == "tf32")
+
+
+def _tasks(p: Product, tile: Tile, more_rows: int = 1) -> Size:
+    down, across = (
+        sizes.ceildiv(count_of(p.rows) * more_rows, tile.rows),
+        sizes.ceildiv(count_of(p.columns), tile.columns),
+    )
+    return count_of(p.stack) * down * across
+
+
+def _choose_tile(p: Product, more_rows: int, target: Target) -> Tile:
+    """The largest that gives every core work."""
+    tiles = TENSOR_CORE_TILES if uses_tensor_cores(p.dtype, target) else PLAIN_TILES
+    rows, columns = target.typical(count_of(p.rows)) * more_rows, target.typical(count_of(p.columns))
+    fitted = [
+        replace(t, rows=power_of_two(rows, 16, t.rows), columns=power_of_two(columns, 16, t.columns))
+        for t in (INTERPRETED_TILES if target.hardware.wide_tiles else tiles)
+    ]
+    return next((t for t in fitted if target.typical(_tasks(p, t, more_rows)) >= target.hardware.cores), fitted[-1])
+
+
+def _depth_tiles(p: Product, tile: Tile, target: Target) -> tuple[Shape, Shape, int]:
+    """The variables that are constant in a step, those that a step spreads over a tile, and that tile's length."""
+    on_tensor_cores = uses_tensor_cores(p.dtype, target)
+    least = 32 if p.dtype == INT8 else 16
+    most = max(tile.depth // (p.dtype.itemsize if on_tensor_cores else FLOAT32.itemsize), least)
+    run = extent_of(p.depth[-1]) if p.depth and not isinstance(p.depth[-1], int) else 1
+    # Where a window's channels fill whole tiles, a step stays within one tap, whose bounds are tested once a row.
+    if isinstance(run, int) and run % least == 0 and not target.hardware.wide_tiles:
+        return p.depth[:-1], p.depth[-1:], min(run & -run, most)
+    return (), p.depth, power_of_two(target.typical(count_of(p.depth)), least, most)
+
+
+def _kernel(p: Product, tile: Tile, target: Target) -> Code:
+    k = Emitter(target)
+    row, column = (
+        sizes.index(name, sizes.ceildiv(count_of(variables), length))
+        for name, variables, length in (("row_tile", p.rows, tile.rows), ("column_tile", p.columns, tile.columns))
+    )
+    k.bind([*p.stack, row, column], k.task)
+    k.spread(ROWS, p.rows, tile.rows, row * tile.rows)
+    k.spread(COLUMNS, p.columns, tile.columns, column * tile.columns)
+    taps, along, length = _depth_tiles(p, tile, target)
+    step = sizes.index("depth_tile", sizes.ceildiv(count_of(along), length))
+    summed = computed(INT32 if p.dtype == INT8 else FLOAT32)
+    sums = k.w.variable(f"tl.full({k.shape(BOTH)}, 0, tl.{summed.dtype})", BOTH)
+    with k.loop([*taps, step]):
+        factors = []
+        for element, axis in ((p.left, COLUMNS), (p.right, ROWS)):
+            with k.scope():
+                k.spread(axis, along, length, step * length)
+                factors.append(k.factor(element, p.dtype))
+        k.w.line(f"{sums} = {k.product(factors[0], factors[1], p.dtype, sums)}")
+    k.known[summed] = sums
+    k.store(p.store)
+    warps = power_of_two(tile.rows * tile.columns // 128, 1, tile.warps)
+    return k.finish(_tasks(p, tile), warps, tile.stages, f"{tile.rows}x{tile.columns}x{length}")
+
+
+def product_kernels(p: Product, target: Target) -> list[Code]:
+    if count_of((*p.stack, *p.rows, *p.columns)) == 0:
+        return []
+    usual = _choose_tile(p, 1, target)
+    large = usual if isinstance(count_of(p.rows), int) else _choose_tile(p, LARGE_BATCH, target)
+    if large == usual:
+        return [_kernel(p, usual, target)]
+    fills = sizes.at_least(_tasks(p, large), target.hardware.cores)
+    if target.hardware.wide_tiles:
+        fills = sizes.less(usual.rows, count_of(p.rows))
+    codes = ((_kernel(p, tile, target), chosen) for tile, chosen in ((usual, 1 - fills), (large, fills)))
+    return [replace(code, tasks=code.tasks * chosen) for code, chosen in codes]

@@ -1,0 +1,1 @@
+"""Runs programs on accelerators. PyTorch supplies memory, streams and graphs; both it and Triton load on first use."""
