@@ -10,7 +10,7 @@ export ORT_DISABLE_TELEMETRY = 1
 export OPENVINO_TELEMETRY_OPTOUT = 1
 export HF_HUB_DISABLE_TELEMETRY = 1
 
-.PHONY: demo test lint bench conformance clients clean
+.PHONY: demo test lint bench conformance clients docs clean
 
 demo: $(DEMO)/installed
 	$(DEMO)/bin/tensmith demo
@@ -29,6 +29,9 @@ bench: $(DEV)/installed
 
 conformance: $(DEV)/installed
 	$(DEV)/bin/python -m benchmarks.conformance $(ARGS)
+
+docs: $(DEV)/installed
+	$(DEV)/bin/python -m docs.generate_operators
 
 clients: $(DEV)/clients-installed
 	$(DEV)/bin/python -m benchmarks.clients $(ARGS)

@@ -31,7 +31,7 @@ def byte_conv(
     return convolved(_widened(x), _widened(w), strides, dilations, pads, group, fill)
 
 
-@operator("Unpack", Kind.MOVEMENT)
+@operator("UnpackWeights", Kind.MOVEMENT)
 def unpack(codes: Tensor, scales: Tensor, zeros: Tensor, *, rows: int, bits: int, blocks: tuple[int, int]) -> Tensor:
     """A float matrix that stays compressed, and is expanded by whichever kernel reads it.
 

@@ -191,8 +191,10 @@ def resize(
         raise ModelError(f"it cannot resize {len(chosen)} axes to {len(sizes)} sizes in mode {mode!r}")
     mapping, style = coordinate_transformation_mode, Style(mode, cubic_coeff_a, bool(antialias), bool(exclude_outside))
     cropping = mapping == "tf_crop_and_resize"
-    if cropping and (roi is None or roi.shape != (2 * len(chosen),)):
-        raise ModelError("its region needs a start and an end for each axis")
+    if cropping:
+        facts.same(
+            roi.shape[0] if roi and roi.rank == 1 else 0, 2 * len(chosen), "the region's bounds given and needed"
+        )
     plan = _plan(tuple(x.shape[axis] for axis in chosen), sizes, scales, keep_aspect_ratio_policy)
     wide = FLOAT64 if x.dtype.itemsize > (4 if x.dtype in FLOATS else 2) and mode != "nearest" else FLOAT32
     y = x if mode == "nearest" else cast(x, wide)
@@ -200,12 +202,12 @@ def resize(
     # Inner axes first: their taps are scattered in memory, so they should meet the tensor before it has grown.
     for place, axis in sorted(enumerate(chosen), key=lambda pair: -pair[1]):
         (count, scale), extent = plan[place], x.shape[axis]
+        facts.require(at_least(count, 0), "a size of {} is negative", count)
         region = cast(narrow(roi, 0, place, 2, len(chosen)), wide) if roi and cropping else None
         factor = _whole_factor(extent, count, scale, region)
         if factor == 1 or (factor and mode == "nearest" and (mapping, nearest_mode) in _REPEATING):
             repeats[axis] = factor
             continue
-        facts.require(at_least(count, 0), "a size of {} is negative", count)
         require_indexable(extent, (count,))
         scale = cast(scale, wide)
         places = apply("ResizeCoordinates", scale, region, extent=extent, count=count, mapping=mapping)

@@ -70,7 +70,7 @@ def _unpacking(weights: _Weights) -> Value:
     operands = [constant(codes), constant(weights.scales), constant(zeros.astype(codes.dtype))]
     attrs = {"rows": len(weights.codes), "bits": bits, "blocks": weights.blocks}
     # Made directly, because `apply` would fold it.
-    return Node("Unpack", operands, attrs, [replace(operands[1].type, shape=weights.codes.shape)]).outputs[0]
+    return Node("UnpackWeights", operands, attrs, [replace(operands[1].type, shape=weights.codes.shape)]).outputs[0]
 
 
 def _unsigned(x: Value) -> Value:

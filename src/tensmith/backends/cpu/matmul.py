@@ -41,7 +41,7 @@ def matmul_kernels(work: Tuned, target: Target) -> list[Code]:
         store=lambda stack, row, column: work.store(*stack, *row, column),
     )
     if weights is None:
-        right = b if work.node.operands[1].op == "Unpack" or as_view(b, -1) else before.copy(b).tensor
+        right = b if work.node.operands[1].op == "UnpackWeights" or as_view(b, -1) else before.copy(b).tensor
         product = replace(product, element=lambda stack, step, column: right[(*matrix_of(stack), step, column)])
         return before.then([product_kernel(product, target)])
     rows = target.typical(sizes.product(product.rows))

@@ -33,14 +33,21 @@ def identity(x: Value) -> Value:
     return x
 
 
-@reader("Shape")
+def _known_shape(x: Value) -> Shape:
+    if x.type.shape is None or x.type.dtype is None:
+        raise NotNative("the rank of its input is unknown")
+    return x.shape
+
+
+@reader("Shape", any_type=True)
 def shape_of(x: Value, *, start: int = 0, end: int | None = None) -> Value:
-    return size_constant(x.shape[start:end], (len(x.shape[start:end]),), INT64)
+    chosen = _known_shape(x)[start:end]
+    return size_constant(chosen, (len(chosen),), INT64)
 
 
-@reader("Size")
+@reader("Size", any_type=True)
 def size_of(x: Value) -> Value:
-    return size_constant([sizes.product(x.shape)], (), INT64)
+    return size_constant([sizes.product(_known_shape(x))], (), INT64)
 
 
 @reader("ConstantOfShape")
