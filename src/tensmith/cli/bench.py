@@ -1,11 +1,14 @@
 """`tensmith bench`."""
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from tensmith.cli import options as o
 from tensmith.cli.output import FAILED_CHECK, number, print_json, print_table, progress_bar, say, shapes_text
+from tensmith.cli.report.kernels import add_profile_of
+from tensmith.cli.report.page import Page
 
 if TYPE_CHECKING:
     from tensmith.measure.benchmarking import Benchmark, Timing
@@ -14,7 +17,7 @@ Seconds = Annotated[float, typer.Option(min=0, help="About how long to time each
 
 
 def bench(
-    model: o.ModelPath,
+    model: o.RunnablePath,
     against: Annotated[str, typer.Option(metavar="PEERS", help="onnxruntime, openvino, or both with a comma.")] = "",
     inputs: o.Inputs = None,
     shape: o.ShapeList = None,
@@ -28,14 +31,16 @@ def bench(
     device: o.Device = "cpu",
     precision: o.Precision = "fp32",
     strict: o.Strict = False,
+    html: o.Html = None,
     as_json: o.Json = False,
     debug: o.Debug = False,
 ) -> None:
     """Time a model, alone or beside other engines."""
-    from tensmith.frontend.source import load_source
     from tensmith.measure.benchmarking import benchmark
+    from tensmith.measure.opening import open_model
 
-    source = load_source(model)
+    o.check_destination(html, model, *inputs or ())
+    source = open_model(model)
     with progress_bar() as progress:
         result = benchmark(
             source,
@@ -54,6 +59,11 @@ def bench(
             precision=precision,
             strict=strict,
         )
+    if html:
+        page = _page(model, result)
+        options = {"threads": threads, "device": device, "precision": precision, "strict": strict}
+        add_profile_of(page, source, lambda: o.feeds_for(source, inputs, shape, batch, seed), **options)
+        page.write(html)
     if as_json:
         print_json(result)
     else:
@@ -63,19 +73,49 @@ def bench(
 
 
 def print_benchmark(result: "Benchmark") -> None:
-    columns = [_column(timing) for timing in (result.tensmith, *result.peers)]
     say(f"Inputs: {shapes_text(result.shapes)}")
-    header, *rows = ([label, *(column[label] for column in columns)] for label in columns[0])
-    print_table(header, rows if result.peers else rows[:-1])
-    for reason in result.failures.values():
-        say(reason, "yellow")
-    for peer in result.peers:
-        if peer.mismatch:
-            say(f"{peer.engine} disagrees, so its time does not count: {peer.mismatch}", "red")
-        if peer.device != result.tensmith.device.partition(":")[0]:
-            say(f"{peer.engine} ran on {peer.device}, not on {result.tensmith.device}.", "yellow")
+    print_table(*_table(result))
+    for warning, colour in _warnings(result):
+        say(warning, colour)
     if result.speedup is not None:
         say(f"Tensmith runs at {result.speedup:.2f}x the speed of {result.fastest_peer}.", "bold")
+
+
+def _page(model: str, result: "Benchmark") -> Page:
+    page, ours = Page("bench", model, f"Inputs: {shapes_text(result.shapes)}"), result.tensmith
+    page.figures(
+        *[(f"{result.speedup:.2f}x", f"the speed of {result.fastest_peer}")] if result.speedup else [],
+        (f"{ours.median_ms:.4g} ms", "median call"),
+        (f"{ours.p99_ms:.4g} ms", "99th percentile"),
+        (f"{ours.samples_per_second:,.1f}", "samples a second"),
+    )
+    for warning, _ in _warnings(result):
+        page.warning(warning)
+    page.heading("Engines", "Each has its own process and they take turns. Shorter is better.")
+    if result.peers:
+        timings = (ours, *result.peers)
+        medians = ((timing.engine, f"{timing.median_ms:.4g}") for timing in timings)
+        page.table(("engine", "median, ms"), medians, bars=[timing.median_ms for timing in timings])
+        page.heading("In full")
+    page.table(*_table(result))
+    return page
+
+
+def _table(result: "Benchmark") -> tuple[list[object], list[list[object]]]:
+    columns = [_column(timing) for timing in (result.tensmith, *result.peers)]
+    header, *rows = ([label, *(column[label] for column in columns)] for label in columns[0])
+    return header, rows if result.peers else rows[:-1]
+
+
+def _warnings(result: "Benchmark") -> Iterator[tuple[str, str]]:
+    """Each with its colour in a terminal."""
+    for reason in result.failures.values():
+        yield reason, "yellow"
+    for peer in result.peers:
+        if peer.mismatch:
+            yield f"{peer.engine} disagrees, so its time does not count: {peer.mismatch}", "red"
+        if peer.device != result.tensmith.device.partition(":")[0]:
+            yield f"{peer.engine} ran on {peer.device}, not on {result.tensmith.device}.", "yellow"
 
 
 def _column(timing: "Timing") -> dict[str, object]:

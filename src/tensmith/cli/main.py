@@ -9,6 +9,7 @@ import typer
 from tensmith import __version__
 from tensmith.cli import options
 from tensmith.cli.bench import bench
+from tensmith.cli.build import build
 from tensmith.cli.demo import demo
 from tensmith.cli.exec import SETTINGS, execute
 from tensmith.cli.inspect import inspect
@@ -29,6 +30,7 @@ app.command()(profile)
 app.command()(verify)
 app.command()(inspect)
 app.command()(optimize)
+app.command()(build)
 app.command("exec", context_settings=SETTINGS)(execute)
 
 

@@ -1,5 +1,6 @@
 """`tensmith optimize`."""
 
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -7,8 +8,8 @@ import typer
 
 from tensmith.cli import options as o
 from tensmith.cli.output import number, print_json, print_table, progress_bar, say, shapes_text
-from tensmith.errors import InputError
-from tensmith.files import quoted_path
+from tensmith.cli.report.kernels import add_profile_of
+from tensmith.cli.report.page import Page
 
 if TYPE_CHECKING:
     from tensmith.optimizer.optimizing import Report
@@ -25,6 +26,7 @@ def optimize(
     seed: o.Seed = 0,
     tolerance: o.Tolerance = None,
     seconds: Annotated[float, typer.Option(min=0, help="About how long to time both models; 0 does not.")] = 1.0,
+    html: o.Html = None,
     as_json: o.Json = False,
     debug: o.Debug = False,
 ) -> None:
@@ -32,8 +34,8 @@ def optimize(
     from tensmith.frontend.source import load_source
     from tensmith.optimizer import optimizing
 
-    if not output.parent.is_dir():  # before the work, not after it
-        raise InputError(f"cannot write {quoted_path(output)}: its folder does not exist")
+    o.check_destination(output)
+    o.check_destination(html, model, output, *inputs or ())
     source = load_source(model)
     with progress_bar() as progress:
         result = optimizing.optimize(
@@ -49,6 +51,10 @@ def optimize(
             progress=progress,
         )
     result.save(output)
+    if html:
+        page, written = _page(model, result.report), load_source(output)
+        add_profile_of(page, written, lambda: o.feeds_for(source, inputs, shape, batch, seed))
+        page.write(html)
     if as_json:
         print_json(result.report)
     else:
@@ -57,29 +63,61 @@ def optimize(
 
 
 def _print_report(report: "Report") -> None:
-    if report.fired:
-        print_table(("rule that fired", "times"), sorted(report.fired.items(), key=lambda entry: -entry[1]))
-        say()
-    if report.declined:
-        rows = ((rule, count, why) for rule, reasons in report.declined.items() for why, count in reasons.items())
-        print_table(("rule that declined", "places", "why"), rows, left=(0, 2))
+    for header, rows, left in _rule_tables(report):
+        print_table(header, rows, left)
         say()
     say(f"Tried {report.candidates} candidates. Inputs: {shapes_text(report.shapes)}")
-    sides = report.before, report.after
-    print_table(
-        ("", "before", "after"),
-        (
-            ("nodes", *(f"{side.nodes:,}" for side in sides)),
-            ("FLOPs", *(number(side.flops, ",") for side in sides)),
-            ("bytes", *(f"{side.bytes:,}" for side in sides)),
-            ("ms in ONNX Runtime", *(number(side.milliseconds, ".4g") for side in sides)),
-        ),
+    print_table(("", "before", "after"), _before_and_after(report))
+    for line, colour in _verdicts(report):
+        say(line, colour)
+
+
+def _page(model: str, report: "Report") -> Page:
+    page = Page("optimize", model, f"Inputs: {shapes_text(report.shapes)}")
+    before, after = report.before, report.after
+    gain = before.milliseconds and after.milliseconds and before.milliseconds / after.milliseconds
+    page.figures(
+        *[(f"{gain:.2f}x", "the speed in ONNX Runtime")] if gain else [],
+        (f"{before.nodes:,} → {after.nodes:,}", "nodes"),
+        (f"{sum(report.fired.values()):,}", "rewrites"),
+        (f"{report.candidates:,}", "candidates tried"),
     )
+    page.heading("Before and after", " ".join(line for line, colour in _verdicts(report) if colour == "green"))
+    page.table(("", "before", "after"), _before_and_after(report))
+    for line in (line for line, colour in _verdicts(report) if colour != "green"):
+        page.warning(line)
+    for header, rows, left in _rule_tables(report):
+        page.heading(header[0].replace("rule", "Rules"))
+        page.table(("rule", *header[1:]), rows, left)
+    return page
+
+
+def _rule_tables(report: "Report") -> Iterator[tuple[tuple[str, ...], Sequence[Sequence[object]], tuple[int, ...]]]:
+    """Each one's header, its rows, and its columns of text."""
+    if report.fired:
+        yield ("rule that fired", "times"), sorted(report.fired.items(), key=lambda entry: -entry[1]), (0,)
+    if report.declined:
+        rows = [(rule, count, why) for rule, reasons in report.declined.items() for why, count in reasons.items()]
+        yield ("rule that declined", "places", "why"), rows, (0, 2)
+
+
+def _before_and_after(report: "Report") -> list[tuple[str, ...]]:
+    sides = report.before, report.after
+    return [
+        ("nodes", *(f"{side.nodes:,}" for side in sides)),
+        ("FLOPs", *(number(side.flops, ",") for side in sides)),
+        ("bytes", *(f"{side.bytes:,}" for side in sides)),
+        ("ms in ONNX Runtime", *(number(side.milliseconds, ".4g") for side in sides)),
+    ]
+
+
+def _verdicts(report: "Report") -> Iterator[tuple[str, str]]:
+    """Each with its colour in a terminal."""
     check = report.check
     if check.status == "unchecked":
-        say(f"Unchecked: {check.note}", "yellow")
+        yield f"Unchecked: {check.note}", "yellow"
     elif check.engine:
         errors = f"relative error {check.relative_error:.1e}, mean squared error {check.mean_squared_error:.1e}"
-        say(f"Agrees with the original in {check.engine} at {len(check.shapes)} shape(s): {errors}", "green")
+        yield f"Agrees with the original in {check.engine} at {len(check.shapes)} shape(s): {errors}", "green"
     for note in (*report.notes, *[check.note] * bool(check.engine and check.note)):
-        say(f"Note: {note}", "yellow")
+        yield f"Note: {note}", "yellow"

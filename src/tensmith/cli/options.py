@@ -1,15 +1,18 @@
 """Options that several commands share, and how their text is read."""
 
+import os
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from tensmith.errors import InputError, quoted
+from tensmith.files import quoted_path
 
 if TYPE_CHECKING:
-    from tensmith.frontend.source import Source
+    from tensmith.measure.opening import Opened
 
 
 @dataclass
@@ -23,6 +26,9 @@ def _note_debug(context: typer.Context, value: bool) -> bool:
 
 
 ModelPath = Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX file, or hf://owner/repo/file.onnx.")]
+RunnablePath = Annotated[
+    str, typer.Argument(metavar="MODEL", help="An ONNX file, hf://owner/repo/file.onnx, or a built .tsm file.")
+]
 Inputs = Annotated[
     list[str] | None,
     typer.Option(
@@ -41,14 +47,27 @@ Precision = Annotated[str, typer.Option(help="The precision of the arithmetic.")
 Strict = Annotated[bool, typer.Option("--strict", help="Refuse to run any node outside generated code.")]
 Tolerance = Annotated[float | None, typer.Option(min=0, help="The relative error allowed. Default: 1e-4 for float32.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
+Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the report as one web page, with charts.")]
 Debug = Annotated[bool, typer.Option("--debug", callback=_note_debug, help="Show a traceback with an error.")]
 
 
-def parse_shapes(arguments: list[str] | None, source: "Source") -> dict[str, tuple[int, ...]]:
-    """Reads NAME=1,3,224,224 or NAME=1x3x224x224. A model with one input needs no NAME."""
-    from tensmith.frontend.onnx_import import ports
+def check_destination(path: Path | None, *kept: str | Path | None) -> None:
+    """Refuses, before the work and not after it, a file that cannot be written or that is one of those `kept`."""
+    if path is None:
+        return
+    if not path.parent.is_dir():
+        raise InputError(f"cannot write {quoted_path(path)}: its folder does not exist")
+    if os.path.realpath(path) in (os.path.realpath(each) for each in kept if each):
+        raise InputError(
+            f"{quoted_path(path)} is the model itself, or another of the command's files; choose a new one"
+        )
 
-    names = [port.name for port in ports(source)[0]]
+
+def parse_shapes(arguments: list[str] | None, source: "Opened") -> dict[str, tuple[int, ...]]:
+    """Reads NAME=1,3,224,224 or NAME=1x3x224x224. A model with one input needs no NAME."""
+    from tensmith.measure.opening import input_ports
+
+    names = [port.name for port in input_ports(source)]
     shapes = {}
     for argument in arguments or ():
         name, _, text = argument.rpartition("=")
@@ -63,17 +82,19 @@ def parse_shapes(arguments: list[str] | None, source: "Source") -> dict[str, tup
     return shapes
 
 
-def given_inputs(arguments: list[str] | None, source: "Source") -> dict[str, Any] | None:
-    from tensmith.frontend.onnx_import import ports
+def given_inputs(arguments: list[str] | None, source: "Opened") -> dict[str, Any] | None:
     from tensmith.measure.array_files import read_feeds
+    from tensmith.measure.opening import input_ports
 
-    return read_feeds(arguments, ports(source)[0]) if arguments else None
+    return read_feeds(arguments, input_ports(source)) if arguments else None
 
 
 def feeds_for(
-    source: "Source", inputs: list[str] | None, shapes: list[str] | None, batch: int | None, seed: int
+    source: "Opened", inputs: list[str] | None, shapes: list[str] | None, batch: int | None, seed: int
 ) -> dict[str, Any]:
-    from tensmith.frontend.onnx_import import ports
     from tensmith.measure.feeds import given_or_made_up
+    from tensmith.measure.opening import input_ports
 
-    return given_or_made_up(ports(source)[0], given_inputs(inputs, source), parse_shapes(shapes, source), batch, seed)
+    return given_or_made_up(
+        input_ports(source), given_inputs(inputs, source), parse_shapes(shapes, source), batch, seed
+    )

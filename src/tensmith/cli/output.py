@@ -5,6 +5,7 @@ import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 from rich import box
@@ -16,10 +17,12 @@ from rich.text import Text
 from tensmith.errors import quoted
 
 if TYPE_CHECKING:
-    from tensmith.frontend.source import Source
+    from tensmith.measure.opening import Opened
+    from tensmith.measure.profile import KernelRow
     from tensmith.runtime.model import Model
 
 FAILED_CHECK, BAD_INPUT, INTERNAL_ERROR = 1, 2, 3
+KERNEL_FIGURES = ("ms", "time", "rate", "of peak")
 
 
 def plain(text: object, limit: int = 400) -> str:
@@ -32,6 +35,21 @@ def number(value: float | None, form: str = ".3g") -> str:
 
 def shapes_text(shapes: Mapping[str, Sequence[int]]) -> str:
     return ", ".join(f"{name} {tuple(shape)}" for name, shape in shapes.items()) or "no inputs"
+
+
+def kernel_figures(row: "KernelRow") -> tuple[str, ...]:
+    by_compute = row.bound == "compute"
+    rate = f"{row.gflops_per_second:.1f} GFLOP/s" if by_compute else f"{row.gigabytes_per_second:.1f} GB/s"
+    return f"{row.ms:.3f}", f"{row.share_of_time:.1%}", rate, f"{row.share_of_peak:.0%}"
+
+
+def nodes_text(nodes: tuple[str, ...]) -> str:
+    """Exporters name nodes by their module path, so the path that they share is written once."""
+    levels = zip(*(node.split("/")[:-1] for node in nodes), strict=False)
+    shared = "/".join(level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels))
+    if len(nodes) < 2 or not shared:
+        return ", ".join(nodes)
+    return f"{shared}/{{{', '.join(node[len(shared) + 1 :] for node in nodes)}}}"
 
 
 def say(text: str = "", style: str = "") -> None:
@@ -83,12 +101,17 @@ def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
         yield lambda stage, done, total: bar.update(task, description=stage, completed=done, total=total, refresh=True)
 
 
-def compile_with_bar(source: "Source", **options: Any) -> "Model":
-    """Compiles, and says on stderr if any node runs outside generated code."""
+def compile_with_bar(source: "Opened", **options: Any) -> "Model":
+    """Compiles or loads, and says on stderr if any node runs outside generated code."""
     from tensmith.compiling import compile_cached
+    from tensmith.measure.opening import Built, load_with
 
     with progress_bar() as progress:
-        model = compile_cached(source, progress, **options)
+        model = (
+            load_with(source.path, options)
+            if isinstance(source, Built)
+            else compile_cached(source, progress, **options)
+        )
     if model.fallbacks:
         operators = ", ".join(sorted({fallback.op for fallback in model.fallbacks}))
         note = f"note: {len(model.fallbacks)} node(s) run outside generated code: {operators}"

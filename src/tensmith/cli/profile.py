@@ -1,21 +1,26 @@
 """`tensmith profile`."""
 
-from itertools import takewhile
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from tensmith.cli import options as o
-from tensmith.cli.output import compile_with_bar, print_json, print_table, say, shapes_text
-
-if TYPE_CHECKING:
-    from tensmith.measure.profile import KernelRow
-
-_FIGURES = ("ms", "time", "rate", "of peak")
+from tensmith.cli.output import (
+    KERNEL_FIGURES,
+    compile_with_bar,
+    kernel_figures,
+    nodes_text,
+    print_json,
+    print_table,
+    say,
+    shapes_text,
+)
+from tensmith.cli.report.kernels import add_profile
+from tensmith.cli.report.page import Page
 
 
 def profile(
-    model: o.ModelPath,
+    model: o.RunnablePath,
     inputs: o.Inputs = None,
     shape: o.ShapeList = None,
     batch: o.Batch = None,
@@ -26,17 +31,30 @@ def profile(
     device: o.Device = "cpu",
     precision: o.Precision = "fp32",
     strict: o.Strict = False,
+    html: o.Html = None,
     as_json: o.Json = False,
     debug: o.Debug = False,
 ) -> None:
     """Show each kernel's time, the ONNX nodes it covers, and its share of this machine's peak."""
-    from tensmith.frontend.source import load_source
     from tensmith.measure import profile as profiling
+    from tensmith.measure.opening import open_model
 
-    source = load_source(model)
+    o.check_destination(html, model, *inputs or ())
+    source = open_model(model)
     feeds = o.feeds_for(source, inputs, shape, batch, seed)
     compiled = compile_with_bar(source, threads=threads, device=device, precision=precision, strict=strict)
     result = profiling.profile(compiled, feeds, runs)
+    if html:
+        page = Page("profile", model, f"Inputs: {shapes_text(result.shapes)}")
+        rate = sum(row.flops for row in result.kernels) / (result.total_ms or 1) / 1e6
+        page.figures(
+            (f"{result.total_ms:.4g} ms", "in kernels"),
+            (len(result.kernels), "kernels"),
+            (f"{rate:.3g}", "GFLOP/s overall"),
+            (f"{result.peak_gflops_per_second:.0f}", f"GFLOP/s peak on {result.threads} thread(s)"),
+        )
+        add_profile(page, result)
+        page.write(html)
     if as_json:
         print_json(result)
         return
@@ -45,27 +63,15 @@ def profile(
         kernels = sorted(kernels, key=lambda kernel: -kernel[1].ms)[:top]
     say(f"Inputs: {shapes_text(result.shapes)}")
     if kernels:
-        rows = ((index, row.kind, *_figures(row), _nodes_text(row.nodes)) for index, row in kernels)
-        print_table(("#", "kernel", *_FIGURES, "ONNX nodes"), rows, left=(1, 6))
+        rows = ((index, row.kind, *kernel_figures(row), nodes_text(row.nodes)) for index, row in kernels)
+        print_table(("#", "kernel", *KERNEL_FIGURES, "ONNX nodes"), rows, left=(1, 6))
         say()
-    print_table(("kind", *_FIGURES, "ONNX nodes"), ((row.kind, *_figures(row), len(row.nodes)) for row in result.kinds))
+    print_table(
+        ("kind", *KERNEL_FIGURES, "ONNX nodes"),
+        ((row.kind, *kernel_figures(row), len(row.nodes)) for row in result.kinds),
+    )
     say(
         f"{len(result.kernels)} kernels take {result.total_ms:.3f} ms. Measured peak on {result.threads} thread(s): "
         f"{result.peak_gflops_per_second:.0f} GFLOP/s, {result.peak_gigabytes_per_second:.0f} GB/s.",
         "bold",
     )
-
-
-def _figures(row: "KernelRow") -> tuple[str, ...]:
-    by_compute = row.bound == "compute"
-    rate = f"{row.gflops_per_second:.1f} GFLOP/s" if by_compute else f"{row.gigabytes_per_second:.1f} GB/s"
-    return f"{row.ms:.3f}", f"{row.share_of_time:.1%}", rate, f"{row.share_of_peak:.0%}"
-
-
-def _nodes_text(nodes: tuple[str, ...]) -> str:
-    """Exporters name nodes by their module path, so the path that they share is written once."""
-    levels = zip(*(node.split("/")[:-1] for node in nodes), strict=False)
-    shared = "/".join(level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels))
-    if len(nodes) < 2 or not shared:
-        return ", ".join(nodes)
-    return f"{shared}/{{{', '.join(node[len(shared) + 1 :] for node in nodes)}}}"

@@ -10,7 +10,7 @@ from tensmith.cli.output import compile_with_bar, number, print_json, print_tabl
 
 
 def run(
-    model: o.ModelPath,
+    model: o.RunnablePath,
     inputs: o.Inputs = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Save the outputs as .npz or .npy.")] = None,
     shape: o.ShapeList = None,
@@ -24,15 +24,12 @@ def run(
     debug: o.Debug = False,
 ) -> None:
     """Run a model once, and summarise or save its outputs."""
-    from tensmith.errors import InputError
-    from tensmith.files import quoted_path
-    from tensmith.frontend.source import load_source
     from tensmith.measure.array_files import flattened, write_outputs
     from tensmith.measure.feeds import shapes_of
+    from tensmith.measure.opening import open_model
 
-    source = load_source(model)
-    if output and source.path and output.exists() and output.samefile(source.path):
-        raise InputError(f"{quoted_path(output)} is the model itself; choose another file for the outputs")
+    source = open_model(model)
+    o.check_destination(output, source.path)
     feeds = o.feeds_for(source, inputs, shape, batch, seed)
     compiled = compile_with_bar(source, threads=threads, device=device, precision=precision, strict=strict)
     results = compiled.run(feeds)

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def verify(
-    model: o.ModelPath,
+    model: o.RunnablePath,
     other: Annotated[str | None, typer.Argument(help="A second model, whose outputs are the expected ones.")] = None,
     inputs: o.Inputs = None,
     shape: o.ShapeList = None,
@@ -27,10 +27,10 @@ def verify(
     debug: o.Debug = False,
 ) -> None:
     """Check a model's outputs against ONNX Runtime, onnx.reference or a second model."""
-    from tensmith.frontend.source import load_source
     from tensmith.measure import verification
+    from tensmith.measure.opening import open_model
 
-    source = load_source(model)
+    source = open_model(model)
     result = verification.verify(
         source,
         other,

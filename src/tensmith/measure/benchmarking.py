@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from tensmith.errors import InputError, quoted
-from tensmith.frontend.onnx_import import ports
-from tensmith.frontend.source import SourceLike, load_source
+from tensmith.frontend.source import SourceLike
 from tensmith.measure.compare import check_tolerance, compare_outputs
 from tensmith.measure.engines import PEERS, TENSMITH, Job
 from tensmith.measure.feeds import Feeds, Shapes, given_or_made_up, shapes_of
+from tensmith.measure.opening import Built, input_ports, open_model
 from tensmith.measure.worker import EngineError, Worker, take_turns
 
 
@@ -60,7 +60,7 @@ class Benchmark:
 
 
 def benchmark(
-    source: SourceLike,
+    source: "SourceLike | Built",
     *,
     inputs: Feeds | None = None,
     shapes: Shapes | None = None,
@@ -88,14 +88,17 @@ def benchmark(
         raise InputError("seconds and warmup must be finite and at least 0, and runs at least 1")
     report = progress or (lambda stage, done, total: None)
     with ExitStack() as stack:
-        model = load_source(source, example_inputs)
+        model = open_model(source, example_inputs)
+        if isinstance(model, Built) and peers:
+            raise InputError("a peer cannot run a built file; give the ONNX model to compare engines")
         if inputs is None and not shapes and batch is None:
             inputs = model.examples
-        feeds = given_or_made_up(ports(model)[0], inputs, shapes, batch, seed)
+        feeds = given_or_made_up(input_ports(model), inputs, shapes, batch, seed)
         path = model.file
         if path is None:
+            assert not isinstance(model, Built)
             path = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "model.onnx"
-            path.write_bytes(model.proto.SerializeToString())
+            path.write_bytes(model.serialized())
         del model
 
         report(f"starting {TENSMITH}", 0, 1 + len(peers))

@@ -10,6 +10,7 @@ import numpy as np
 
 import tensmith
 from tensmith.errors import quoted
+from tensmith.files import is_built
 
 TENSMITH = "tensmith"
 PEERS = ("onnxruntime", "openvino")
@@ -50,7 +51,13 @@ def open_engine(job: Job) -> Engine:
 
 
 def _tensmith(job: Job) -> Engine:
-    model = tensmith.compile(job.path, threads=job.threads, device=job.device, **job.options)
+    options: dict[str, Any] = {"threads": job.threads, "device": job.device, **job.options}
+    if is_built(job.path):
+        from tensmith.measure.opening import load_with
+
+        model = load_with(job.path, options)
+    else:
+        model = tensmith.compile(job.path, **options)
     return Engine(model.run, dict, tensmith.__version__, model.device, model.threads)
 
 

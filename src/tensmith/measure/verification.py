@@ -7,11 +7,11 @@ from typing import Any, Literal
 import onnx
 
 import tensmith
-from tensmith.errors import TensmithError, quoted
-from tensmith.frontend.onnx_import import ports
+from tensmith.errors import InputError, TensmithError, quoted
 from tensmith.frontend.source import Source, SourceLike, is_module, load_source
 from tensmith.measure.compare import Difference, check_tolerance, compare_outputs, compare_values
 from tensmith.measure.feeds import Feeds, Shapes, given_or_made_up, shapes_of
+from tensmith.measure.opening import Built, Opened, input_ports, load_with, open_model
 from tensmith.measure.oracle import RejectedError, ask_oracle, with_outputs
 from tensmith.runtime.model import Model
 
@@ -55,7 +55,7 @@ class Verification:
 
 
 def verify(
-    source: SourceLike,
+    source: "SourceLike | Built",
     other: "SourceLike | None" = None,
     *,
     inputs: Feeds | None = None,
@@ -73,20 +73,20 @@ def verify(
     `tensmith.compile`.
     """
     check_tolerance(tolerance)
-    ours = load_source(source, example_inputs if is_module(source) or not is_module(other) else None)
+    ours = open_model(source, example_inputs if is_module(source) or not is_module(other) else None)
     theirs = ours if other is None else load_source(other, example_inputs if is_module(other) else None)
     if inputs is None and not shapes and batch is None:
         inputs = ours.examples
-    feeds = given_or_made_up(ports(ours)[0], inputs, shapes, batch, seed)
-    model = tensmith.compile(ours, **options)
+    feeds = given_or_made_up(input_ports(ours), inputs, shapes, batch, seed)
+    model = load_with(ours.path, options) if isinstance(ours, Built) else tensmith.compile(ours, **options)
     return verify_compiled(model, ours, feeds, theirs, made_up=inputs is None, tolerance=tolerance, **options)
 
 
 def verify_compiled(
     model: Model,
-    ours: Source,
+    ours: Opened,
     feeds: Feeds,
-    theirs: Source | None = None,
+    theirs: "Opened | None" = None,
     *,
     made_up: bool = False,
     tolerance: float | None = None,
@@ -94,6 +94,8 @@ def verify_compiled(
 ) -> Verification:
     """`verify`, for a model already compiled from `ours` with `options`."""
     theirs = theirs or ours
+    if isinstance(theirs, Built):
+        raise InputError("a built file is checked against its ONNX model; give that as the second model")
     # The caller's own inputs go to Tensmith first, so that a mistake in them raises instead of going unchecked.
     found = None if made_up else model.run(feeds)
     try:
@@ -107,6 +109,8 @@ def verify_compiled(
     differences = compare_outputs(found, answer.outputs, tolerance)
     if all(difference.ok for difference in differences):
         return Verification("passed", against, shapes_of(feeds), differences)
+    if isinstance(ours, Built):
+        return Verification("failed", against, shapes_of(feeds), differences)
     try:
         first, note = _first_parting(ours, theirs, feeds, tolerance, options)
     except TensmithError as error:
@@ -114,9 +118,9 @@ def verify_compiled(
     return Verification("failed", against, shapes_of(feeds), differences, first, note)
 
 
-def _renamed(feeds: Feeds, ours: Source, theirs: Source) -> Feeds:
+def _renamed(feeds: Feeds, ours: Opened, theirs: Source) -> Feeds:
     """The feeds under the second model's names. Inputs whose names differ pair up in order."""
-    our_names, their_names = ([port.name for port in ports(source)[0]] for source in (ours, theirs))
+    our_names, their_names = ([port.name for port in input_ports(source)] for source in (ours, theirs))
     only_ours = [name for name in our_names if name not in their_names]
     only_theirs = [name for name in their_names if name not in our_names]
     partners = dict(zip(only_ours, only_theirs, strict=False))

@@ -162,6 +162,6 @@ def decoded(data: Array, name: str) -> Any:
     if zlib.crc32(plan) != checksum:
         raise ModelError(f"{name} is damaged: the checksum of its plan is wrong; copy or build it again")
     try:
-        return json.loads(plan, object_hook=_Decoder(data[_HEADER.size + plan_length :], name).decode)
+        return _tuples(json.loads(plan, object_hook=_Decoder(data[_HEADER.size + plan_length :], name).decode))
     except (KeyError, TypeError) as error:
         raise ModelError(f"{name} needs a newer release of Tensmith: {quoted(str(error))}") from error

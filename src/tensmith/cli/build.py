@@ -1,0 +1,84 @@
+"""`tensmith build`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from tensmith.cli import options as o
+from tensmith.cli.output import print_json, progress_bar, say
+from tensmith.errors import InputError, quoted
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from tensmith.runtime.program import Program
+
+
+def build(
+    model: o.ModelPath,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The .tsm file to write.")],
+    cpu: Annotated[
+        str, typer.Option(help="The instruction set to build for, such as avx512, avx2 or neon.")
+    ] = "native",
+    shape: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=SIZES", help="An input's typical shape; repeatable.")
+    ] = None,
+    threads: Annotated[int | None, typer.Option(min=1, help="The typical number; any will work.")] = None,
+    strict: o.Strict = False,
+    as_json: o.Json = False,
+    debug: o.Debug = False,
+) -> None:
+    """Compile a model to one file that starts at once, with no compiler and no ONNX."""
+    from dataclasses import replace
+
+    from tensmith.backends.cpu.isa import INSTRUCTION_SETS, best_for_host
+    from tensmith.compiler import checked_options, programs_for_file
+    from tensmith.frontend.source import load_source
+    from tensmith.runtime import built
+
+    isa = best_for_host() if cpu == "native" else INSTRUCTION_SETS.get(cpu.lower())
+    if isa is None:
+        raise InputError(f"unknown --cpu {quoted(cpu)}; choose from native, {', '.join(INSTRUCTION_SETS)}")
+    source = load_source(model)
+    o.check_destination(output, *source.stamps)
+    shapes = o.parse_shapes(shape, source)
+    with progress_bar() as progress:
+        options = replace(checked_options(source, threads, shapes, strict), isa=isa)
+        programs = programs_for_file(source, options, progress, hinted=bool(shapes))
+    built.write(output, programs)
+    summary = summary_of(output, programs)
+    if as_json:
+        print_json(summary)
+    else:
+        say(f"Wrote {output}")
+        print_summary(summary)
+
+
+def summary_of(path: Path, programs: "Sequence[Program]") -> dict[str, Any]:
+    first = programs[0]
+    return {
+        "file": path,
+        "megabytes": path.stat().st_size / 1e6,
+        "processor": first.processor,
+        "programs": len(programs),
+        "kernels": len({code for program in programs for code in program.objects}),
+        "inputs": first.inputs,
+        "outputs": first.outputs,
+        "folded_inputs": [port.name for port in first.defaults],
+        "fallbacks": first.fallbacks,
+        "refuses_some_shapes": all(program.assumes for program in programs),
+    }
+
+
+def print_summary(summary: dict[str, Any]) -> None:
+    needs = summary["processor"]
+    features = f" with {', '.join(needs.features)}" if needs.features else ""
+    say(f"Built for:   {needs.name}: {needs.system} on {needs.architecture}{features}")
+    say(f"Contents:    {summary['megabytes']:,.1f} MB, {summary['kernels']} kernels, {summary['programs']} program(s)")
+    if operators := sorted({fallback.op for fallback in summary["fallbacks"]}):
+        say(f"Note: it imports onnx to run these outside generated code: {', '.join(operators)}", "yellow")
+    if summary["folded_inputs"]:
+        say(f"Note: {len(summary['folded_inputs'])} input(s) with defaults can no longer be supplied", "yellow")
+    if summary["refuses_some_shapes"]:
+        say("Note: a rank in the model depends on a size, so some shapes may be refused; --shape covers one", "yellow")
