@@ -4,25 +4,28 @@ from itertools import accumulate
 
 from tensmith.graph import sizes
 from tensmith.graph.dtypes import INT64
-from tensmith.graph.expr import Expr, checked_index, of_size, when
-from tensmith.graph.sizes import Shape
+from tensmith.graph.expr import Expr, make, when
+from tensmith.graph.sizes import Shape, Size, data_index
 from tensmith.ops.registry import Kind, operator
 from tensmith.ops.tensor import Tensor
 
 
-@operator("StackedRows", Kind.MAPPED)
-def stacked_rows(indices: Tensor, *, tables: tuple[tuple[int, int, int, str], ...]) -> Tensor:
-    """The row of the stack that each index means. It is checked against its own table, and blames its own node.
+@operator("StackedGather", Kind.MAPPED)
+def stacked_gather(stack: Tensor, indices: Tensor, *, tables: tuple[tuple[int, int, int, str], ...]) -> Tensor:
+    """The row of `stack` that each index means. An index is checked against its own table, and blames its node.
 
-    Each table has a number of columns of `indices`, its first row in the stack, its number of rows, and a node.
+    Each table has its number of columns of `indices`, its first row in the stack, its number of rows, and a node.
     """
     starts = list(accumulate((columns for columns, *_ in tables), initial=0))
 
     def among(low: int, high: int, i: Shape) -> Expr:
         if high - low == 1:
             _, first, rows, node = tables[low]
-            return of_size(first + checked_index(indices[i], rows, node))
+            return make("checked", INT64, (indices[i],), (rows,), node) + first
         middle = (low + high) // 2
         return when(sizes.less(i[-1], starts[middle]), among(low, middle, i), among(middle, high, i))
 
-    return Tensor(indices.shape, INT64, lambda *i: among(0, len(tables), i))
+    def at(*i: Size) -> Expr:
+        return stack[data_index(among(0, len(tables), i[:-1]), stack.shape[0]), i[-1]]
+
+    return Tensor((*indices.shape, stack.shape[1]), stack.dtype, at)

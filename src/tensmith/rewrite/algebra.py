@@ -19,7 +19,8 @@ _DEPTH = 6
 
 def is_close(a: float, b: float, dtype: DType) -> bool:
     """Whether two numbers differ by no more than a few roundings."""
-    return math.isclose(a, b, rel_tol=float(ml_dtypes.finfo(dtype).eps) * (2 if dtype in HALVES else 16))
+    rounding = float(ml_dtypes.finfo(dtype).eps)  # type: ignore[no-untyped-call]
+    return math.isclose(a, b, rel_tol=rounding * (2 if dtype in HALVES else 16))
 
 
 def unscaled(value: Value) -> tuple[float, Value]:

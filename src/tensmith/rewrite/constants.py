@@ -27,7 +27,7 @@ def computed(node: Node, *sources: Value) -> Value:
     (result,) = node.outputs
     with np.errstate(all="ignore"):
         array = node.attrs["compute"](*(source.array for source in sources))
-    return constant(np.reshape(array, result.shape), result.dtype)  # type: ignore[arg-type]
+    return constant(np.reshape(array, result.shape), result.dtype)
 
 
 def is_constant(value: Value) -> bool:

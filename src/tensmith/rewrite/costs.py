@@ -21,6 +21,7 @@ OTHER_FLOPS = 40e9  # Outside a register tile, every operation waits for its loa
 WEIGHT_BYTES = 25e9  # From memory.
 ACTIVATION_BYTES = 50e9  # Mostly from cache.
 VECTOR = 8
+TILE_STEPS = 8  # Starting and storing a register tile takes as long as this many steps of its sum.
 
 # Operations for each element, where that is not about one.
 _WORK = {"Cast": 0.5, "Div": 2, "Sqrt": 2, "Resize": 2, "Softmax": 12, "LogSoftmax": 12}
@@ -36,6 +37,11 @@ def kind_of(node: Node | None) -> Kind | None:
 
 def _has_own_kernel(value: Value) -> bool:
     return kind_of(value.node) in (Kind.REDUCTION, Kind.COMPOSITE, Kind.UPDATE) and value.op != "Resize"
+
+
+def _moves_one_axis(perm: tuple[int, ...]) -> bool:
+    others = ([axis for axis in perm if axis != moved] for moved in perm)
+    return any(rest == sorted(rest) for rest in others)
 
 
 class Costs:
@@ -73,20 +79,25 @@ class Costs:
         return min(self.count(value), limit) * value.dtype.itemsize / rate
 
     def reading(self, node: Node, value: Value) -> float:
-        picks = node.op.startswith("Gather") or node.op == "Slice"
+        if node.op == "Conv" and value is node.operands[0]:  # A stride may skip positions.
+            y, weights = node.outputs[0], node.operands[1]
+            read = (y.shape[0], value.shape[1], *y.shape[2:], *weights.shape[2:])
+            return self.traffic(value, math.prod(map(self.number, read)))
+        picks = "Gather" in node.op or node.op == "Slice"
         return self.traffic(value, self.count(node.outputs[0]) if picks else math.inf)
 
     def arithmetic(self, node: Node) -> float:
         y, (x, *rest) = node.outputs[0], node.operands or node.outputs
         if node.op == "MatMul":
-            return self._product(2 * self.count(y) * self.number(x.shape[-1]), y.shape[-1])
+            return self._product(self.count(y), self.number(x.shape[-1]), y.shape[-1])
         if node.op == "Conv":
-            flops, filters = 2 * self.count(y) * self.count(rest[0]) / max(self.number(y.shape[1]), 1), y.shape[1]
-            depthwise = node.attrs["group"] > 1 and rest[0].shape[1] == 1
-            return flops / OTHER_FLOPS if depthwise else self._product(flops, filters // node.attrs["group"])
+            depth, group = math.prod(map(self.number, rest[0].shape[1:])), node.attrs["group"]
+            if group > 1 and rest[0].shape[1] == 1:
+                return 2 * self.count(y) * depth / OTHER_FLOPS
+            return self._product(self.count(y), depth, y.shape[1] // group)
         if node.op == "ConvTranspose":
-            taps = self.count(rest[0]) // max(self.number(x.shape[1]), 1)
-            return self._product(2 * self.count(x) * taps, taps)
+            depth = self.number(x.shape[1] // node.attrs["group"])
+            return self._product(self.patch_elements(node), depth, sizes.product(rest[0].shape[1:]))
         if node.op == "FusedAttention":
             scores = self.scores(node)
             products = 2 * scores * self.number(x.shape[-1] + y.shape[-1])
@@ -99,9 +110,15 @@ class Costs:
     def scores(self, attention: Node) -> int:
         return math.prod(map(self.number, (*attention.outputs[0].shape[:-1], attention.operands[1].shape[-2])))
 
-    def _product(self, flops: float, columns: Size) -> float:
+    def patch_elements(self, transposed: Node) -> int:
+        """Each input pixel of a ConvTranspose makes a patch of taps for every filter."""
+        x, weights = transposed.operands
+        each = (x.shape[0], *x.shape[2:], transposed.outputs[0].shape[1], *weights.shape[2:])
+        return math.prod(map(self.number, each))
+
+    def _product(self, results: int, depth: int, columns: Size) -> float:
         """Columns fill whole vectors, used or not."""
-        used = max(self.number(columns), 1)
+        used, flops = max(self.number(columns), 1), 2 * results * (depth + TILE_STEPS)
         return flops * math.ceil(used / VECTOR) * VECTOR / used / PRODUCT_FLOPS
 
 
@@ -115,12 +132,14 @@ class KernelCosts(Costs):
         if kind_of(node) is Kind.MOVEMENT:
             return self._copy(y) if self._is_copied(node, users) else 0
         if node.op == "Concat":  # A part that a kernel makes is written in place.
-            return sum(self._copy(v) for v in node.operands if kind_of(v.node) in (None, Kind.MOVEMENT))
+            return sum(self._copy(v) for v in node.operands if kind_of(v.node) is None)
         time = self.arithmetic(node)
         if self._suits_winograd(node):
             time = min(time, time / 3 + 3 * self.traffic(node.operands[1]))
         if node.op == "ConvTranspose":
             time += self._copy(y)
+        if node.op in ("Conv", "ConvTranspose") and kind_of(node.operands[0].node) is None:
+            time += self._copy(node.operands[0])  # What comes from Python must first be made channels last.
         inputs = [v for v in dict.fromkeys(node.operands) if not self._fuses(v, node)]
         time += sum(self.reading(node, v) for v in inputs)
         fused = [user for user in users[y] if self._fuses(y, user)]
@@ -141,6 +160,10 @@ class KernelCosts(Costs):
 
     def _is_copied(self, view: Node, users: Users) -> bool:
         readers = users[view.outputs[0]]
+        if any(kind_of(reader) is None for reader in readers):  # Python gets an array of its own.
+            return True
+        if any(reader.op == "Concat" for reader in readers):  # A loop writes through a Reshape; a product cannot.
+            return view.op != "Reshape" or kind_of(view.operands[0].node) not in (Kind.ELEMENTWISE, Kind.MAPPED)
         if view.op == "Reshape":  # Axes that a transposition has parted cannot be joined in place.
             source = view.operands[0]
             joins = sum(n != 1 for n in view.outputs[0].shape) < sum(n != 1 for n in source.shape)
@@ -161,23 +184,26 @@ class RuntimeCosts(Costs):
 
     LAUNCH = 2e-6
     COPY = 3  # Transpose, Slice, Concat and Resize run on one thread, well below the speed of the cache.
+    SCATTERED_RUN = 8e-9  # A Transpose that moves several axes copies one contiguous run at a time.
+    OVERLAPPING_TAP = 1.2e-9  # A ConvTranspose stores every patch, and then adds them up.
 
     def price(self, node: Node, users: Users) -> float:
         y = node.outputs[0]
         if node.op == "Reshape":
             return self.LAUNCH / 2
-        if node.op in ("Add", "Relu", "Clip") and any(self._is_convolved(v) for v in node.operands):
+        if node.op in ("Add", "Relu", "Clip") and any(v.op == "Conv" for v in node.operands):
             return self.traffic(y) / 2
         time = sum(self.reading(node, v) for v in node.operands) + self.traffic(y)
         if kind_of(node) in (Kind.MOVEMENT, Kind.MAPPED):
             time *= self.COPY
+        if node.op == "Transpose" and not _moves_one_axis(node.attrs["perm"]):
+            run = self.number(y.shape[-1]) if node.attrs["perm"][-1] == y.rank - 1 else 1
+            time += self.count(y) / max(run, 1) * self.SCATTERED_RUN
+        if node.op == "ConvTranspose" and node.operands[1].shape[2:] != node.attrs["strides"]:
+            time += self.patch_elements(node) * self.OVERLAPPING_TAP
         if node.op == "FusedAttention":  # Written out, it stores its scores and its weights.
             time += 4 * self.LAUNCH + 4 * self.scores(node) * y.dtype.itemsize / ACTIVATION_BYTES
         return self.LAUNCH + time + self.arithmetic(node)
-
-    @staticmethod
-    def _is_convolved(value: Value) -> bool:
-        return value.op == "Conv"
 
 
 COSTS: dict[Target, type[Costs]] = {"kernels": KernelCosts, "onnx": RuntimeCosts}

@@ -62,8 +62,8 @@ class Layer:
             grouped = w.reshape(groups, w.shape[0] // groups, w.shape[1], -1) if w.size and w.ndim > 2 else w
             each = np.broadcast_to(g.ravel(), count)  # type: ignore[arg-type]
             if grouped.ndim == 2:
-                return w * (each[:, None] if on_first_axis else each)
-            return grouped * each.reshape((groups, -1, 1, 1) if on_first_axis else (groups, 1, -1, 1))
+                return np.asarray(w * (each[:, None] if on_first_axis else each))
+            return np.asarray(grouped * each.reshape((groups, -1, 1, 1) if on_first_axis else (groups, 1, -1, 1)))
 
         return derived(self.weights.shape, scaled, self.weights, gain)
 

@@ -79,8 +79,8 @@ def _merged(m: Match, lookups: list[_Lookup], lead: Shape) -> Value:
     indices = _side_by_side(lookups, lead)
     if m.target == "kernels":
         tables = tuple((each.columns, starts[each.table], each.rows, each.node) for each in lookups)
-        indices = apply("StackedRows", indices, tables=tables)
-    elif len(starts) > 1:
+        return apply("StackedGather", stack, indices, tables=tables)
+    if len(starts) > 1:
         indices = _rows_in_standard_operators(indices, lookups, [starts[each.table] for each in lookups], total)
     return apply("Gather", stack, indices)
 

@@ -194,7 +194,7 @@ def merge_siblings(m: Match, x: Value) -> Result:
     if not m.shared(x) or not is_weighted(m.value):
         return None
     products = [v for reader in m.users[x] for v in reader.outputs[:1] if _alike(m.value, v)]
-    if len(products) < 2 or products[-1] is not m.value:  # One of them speaks for all.
+    if len(products) < 2:
         return None
     layers = [layer_from(m, product) for product in products]
     if any(layer.would_bloat(m) for layer in layers):

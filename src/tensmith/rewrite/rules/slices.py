@@ -69,7 +69,7 @@ def _sources(y: Value, axis: int) -> Sources | Declined | None:
             return first_only if axis < 2 else None
         case "Conv" if axis == 1:
             return [None, 0] if given["group"] == 1 else None
-    if op.startswith("Reduce"):
+    if op.startswith("Reduce") and "axes" in given:
         x = node.operands[0]
         reduced = {a % x.rank for a in given["axes"]}
         own_axis = [a for a in range(x.rank) if given["keepdims"] or a not in reduced][axis]
@@ -187,7 +187,7 @@ _ATTENTION = "FusedAttention(x(n, 2, 5, c), x(n, 2, b, c), x(n, 2, b, 4), x(n, 1
         "maxpool(x(n, 4, 5), 2, 2)[:, 1:]",
         "GroupNormalization(x(3, 4, a), w(4), w(4), num_groups=2)[1:]",
         "conv(x(n, a, 6), w(4, a, 3))[:, 1:3]",
-        "conv(x(n, a, 9, 7), w(b, a, 3, 3), pad=1)[:, :, ::2]",
+        "Slice(conv(x(n, a, 9, 7), w(b, a, 3, 3), pad=1), axes=(2, 3), starts=(0, 1), counts=(5, 2), steps=(2, 3))",
         "conv(x(n, 2, 17), w(4, 1, 3), pad=2, stride=2, dilation=2, group=2)[:, :, 2::3]",
         "conv(x(1, a, n), w(b, a, 3), pad=1)[:, :, ::2]",
         "conv(x(n, a, 9), w(b, a, 1), stride=2)[:, :, 1:4]",
@@ -213,21 +213,20 @@ def slice_first(m: Match, y: Value) -> Result:
     readers = [reader.outputs[0] for reader in m.users[y] if reader.op == "Slice"]
     if len(readers) < len(m.users[y]):
         return SHARED
-    refusal = None
+    part, refusal, remaining = y, None, {reader: cuts_of(reader) for reader in readers}
     for axis, own in cuts_of(m.value).items():
-        cut = own if len(readers) == 1 else _hull([cuts_of(reader).get(axis) for reader in readers])
-        if cut is None or (len(readers) > 1 and cut[1] == y.shape[axis]):
+        cut = own if len(readers) == 1 else _hull([cuts.get(axis) for cuts in remaining.values()])
+        if cut is None or (len(readers) > 1 and cut[1] == y.shape[axis]) or part.op != y.op:
             continue
-        if not isinstance(part := _slice_first(y, axis, cut), Value):
-            refusal = refusal or part
+        if not isinstance(smaller := _slice_first(part, axis, cut), Value):
+            refusal = refusal or smaller
             continue
-        remaining = {reader: cuts_of(reader) for reader in readers}
+        part = smaller
         for cuts in remaining.values():
             start, count, step = cuts.pop(axis)
             if len(readers) > 1:
                 cuts[axis] = (start - cut[0], count, step)
-        return {reader: sliced(part, cuts) for reader, cuts in remaining.items()}
-    return refusal
+    return refusal if part is y else {reader: sliced(part, cuts) for reader, cuts in remaining.items()}
 
 
 @rule(

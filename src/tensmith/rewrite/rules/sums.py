@@ -75,7 +75,7 @@ def _merged_weights(a: Value, b: Value) -> Value | None:
 
     def added(wide: Array, small: Array) -> Array:
         total = wide.copy()
-        total[(..., *place)] += small
+        total[(slice(None), slice(None), *place)] += small
         return total
 
     return derived(own.shape, added, own, other)
@@ -105,7 +105,7 @@ def _absorbed(m: Match, a: Value, b: Value) -> list[Value] | None:
         y, other = operands(b)
         if x is y and is_weighted(a) and is_weighted(b):
             merged = _merged_weights(a, b)
-            return merged and [redo(a, x, merged)]
+            return [redo(a, x, merged)] if merged else None
         if x is y and a.op == "MatMul" and weights.shape == other.shape:
             return [redo(a, x, apply("Add", weights, other))]
         if weights is other and x.shape == y.shape and attrs(a) == attrs(b):
@@ -121,7 +121,7 @@ def _absorbed(m: Match, a: Value, b: Value) -> list[Value] | None:
         b, centre = operands(b)
         shifts = [combined(lambda c, g: -c * g, centre, gain)]
     merged = _with_diagonal(a, gain) if b is x else None
-    return merged and [redo(a, x, merged), *shifts]
+    return [redo(a, x, merged), *shifts] if merged else None
 
 
 @rule(

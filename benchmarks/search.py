@@ -1,0 +1,66 @@
+"""What the search adds: Tensmith with only the rules that always help, with all rules used greedily, and searching."""
+
+import statistics
+import sys
+import time
+from functools import partial
+from itertools import pairwise
+
+from benchmarks.blocks import BLOCKS, block_and_feeds
+from benchmarks.common import milliseconds, model_and_feeds, parser_with_models, print_header, print_machine, print_row
+from benchmarks.suite import ROWS
+from tensmith.compiler import Options, build_model, typical_sizes
+from tensmith.frontend.onnx_import import ports
+from tensmith.frontend.source import load_source
+from tensmith.measure.compare import compare_outputs
+from tensmith.measure.feeds import shapes_of
+from tensmith.rewrite.search import Settings
+
+NAMES = [*BLOCKS, *(row for row in ROWS if "@" not in row)]
+WAYS = Settings(budget=0), Settings(uphill=False), Settings()
+# A turn is this long, so that each program runs with its own weights in the cache.
+TURN_SECONDS = 0.02
+
+
+def take_turns(calls, seconds: float) -> list[list[float]]:
+    """For each call, its time in each round."""
+    times, end = [[] for _ in calls], time.perf_counter() + seconds
+    while len(times[0]) < 5 or time.perf_counter() < end:
+        for call, found in zip(calls, times, strict=True):
+            marks = [time.perf_counter()]
+            while marks[-1] - marks[0] < TURN_SECONDS:
+                call()
+                marks.append(time.perf_counter())
+            found.append(statistics.median(b - a for a, b in pairwise(marks)))
+    return times
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = parser_with_models(__doc__)
+    parser.add_argument("names", nargs="*", default=NAMES, metavar="NAME", help=f"default: {' '.join(NAMES)}")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--seconds", type=float, default=5.0, help="about how long to time each row")
+    arguments = parser.parse_args(argv)
+    print_header("Graph", "Fixed rules, ms", "Greedy", "Search", "Search against greedy")
+    wrong = False
+    for name in arguments.names:
+        model, feeds = block_and_feeds(name) if name in BLOCKS else model_and_feeds(arguments.models, name)
+        source = load_source(model)
+        typical = typical_sizes(ports(source)[0], shapes_of(feeds))
+        compiled = (build_model(source, Options(arguments.threads, True, typical, search=way)) for way in WAYS)
+        calls = [partial(each.run, feeds) for each in compiled]
+        expected, *others = (call() for call in calls)
+        agrees = all(difference.ok for outputs in others for difference in compare_outputs(outputs, expected))
+        fixed, greedy, searched = take_turns(calls, arguments.seconds)
+        ratios = (
+            f"{statistics.median(a / b for a, b in zip(slow, fast, strict=True)):.2f}x" if agrees else "wrong"
+            for slow, fast in ((fixed, greedy), (fixed, searched), (greedy, searched))
+        )
+        print_row(name, milliseconds(1e3 * statistics.median(fixed)), *ratios)
+        wrong |= not agrees
+    print_machine(("tensmith",))
+    return int(wrong)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,70 @@
+"""Every rule passes the checker, and the checker catches rules that are wrong."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tensmith.ops.build import apply
+from tensmith.rewrite import rules
+from tensmith.rewrite.checker import check
+from tensmith.rewrite.rule import RULES, Match
+from tensmith.rewrite.rules import affine, slices
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_rule_holds_on_its_examples_and_leaves_its_near_misses(name):
+    rule = RULES[name]
+    assert rule.identity and rule.examples
+    assert list(check([rule], seeds=range(3))) == []
+
+
+def test_every_rule_holds_on_the_examples_of_all_the_others():
+    assert list(check(list(RULES.values()), seeds=[3])) == []
+
+
+def test_every_family_is_in_the_table():
+    assert {rule.function.__module__.rpartition(".")[2] for rule in RULES.values()} == set(rules.__all__)
+
+
+def problems(rule):
+    return {fault.problem for fault in check([rule], seeds=[0])}
+
+
+def off_by_a_millionth(value):
+    return apply("Mul", value, 1 + 1e-6) if value.dtype == np.float64 else None
+
+
+@pytest.mark.parametrize("name", [name for name in RULES if name != "compare_positions"])
+def test_a_rule_that_is_off_by_a_millionth_is_caught(name):
+    rule = RULES[name]
+
+    def wrong(m: Match, **bound):
+        result = rule.function(m, **bound)
+        if isinstance(result, dict):
+            return {old: off_by_a_millionth(new) for old, new in result.items()}
+        return off_by_a_millionth(result) if hasattr(result, "dtype") else result
+
+    assert "it changes the result" in problems(replace(rule, function=wrong))
+
+
+def test_a_missing_condition_is_caught_by_a_near_miss(monkeypatch):
+    monkeypatch.setattr(affine, "varies_only_along", lambda part, whole, axis: part.array.size == whole.shape[axis])
+    assert "it changes the result" in problems(RULES["scale_into_weights"])
+
+
+def test_slicing_the_normalised_axis_is_caught(monkeypatch):
+    monkeypatch.setattr(slices, "_MIXES", [1])
+    rule = replace(RULES["slice_first"], examples=(), near_misses=("Softmax(x(a, 5))[:, :2]",))
+    assert problems(rule) == {"it changes the result"}
+
+
+def test_a_rule_that_never_applies_is_caught():
+    assert problems(replace(RULES["merge_transposes"], function=lambda m, **_: None)) == {
+        "it does not apply to its example"
+    }
+
+
+def test_a_rule_that_applies_to_its_near_miss_is_caught():
+    rule = RULES["merge_transposes"]
+    assert problems(replace(rule, examples=(), near_misses=rule.examples)) == {"it applies to a near miss"}
