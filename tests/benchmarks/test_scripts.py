@@ -3,7 +3,7 @@ import onnx
 import pytest
 from PIL import Image
 
-from benchmarks import compile_time, photos, scaling, suite
+from benchmarks import compile_time, optimized_files, photos, scaling, suite
 from tests.measure.models import parse
 
 
@@ -20,6 +20,7 @@ def models(tmp_path):
     ("script", "options", "label"),
     [
         (suite, ["tiny@3", "--seconds", "0"], "tiny, batch 3"),
+        (optimized_files, ["tiny", "--seconds", "0"], "tiny"),
         (scaling, ["tiny", "--seconds", "0"], "tiny"),
         (compile_time, ["tiny", "--repeats", "1"], "tiny"),
     ],

@@ -6,7 +6,7 @@ import io
 import logging
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stderr
+from contextlib import ExitStack, contextmanager, redirect_stderr
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -14,6 +14,8 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx
 import torch
+from torch.export import _patches
+from torch.fx.experimental import _config as shape_config
 from torch.utils import _pytree as pytree
 
 from tensmith.errors import InputError, ModelError, TensmithError, UnsupportedError, quoted
@@ -179,23 +181,24 @@ def captured(
         raise UnsupportedError("PyTorch's exporter needs onnxscript: pip install 'tensmith[torch]'")
     shapes = tuple({a: torch.export.Dim.AUTO for a in range(x.ndim) if (n, a) in places} for n, x in examples.items())
     with _exporting():
-        program = torch.onnx.export(
-            flat,
-            tuple(x.clone() for x in examples.values()),
-            input_names=list(examples),
-            output_names=outputs,
-            opset_version=opset,
-            dynamic_shapes=(shapes,) if places else None,
-            dynamo=True,
-            verbose=False,
-        )
+        # With these, no size is taken to be above 1, and a recurrent layer is not unrolled.
+        with shape_config.patch(backed_size_oblivious=True), ExitStack() as stack:
+            for patch in (
+                _patches.register_lstm_while_loop_decomposition,
+                _patches.register_gru_while_loop_decomposition,
+            ):
+                stack.enter_context(patch())
+            arguments = tuple(x.clone() for x in examples.values())
+            traced = torch.export.export(flat, arguments, dynamic_shapes=(shapes,) if places else None, strict=False)
+        stand_ins = [node.meta["val"] for node in traced.graph.find_nodes(op="placeholder")]
+        seen = dict(zip(examples, stand_ins[len(stand_ins) - len(examples) :], strict=True))
+        fixed = {(name, axis) for name, axis in places if _is_fixed(seen[name].shape[axis])}
+        names = {"input_names": list(examples), "output_names": outputs}
+        program = torch.onnx.export(traced, (), opset_version=opset, dynamo=True, verbose=False, **names)
         proto: onnx.ModelProto = program.model_proto
     written = next(entry.version for entry in proto.opset_import if not entry.domain)
     if opset not in (None, written):
         raise UnsupportedError(f"PyTorch cannot export this module in opset {opset}; it gives opset {written}")
-    stand_ins = [node.meta["val"] for node in program.exported_program.graph.find_nodes(op="placeholder")]
-    seen = dict(zip(examples, stand_ins[len(stand_ins) - len(examples) :], strict=True))
-    fixed = {(name, axis) for name, axis in places if _is_fixed(seen[name].shape[axis])}
     for port in proto.graph.input:
         for axis, dimension in enumerate(port.type.tensor_type.shape.dim):
             if (port.name, axis) in fixed:

@@ -64,6 +64,14 @@ class _Snapshot:
         return [(tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version) for tensor in tensors]
 
 
+@dataclass(frozen=True)
+class _Number:
+    value: float
+
+    def item(self) -> float:
+        return self.value
+
+
 class _Bound(torch.nn.Module):  # type: ignore[misc]
     """The graph as a module of its other tensors: weights are buffers, and sizes are read from those tensors."""
 
@@ -101,8 +109,15 @@ class _Form:
 class _CompiledGraph:
     def __init__(self, graph: Any, examples: Sequence[Any], options: Mapping[str, Any]) -> None:
         self._graph, self._options = graph, options
-        stand_ins = [node.meta["example_value"] for node in graph.graph.find_nodes(op="placeholder")]
-        tensors = [place for place, example in enumerate(examples) if isinstance(example, torch.Tensor)]
+        ports = graph.graph.find_nodes(op="placeholder")
+        stand_ins = [node.meta["example_value"] for node in ports]
+        # With dynamic=True a Python float, such as a norm's epsilon, arrives as a tensor, and the graph takes its item.
+        self._floats = [
+            n for n, node in enumerate(ports) if getattr(node.meta.get("grapharg"), "pass_arg_as_tensor", False)
+        ]
+        tensors = [
+            n for n, example in enumerate(examples) if isinstance(example, torch.Tensor) and n not in self._floats
+        ]
         self._weights = [place for place in tensors if _is_weight(examples[place])]
         self._fed = [place for place in tensors if place not in self._weights]
         self._dynamic = {
@@ -141,7 +156,9 @@ class _CompiledGraph:
         return self._graph(*args)
 
     def _model_for(self, args: Sequence[Any], fed: Sequence[Any]) -> tensmith.Model:
-        weights = [args[place] for place in self._weights]
+        weights, args = [args[place] for place in self._weights], list(args)
+        for place in self._floats:
+            args[place] = _Number(args[place].item())
         key = (*map(id, weights), *(args[place] for place in self._numbers))
         forms = self._forms.get(key, [])
         if forms and not forms[0].weights.holds(weights):

@@ -59,6 +59,17 @@ def write_group_norm(writer: Writer, node: Node) -> Written:
 
 
 @writes("Add")
+def write_residual(writer: Writer, node: Node) -> Written | None:
+    """ONNX Runtime would fuse an Add with the norm after it, into a CPU kernel that is 1.5 times as slow as the two."""
+    y = node.outputs[0]
+    readers = {reader.op if reader else None for reader in writer.graph.consumers.get(y, ())}
+    is_residual = y.rank == 3 and y.dtype == FLOAT32 and all(v.rank == 3 and v.data is None for v in node.operands)
+    if is_residual and readers and readers <= {"LayerNormalization", "Standardize"} and writer.opset >= 8:
+        return writer.emit("Sum", *node.operands)
+    return None
+
+
+@writes("Add")
 def write_batch_norm(writer: Writer, node: Node) -> Written | None:
     """(x - centre) * gain + bias, with constants for each channel, is one pass instead of three."""
     y = node.outputs[0]

@@ -1,0 +1,27 @@
+import onnx
+import pytest
+
+import tensmith
+from benchmarks.random_graphs.__main__ import main
+from benchmarks.random_graphs.generator import random_graph
+from benchmarks.random_graphs.judging import judge
+
+
+@pytest.mark.parametrize(("way", "count"), [("optimized", 200), ("compiled", 50)])
+def test_results_agree_with_the_oracle(capsys, way, count):
+    assert main(["--only", way, "--count", str(count)]) == 0
+    assert f"{way} agreed {count}" in capsys.readouterr().out
+
+
+def test_graphs_are_valid_varied_and_fixed_by_their_seed():
+    models = [random_graph(seed)[0] for seed in range(200)]
+    for model in models:
+        onnx.checker.check_model(model, full_check=True)
+    assert len({node.op_type for model in models for node in model.graph.node}) > 70
+    assert random_graph(7)[0] == models[7]
+
+
+def test_a_wrong_answer_is_a_failure(monkeypatch):
+    run = tensmith.Model.run
+    monkeypatch.setattr(tensmith.Model, "run", lambda *args: {name: y + 0.01 for name, y in run(*args).items()})
+    assert judge(*random_graph(0), ["compiled"])["compiled"].kind == "failed"
