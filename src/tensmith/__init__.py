@@ -10,6 +10,9 @@ from tensmith.errors import CheckError, InputError, ModelError, TensmithError, U
 
 if TYPE_CHECKING:
     from tensmith.compiling import compile
+    from tensmith.compress.fitting import fit
+    from tensmith.compress.pruning import prune
+    from tensmith.compress.quantizing import quantize
     from tensmith.measure.benchmarking import benchmark
     from tensmith.measure.verification import verify
     from tensmith.optimizer.optimizing import optimize
@@ -27,8 +30,11 @@ __all__ = [
     "benchmark",
     "compile",
     "export",
+    "fit",
     "load",
     "optimize",
+    "prune",
+    "quantize",
     "verify",
 ]
 
@@ -38,8 +44,11 @@ _HOMES = {
     "benchmark": "tensmith.measure.benchmarking",
     "compile": "tensmith.compiling",
     "export": "tensmith.torch.exporting",
+    "fit": "tensmith.compress.fitting",
     "load": "tensmith.runtime.model",
     "optimize": "tensmith.optimizer.optimizing",
+    "prune": "tensmith.compress.pruning",
+    "quantize": "tensmith.compress.quantizing",
     "verify": "tensmith.measure.verification",
 }
 

@@ -10,6 +10,7 @@ from tensmith import __version__
 from tensmith.cli import options
 from tensmith.cli.bench import bench
 from tensmith.cli.build import build
+from tensmith.cli.compress import fit, prune, quantize
 from tensmith.cli.demo import demo
 from tensmith.cli.exec import SETTINGS, execute
 from tensmith.cli.inspect import inspect
@@ -30,6 +31,9 @@ app.command()(profile)
 app.command()(verify)
 app.command()(inspect)
 app.command()(optimize)
+app.command()(quantize)
+app.command()(prune)
+app.command()(fit)
 app.command()(build)
 app.command("exec", context_settings=SETTINGS)(execute)
 

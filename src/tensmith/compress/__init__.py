@@ -1,0 +1,1 @@
+"""Smaller and faster models: calibrate, quantize, prune, fit."""

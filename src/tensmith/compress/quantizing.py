@@ -1,0 +1,165 @@
+"""`tensmith.quantize`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import onnx
+
+from tensmith.compress.guard import Guarded, guarded
+from tensmith.compress.half import half_scheme
+from tensmith.compress.judging import Accuracy, Budget, Figures, Judge, Metric, budget_of
+from tensmith.compress.sample_files import Normalization
+from tensmith.compress.samples import Calibration
+from tensmith.compress.schemes import Scheme, dynamic_scheme, weights_scheme
+from tensmith.compress.static import static_scheme
+from tensmith.errors import InputError, quoted
+from tensmith.frontend.source import SourceLike, load_source
+from tensmith.measure.feeds import Feeds
+from tensmith.optimizer.attempts import Progress
+from tensmith.optimizer.result import Result
+
+MODES = ("static", "dynamic", "weights", "fp16")
+# The first opsets with a scale for each channel, and with int4 in blocks.
+_PER_CHANNEL_OPSET, _INT4_OPSET = 13, 21
+
+
+@dataclass(frozen=True)
+class LayerRow:
+    """`harm` is the error of the model with this layer alone quantized, if the guard had to rank the layers."""
+
+    name: str
+    kind: str
+    weights: int
+    precision: str
+    harm: float | None
+    why: str | None  # Why it is in float32.
+
+
+@dataclass(frozen=True)
+class Report:
+    """`budget` is None if there was no data for the guard. `kept` names the nodes that float16 would break."""
+
+    mode: str
+    shapes: dict[str, tuple[int, ...]]
+    before: Figures
+    after: Figures
+    accuracy: Accuracy
+    budget: Budget | None
+    layers: tuple[LayerRow, ...]
+    kept: dict[str, str]
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    mode: str
+    bits: int = 8
+    symmetric: bool = False
+    for_size: bool = False
+
+    def scheme(self, judge: Judge, model: onnx.ModelProto | None = None) -> Scheme:
+        """For the judge's original, or for a float `model` made from it."""
+        opset = 0 if self.mode == "fp16" else _INT4_OPSET if self.bits == 4 else _PER_CHANNEL_OPSET
+        network = judge.network(opset, search=True, model=model)
+        samples = judge.samples.fitting if judge.samples else None
+        judge.progress("calibrating" if samples else "quantizing", 0, 1)
+        if self.mode == "static":
+            assert samples
+            return static_scheme(network, samples, self.for_size, self.symmetric)
+        if self.mode == "dynamic":
+            return dynamic_scheme(network, samples, self.for_size)
+        if self.mode == "weights":
+            return weights_scheme(network, samples, self.bits)
+        return half_scheme(network, samples or judge.questions)
+
+
+def quantize(
+    source: SourceLike,
+    mode: str = "static",
+    calibration: Calibration | None = None,
+    *,
+    bits: int = 8,
+    symmetric: bool = False,
+    aim: str = "speed",
+    max_error: float | None = None,
+    metric: Metric | None = None,
+    max_drop: float | None = None,
+    mean: float | Sequence[float] | None = None,
+    std: float | Sequence[float] | None = None,
+    inputs: Feeds | None = None,
+    device: str = "cpu",
+    seconds: float = 0.5,
+    example_inputs: Any = None,
+    progress: Progress | None = None,
+) -> Result[Report]:
+    """A smaller and faster model in standard ONNX, with the same inputs and outputs.
+
+    `mode` is "static" (int8 throughout; needs `calibration`), "dynamic" (int8 matrix products, scaled for each row at
+    run time), "weights" (stored in `bits`, 8 or 4) or "fp16". `symmetric` gives static mode one scale for each tensor
+    and zero points of 0. With `aim="size"`, layers that int8 would not speed up store their weights in it anyway.
+
+    `calibration` is an iterable of input dicts, or the path of a .npz or of a folder of arrays or photos; photos need
+    `mean` and `std`. A quarter is held out. Layers return to float32 until the relative error on those samples is at
+    most `max_error`, or `metric(compiled_model)` has fallen by at most `max_drop`.
+
+    Both models are timed on `device` for about `seconds`, on `inputs` or else on a sample.
+    """
+    recipe = _recipe(mode, bits, symmetric, aim)
+    budget = budget_of(max_error, metric, max_drop)
+    if calibration is None and mode == "static":
+        raise InputError('static quantization needs calibration data, about 60 real inputs; "dynamic" needs none')
+    if calibration is None and inputs is None and max_error is not None:
+        raise InputError("max_error is measured on data; give calibration samples")
+    model = load_source(source, example_inputs)
+    judge = Judge(model, calibration, Normalization(mean, std), inputs, metric, device, seconds, progress)
+    scheme = recipe.scheme(judge)
+    trial = judge.trial(scheme.network.export(scheme.graph(scheme.layers)))
+    outcome = guarded(scheme, judge, budget, trial) if judge.has_data else Guarded(trial, {}, ())
+    notes = [*scheme.network.notes, *judge.notes]
+    if len(outcome.returned) == len(scheme.layers):
+        way_out = "allow a larger error" if outcome.returned else 'try another mode, or aim="size"'
+        notes.append(f"every layer is still in float32: {way_out}")
+    if not judge.has_data:
+        notes.append("without calibration data the accuracy guard is off")
+    report = Report(
+        mode,
+        dict(judge.shapes),
+        *judge.figures(outcome.trial),
+        outcome.trial.accuracy,
+        budget if judge.has_data else None,
+        _rows(scheme, outcome),
+        scheme.kept,
+        tuple(notes),
+    )
+    return Result(outcome.trial.model, report)
+
+
+def _recipe(mode: str, bits: int, symmetric: bool, aim: str) -> Recipe:
+    if mode not in MODES:
+        raise InputError(f"there is no mode {quoted(str(mode))}; choose from {', '.join(MODES)}")
+    if aim not in ("speed", "size"):
+        raise InputError(f'the aim is "speed" or "size", not {quoted(str(aim))}')
+    if bits != 8 and (bits, mode) != (4, "weights"):
+        raise InputError('bits must be 8, or 4 in the mode "weights"')
+    if symmetric and mode != "static":
+        raise InputError('symmetric is an option of the mode "static"')
+    return Recipe(mode, bits, symmetric, aim == "size")
+
+
+def _rows(scheme: Scheme, outcome: Guarded) -> tuple[LayerRow, ...]:
+    """The most harmful first, and otherwise in the model's order."""
+    reasons = scheme.left | dict.fromkeys(outcome.returned, "returned to float to keep the budget")
+    return tuple(
+        LayerRow(
+            layer.name,
+            "weight" if layer.role == "other" else layer.role,
+            layer.weight.size,
+            "float32" if layer in reasons else scheme.precision(layer),
+            outcome.harms.get(layer),
+            reasons.get(layer),
+        )
+        for layer in dict.fromkeys([*outcome.harms, *scheme.network.layers])
+    )

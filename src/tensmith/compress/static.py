@@ -1,0 +1,106 @@
+"""Static quantization: activations get fixed scales, and stay in bytes from one convolution to the next."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from tensmith.compress import forms
+from tensmith.compress.equalizing import equalized
+from tensmith.compress.layers import Current, Layer, built, only_reader, remade, unchanged
+from tensmith.compress.network import Network
+from tensmith.compress.rounding import pack_product
+from tensmith.compress.samples import Spool
+from tensmith.compress.schemes import IntegerScheme, Scheme, gains_from_int8
+from tensmith.compress.statistics import Grid, Histogram, moments_of, observe
+from tensmith.graph.nodes import Graph, Node, Value, ancestors
+
+
+def static_scheme(network: Network, samples: Spool, for_size: bool, symmetric: bool) -> Scheme:
+    network = equalized(network, samples, list(filter(gains_from_int8, network.products)), symmetric)
+    scheme = _Static(network)
+    scheme.choose(network.products, for_size, symmetric)
+    carried = _carried_in_bytes(network.graph, scheme.integer)
+    histograms = {value: Histogram() for value in (*(layer.input for layer in scheme.integer), *carried)}
+    observe(network, samples, histograms)
+    scheme.grids = {value: seen.grid(symmetric) for value, seen in histograms.items() if seen.is_finite}
+    for value, node in carried.items():
+        if node.op == "MaxPool" and node.operands[0] in scheme.grids:  # With one grid, it can compare the bytes.
+            scheme.grids[value] = scheme.grids[node.operands[0]]
+    for layer in [layer for layer in scheme.integer if layer.input not in scheme.grids]:
+        scheme.integer.remove(layer)
+        scheme.left[layer] = "its input is not always finite"
+    for layer, moments in moments_of(network, samples, scheme.integer, scheme.grids):
+        scale = scheme.grids[layer.input].scale
+        scheme.packed[layer] = pack_product(
+            layer, moments, integer_kernel=True, per_tensor=symmetric, input_scale=scale
+        )
+    return scheme
+
+
+def _activated(graph: Graph, value: Value) -> Value:
+    """After the Relu or Clip that follows, if any: rounding to a grid does their work too."""
+    reader = only_reader(graph, value)
+    is_clamp = reader and reader.op in ("Relu", "Clip") and all(v.array is not None for v in reader.operands[1:])
+    return reader.outputs[0] if reader and is_clamp else value
+
+
+def _carried_in_bytes(graph: Graph, layers: Sequence[Layer]) -> dict[Value, Node]:
+    """The values that every reader gets rounded, each with the convolution, residual sum or pool that makes it.
+
+    Runtimes have an integer convolution only with a quantized result. What leads to no more integer layers is spared.
+    """
+    convolutions = {layer.last for layer in layers if layer.role == "Conv"}
+    early = set(ancestors(layer.input for layer in layers))
+    carried: dict[Value, Node] = {}
+    for node in graph.nodes:
+        follows = node.op in ("Add", "MaxPool") and all(value in carried for value in node.operands)
+        if node in early and (node in convolutions or follows):
+            value = node.outputs[0] if node.op == "MaxPool" else _activated(graph, node.outputs[0])
+            if value not in graph.outputs:
+                carried[value] = node
+    return carried
+
+
+@dataclass
+class _Static(IntegerScheme):
+    grids: dict[Value, Grid] = field(default_factory=dict)
+
+    def graph(self, layers: Sequence[Layer]) -> Graph:
+        integer = [layer for layer in layers if layer in self.integer]
+        carried = _carried_in_bytes(self.network.graph, integer).keys() & self.grids.keys()
+        by_node: dict[Node, list[Layer]] = {}
+        for layer in layers:
+            by_node.setdefault(layer.last, []).append(layer)
+        floating = {layer.node for layer in self.network.products if layer not in integer}
+        exact: dict[Value, Value] = {}
+        rounded: dict[Value, Value] = {}
+
+        def build(layer: Layer, current: Current) -> Value:
+            if layer not in integer:
+                return self.alone(layer, lambda value: exact.get(value) or current(value))
+            x, grid = layer.input, self.grids[layer.input]
+            if x not in rounded:
+                rounded[x] = forms.on_grid(current(x), grid)
+            return forms.static_product(layer, rounded[x], grid, self.packed[layer])
+
+        def change(node: Node, current: Current) -> Sequence[Value]:
+            if node in by_node:
+                outputs = built(by_node[node], current, build)
+            else:
+                # ONNX Runtime would quantize the weights of a float layer that it found between DQ and Q.
+                outputs = unchanged(node, (lambda v: exact.get(v) or current(v)) if node in floating else current)
+            if (y := node.outputs[0]) not in carried:
+                return outputs
+            exact[y], rounded[y] = outputs[0], forms.on_grid(outputs[0], self.grids[y])
+            return [rounded[y]]
+
+        return remade(self.network.graph, change)
+
+    def alone(self, layer: Layer, current: Current) -> Value:
+        if layer not in self.integer:
+            return super().alone(layer, current)
+        grid = self.grids[layer.input]
+        y = forms.static_product(layer, forms.on_grid(current(layer.input), grid), grid, self.packed[layer])
+        after = self.grids.get(_activated(self.network.graph, layer.output)) if layer.role == "Conv" else None
+        return forms.on_grid(y, after) if after else y
