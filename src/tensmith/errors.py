@@ -21,7 +21,9 @@ class CheckError(TensmithError):
     """A model that Tensmith made does not give the answers of the one it was made from. Nothing was written."""
 
 
-def quoted(text: str, limit: int = 120) -> str:
+def quoted(text: str | bytes, limit: int = 120) -> str:
     """A name from a model or a user, safe to print: in quotes, on one line, with no control characters."""
+    if isinstance(text, bytes):  # As protobuf gives a name that is not UTF-8.
+        text = text.decode(errors="replace")
     shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text[:limit])
     return f'"{shown}{"..." if len(text) > limit else ""}"'

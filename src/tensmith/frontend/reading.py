@@ -8,7 +8,8 @@ from collections.abc import Collection
 import numpy as np
 from onnx import GraphProto, SparseTensorProto
 
-from tensmith.errors import ModelError, quoted
+from tensmith.errors import ModelError, UnsupportedError, quoted
+from tensmith.frontend.limits import FOLDED_BYTES_LIMIT, Allowance
 from tensmith.frontend.source import Source
 from tensmith.frontend.survey import functions_of
 from tensmith.graph import facts, sizes
@@ -20,6 +21,7 @@ from tensmith.graph.sizes import Atom, Size
 class Reading:
     def __init__(self, source: Source, input_sizes: Collection[Atom], contrary: Collection[Size]) -> None:
         self.source, self.functions = source, functions_of(source.proto)
+        self.allowance = Allowance(source.proto)
         self.guesses: list[Size] = []  # The conditions that were settled without an example to go by.
         self._input_sizes, self._contrary = frozenset(input_sizes), contrary
 
@@ -43,6 +45,8 @@ def initializers(source: Source, graph: GraphProto) -> dict[str, Value]:
 
 def densified(source: Source, sparse: SparseTensorProto) -> Array:
     values, indices, shape = source.array(sparse.values), source.array(sparse.indices), tuple(sparse.dims)
+    if math.prod(shape) * values.itemsize > 16 * FOLDED_BYTES_LIMIT:
+        raise UnsupportedError(f"the sparse tensor {quoted(sparse.values.name)} is over the limit of 16 GiB when dense")
     try:
         dense = np.full(shape, "", object) if values.dtype == object else np.zeros(shape, values.dtype)
         places = np.ravel_multi_index(tuple(indices.T), shape) if indices.ndim == 2 else indices

@@ -88,6 +88,7 @@ class Scope:
         names = tuple(output.name for output in graph.output)
         self._block.values.update({**(initializers(self.source, graph) if arrays is None else arrays), **inputs})
         self._block.declared = [*graph.value_info, *graph.output]
+        self.reading.allowance.check(inputs.values())
         with self.facts.active():
             self._read_nodes(graph.node, names)
         outputs = tuple(map(self.value, names))
@@ -193,6 +194,7 @@ class Scope:
             try:
                 with standing_for([name]):
                     results = self._read_node(node, [self._input(n) for n in node.input], wanted)
+                self.reading.allowance.check(results)
             except _SYMPTOMS as error:
                 ours = isinstance(error, ModelError | UnsupportedError)
                 if ours and block.stands_for:

@@ -200,6 +200,8 @@ def _parse(data: bytes, name: str) -> onnx.ModelProto:
     try:
         proto: onnx.ModelProto = onnx.ModelProto.FromString(data)
     except DecodeError as error:
+        if "depth" in str(error).lower():
+            raise ModelError(f"{name} is corrupt, or its subgraphs are nested too deep") from error
         raise _refusal(data, name, damaged) from error
     # A file cut between two fields still parses. The opsets, required since IR version 3, come after the graph.
     if not proto.HasField("graph") or (proto.ir_version >= 3 and not proto.opset_import):

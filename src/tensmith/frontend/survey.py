@@ -16,15 +16,13 @@ from tensmith.frontend.binding import READERS
 from tensmith.frontend.contrib import CONTRIBUTED
 from tensmith.frontend.external_data import external_tensors
 from tensmith.frontend.functions import has_body
+from tensmith.frontend.limits import CALL_DEPTH_LIMIT, NESTING_LIMIT, NODE_LIMIT
 from tensmith.frontend.source import Source
 from tensmith.frontend.structure import domain_of, needed_in_order, subgraphs
 from tensmith.ops.registry import OPERATORS
 from tensmith.runtime import fallback
 
 OLDEST_OPSET = 7
-# Functions that call each other can spell an enormous graph in a few lines.
-NODE_LIMIT = 1_000_000
-CALL_DEPTH_LIMIT = 40
 
 FunctionKey: TypeAlias = tuple[str, str, str]
 
@@ -57,6 +55,10 @@ def surveyed(source: Source) -> Source:
             f"the model uses opset {opset}, but the installed onnx package knows them only up to {newest}; "
             "upgrade onnx, or export the model with an older opset"
         )
+    if len(source.proto.graph.node) > NODE_LIMIT:
+        raise UnsupportedError(f"the model has {len(source.proto.graph.node):,} nodes, and the limit is {NODE_LIMIT:,}")
+    if any(_nesting(owner.node) > NESTING_LIMIT for owner in (source.proto.graph, *source.proto.functions)):
+        raise UnsupportedError(f"the model's subgraphs are nested more than {NESTING_LIMIT} deep")
     if opset < OLDEST_OPSET:
         source = _upgraded(source, opset)
     model, survey = source.proto, _Survey(source.proto)
@@ -70,6 +72,10 @@ def surveyed(source: Source) -> Source:
     if count > NODE_LIMIT:
         raise UnsupportedError(f"the model has more than {NODE_LIMIT:,} nodes once its functions are inlined")
     return source
+
+
+def _nesting(nodes: Iterable[NodeProto]) -> int:
+    return max((1 + _nesting(graph.node) for node in nodes for graph in subgraphs(node)), default=0)
 
 
 def _upgraded(source: Source, opset: int) -> Source:

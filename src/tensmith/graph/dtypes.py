@@ -1,12 +1,10 @@
 """Element types. They are NumPy's; this names those that generated code handles."""
 
-from typing import Any, TypeAlias
-
 import ml_dtypes
 import numpy as np
 
-DType: TypeAlias = np.dtype[Any]
-Array: TypeAlias = np.ndarray[Any, Any]
+from tensmith.graph.arrays import Array as Array
+from tensmith.graph.arrays import DType as DType
 
 BOOL: DType = np.dtype(np.bool_)
 INT8: DType = np.dtype(np.int8)

@@ -35,7 +35,7 @@ def fold(
         return None
     shape = cast(tuple[int, ...], meaning.shape)
     count = math.prod(shape)
-    if count > sum(v.data.size for v in present if v.data is not None) + GROWTH_LIMIT:
+    if count > sum(v.data.size for v in set(present) if v.data is not None) + GROWTH_LIMIT:
         return None
     if count == 0:
         return constant(np.empty(shape, meaning.dtype))

@@ -15,10 +15,11 @@ import numpy as np
 
 from tensmith.errors import ModelError, UnsupportedError, quoted
 from tensmith.files import BUILT_SIGNATURE, LFS_ADVICE, LFS_POINTER
-from tensmith.graph.dtypes import Array
+from tensmith.graph.arrays import Array, DType
 from tensmith.runtime import program
 from tensmith.runtime.memory import aligned_bytes
 from tensmith.runtime.program import ALIGNMENT
+from tensmith.runtime.system import release_llvm_pages
 
 FORMAT = 1
 
@@ -96,6 +97,7 @@ def encoded(contents: Any) -> Iterator[bytes | memoryview]:
 def contents_of(file: BinaryIO) -> Array:
     size = os.fstat(file.fileno()).st_size
     if size >= _SMALLEST_MAPPED:
+        release_llvm_pages()
         return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
     return aligned_copy(file.read(size))
 
@@ -109,6 +111,12 @@ def aligned_copy(data: bytes) -> Array:
 
 def _tuples(value: Any) -> Any:
     return tuple([x if type(x) is int else _tuples(x) for x in value]) if type(value) is list else value
+
+
+def _dtype(name: str) -> DType:
+    if name not in np.sctypeDict:
+        import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16 and the like)
+    return np.dtype(name)
 
 
 class _Decoder:
@@ -134,11 +142,11 @@ class _Decoder:
             case "bytes":
                 return self._raw(fields["at"], False).tobytes()
             case "dtype":
-                return np.dtype(fields["name"])
+                return _dtype(fields["name"])
             case "strings":
                 return np.array(fields["items"], object).reshape(fields["shape"])
             case "array":
-                return self._raw(fields["at"], True).view(fields["dtype"]).reshape(fields["shape"])
+                return self._raw(fields["at"], True).view(_dtype(fields["dtype"])).reshape(fields["shape"])
         return _RECORDS[kind](**fields)  # type: ignore[operator]
 
 

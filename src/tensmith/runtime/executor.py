@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tensmith.errors import InputError
-from tensmith.graph.dtypes import Array, DType
+from tensmith.graph.arrays import Array, DType
 from tensmith.runtime.host import run_host
 from tensmith.runtime.linker import Library
 from tensmith.runtime.pool import shared_pool

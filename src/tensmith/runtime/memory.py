@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tensmith.graph.dtypes import Array
+from tensmith.graph.arrays import Array
 from tensmith.runtime.program import ALIGNMENT
 
 

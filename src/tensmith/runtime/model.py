@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tensmith.errors import InputError, UnsupportedError, quoted
-from tensmith.graph.dtypes import Array
+from tensmith.graph.arrays import Array
 from tensmith.runtime import built
 from tensmith.runtime.container import aligned_copy, encoded
 from tensmith.runtime.executor import Executor, kernel_ready
@@ -20,10 +20,12 @@ from tensmith.runtime.feeds import check_destination, check_names, conform
 from tensmith.runtime.pool import thread_count
 from tensmith.runtime.program import Bind, Fallback, Port, Program, Segment
 from tensmith.runtime.segment import KEPT_PLANS, BrokenAssumption, LoadedSegment, Plan
-from tensmith.runtime.system import after_fork, release_freed_memory
+from tensmith.runtime.system import after_fork, release_freed_memory, release_llvm_pages
 
 # Programs kept for inputs that the first cannot run. Each holds its own weights.
 KEPT_PROGRAMS = 8
+# Small models come in numbers, and each would have to fault the linker back in.
+_LARGE_WEIGHTS = 1 << 24
 
 # Held while a model gets another program. A child of a fork has no thread to release it, so it takes a new one.
 _extending = [threading.RLock()]
@@ -102,7 +104,10 @@ class Model:
         release_freed_memory()
 
     def _executor(self, program: Program) -> Executor:
-        return Executor(program, self.threads)
+        executor = Executor(program, self.threads)
+        if program.weights.nbytes > _LARGE_WEIGHTS:
+            release_llvm_pages()
+        return executor
 
     def _require_cpu(self, done: str) -> None:
         if self.device != "cpu":

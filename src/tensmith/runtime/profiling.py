@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tensmith.graph.dtypes import Array
+from tensmith.graph.arrays import Array
 from tensmith.runtime.feeds import conform
 from tensmith.runtime.host import run_host
 from tensmith.runtime.model import Model

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from tensmith.graph.dtypes import Array, DType
+from tensmith.graph.arrays import Array, DType
 
 # Every buffer starts on a cache line, which is also the widest vector.
 ALIGNMENT = 64

@@ -12,7 +12,7 @@ import numpy as np
 
 from tensmith.errors import InputError, quoted
 from tensmith.graph.arithmetic import OPERATIONS
-from tensmith.graph.dtypes import Array, DType
+from tensmith.graph.arrays import Array, DType
 from tensmith.runtime import call as layout
 from tensmith.runtime.linker import Library
 from tensmith.runtime.memory import aligned_bytes

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import mmap
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -61,6 +62,16 @@ _trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linu
 def release_freed_memory() -> None:
     if _trim:
         _trim(ctypes.c_size_t(0))
+
+
+def release_llvm_pages() -> None:
+    """Merely starting LLVM makes 30 MB of its code resident. Any page of it that is needed again just faults back."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            for line in Path("/proc/self/maps").read_bytes().splitlines():
+                if line.endswith(b"/libllvmlite.so") and line.split()[1] == b"r-xp":
+                    start, end = (int(address, 16) for address in line.split()[0].split(b"-"))
+                    ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
 
 
 def after_fork(reset: Callable[[], object]) -> None:
