@@ -6,159 +6,193 @@ from collections.abc import Callable
 from typing import cast
 
 from tensmith.backends.cpu.abi import Code, Target, threads
+from tensmith.backends.cpu.approximations import exp_of_nonpositive
 from tensmith.backends.cpu.emitter import CHAINS, Emitter
 from tensmith.backends.cpu.language import WORD, Pointer, Register, Variable
 from tensmith.backends.cpu.operands import Preparation
 from tensmith.backends.cpu.primitives import across_lanes, primitive, transposed
-from tensmith.backends.cpu.product import TASKS_PER_THREAD, finish_row
-from tensmith.backends.cpu.tile import Panels, multiply_tile, point_at_rows
+from tensmith.backends.cpu.product import LANE, TASKS_PER_THREAD, finish_row
+from tensmith.backends.cpu.tile import Panels, Tile, point_at_rows
 from tensmith.graph import expr, sizes
 from tensmith.graph.dtypes import FLOAT32
 from tensmith.graph.expr import Expr
-from tensmith.graph.sizes import Shape, Size
 from tensmith.ops.tensor import Tensor, follow, loop_variables
 from tensmith.schedule.storage import View
 from tensmith.schedule.work import COMPUTED, Tuned
 
-# Row tiles that share each panel of keys, and of values, while it is in the nearest cache.
+# Row tiles that share each panel of keys, and each stretch of values, while it is near.
 QUERY_TILES = 4
+# Keys in such a stretch.
+VALUE_STRETCH = 256
 
 
-def _head_start(k: Emitter, view: View, stack: Shape, position: Shape) -> Pointer:
-    """Where one head's matrix starts, allowing for broadcasting and for heads that share keys."""
-    shape = view.shape[:-2]
-    if shape and isinstance(shape[-1], int) and isinstance(stack[-1], int) and 1 < shape[-1] < stack[-1]:
-        position, shape = (*position[:-1], position[-1] // (stack[-1] // shape[-1])), (*shape[:-1], stack[-1])
-    return k.pointer(view.buffer) + k.size(view.offset((*follow(shape, stack, position), 0, 0)))
+class _Attention:
+    """A task is some blocks of one head's queries. Its thread packs the head's keys and values, unless it just has."""
 
+    def __init__(self, work: Tuned, q: View, keys: View, values: View, target: Target) -> None:
+        self.work, self.q, self.keys, self.values = work, q, keys, values
+        self.k = k = Emitter(target)
+        self.stack, (self.queries, columns) = work.out.shape[:-2], work.out.shape[-2:]
+        self.depth, self.count = cast(int, q.shape[-1]), keys.shape[-2]
+        self.deep = cast(int, sizes.round_up(self.depth, k.isa.lanes))
+        self.panels, self.block = Panels.of(columns, k.isa), QUERY_TILES * k.isa.tile_rows
+        self.head = loop_variables(self.stack, "head")
+        self.query, self.key = sizes.index("query", self.queries), sizes.index("key", self.count)
 
-def _pack_keys(k: Emitter, keys: Pointer, stride: Register, count: Register, depth: int, out: Pointer) -> None:
-    """Transposes into panels, a square of vectors at a time. The padding repeats the last key."""
-    lanes, width = k.isa.lanes, k.isa.panel_width
-    with k.loop(0, (count + (width - 1)) & -width, lanes) as first, k.loop(0, depth, lanes) as d:
-        mask = k.f.first_lanes(d * -1 + depth, lanes) if depth % lanes else None
-        square = [(keys + ((first + n).at_most(count - 1) * stride + d)).load(lanes, mask) for n in range(lanes)]
-        corner = out + (first // width * (width * cast(int, sizes.round_up(depth, lanes))) + d * width + first % width)
-        for n, line in enumerate(transposed(square)):
-            (corner + n * width).store(line)
+        padded = sizes.round_up(self.count, k.isa.lanes)
+        # An odd number of vectors keeps the rows of scores out of each other's cache sets.
+        stride = sizes.round_up(self.count, 2 * k.isa.lanes) + k.isa.lanes
+        self.padded, self.stride = k.size(padded), k.size(stride)
+        self.packed_keys, self.packed_values = k.scratch(padded * self.deep), k.scratch(self.count * self.panels.padded)
+        self.scores, self.sums = k.scratch(self.block * stride), k.scratch(self.block * self.panels.width)
+        self.per_row, self.starts = k.f.local(FLOAT32, self.block), k.f.local(WORD, k.isa.tile_rows)
 
+    def generate(self) -> Code:
+        k, blocks, heads = self.k, sizes.ceildiv(self.queries, self.block), sizes.product(self.stack)
+        # Heads are cut up only as far as it takes to keep all threads busy.
+        parts = sizes.minimum(sizes.ceildiv(2 * TASKS_PER_THREAD * threads, sizes.maximum(heads, 1)), blocks)
+        part = sizes.index("part", parts)
+        k.bind_all([*self.head, part], k.task)
+        with k.when((k.previous_task < 0) | ~(k.previous_task // k.size(parts)).equals(k.task // k.size(parts))):
+            self._pack_keys()
+            self._pack_values()
+        first_block, end_block = (k.size((part + n) * blocks) // k.size(parts) for n in (0, 1))
+        with k.loop(first_block * self.block, end_block * self.block, self.block) as first:
+            rows = (k.size(self.queries) - first).at_most(self.block)
+            self._score(first, rows)
+            self._weigh(first, rows)
+            with k.loop(0, k.size(self.panels.count)) as panel:
+                self.panels.each_kind(k, panel, lambda width, used: self._combine(first, rows, panel, width, used))
+        return k.finish(heads * parts)
 
-def _pack_values(k: Emitter, values: Pointer, stride: Register, count: Register, panels: Panels, out: Pointer) -> None:
-    lanes, columns = k.isa.lanes, cast(int, panels.columns)
-    with k.loop(0, k.size(panels.count)) as panel:
+    def _matrix(self, view: View) -> tuple[Pointer, Register]:
+        """Where this head's matrix starts, allowing for heads that share keys, and the stride of its rows."""
+        shape, stack, position = view.shape[:-2], self.stack, self.head
+        if shape and isinstance(shape[-1], int) and isinstance(stack[-1], int) and 1 < shape[-1] < stack[-1]:
+            position, shape = (*position[:-1], position[-1] // (stack[-1] // shape[-1])), (*shape[:-1], stack[-1])
+        start = view.offset((*follow(shape, stack, position), 0, 0))
+        return self.k.pointer(view.buffer) + self.k.size(start), self.k.size(view.strides[-2])
+
+    def _pack_keys(self) -> None:
+        """Transposes them into panels, a square of vectors at a time. The padding repeats the last key."""
+        k, lanes, (keys, stride) = self.k, self.k.isa.lanes, self._matrix(self.keys)
+        with k.loop(0, self.padded, lanes) as first, k.loop(0, self.depth, lanes) as d:
+            mask = k.f.first_lanes(d * -1 + self.depth, lanes) if self.depth % lanes else None
+            places = ((first + n).at_most(k.size(self.count) - 1) * stride + d for n in range(lanes))
+            panel = first & -k.isa.panel_width
+            width = (self.padded - panel).at_most(k.isa.panel_width)
+            corner = self.packed_keys + (panel * self.deep + d * width + (first - panel))
+            for n, line in enumerate(transposed([(keys + place).load(lanes, mask) for place in places])):
+                (corner + width * n).store(line)
+
+    def _pack_values(self) -> None:
+        k, lanes, panels, (values, stride) = self.k, self.k.isa.lanes, self.panels, self._matrix(self.values)
 
         def copy(width: int, used: Register | int) -> None:
-            with k.loop(0, count) as key:
+            with k.loop(0, k.size(self.count)) as key:
                 for c in range(0, width, lanes):
-                    mask = k.f.first_lanes(used - c, lanes) if columns % lanes else None
+                    mask = k.f.first_lanes(used - c, lanes) if cast(int, panels.columns) % lanes else None
                     line = (values + (key * stride + panel * panels.width + c)).load(lanes, mask)
-                    (out + (panel * count * panels.width + key * width + c)).store(line)
+                    (self.packed_values + (panel * k.size(self.count * panels.width) + key * width + c)).store(line)
 
-        panels.each_kind(k, panel, copy)
+        with k.loop(0, k.size(panels.count)) as panel:
+            panels.each_kind(k, panel, copy)
 
+    def _multiply(
+        self, rows: Register, a: Pointer, a_stride: Register, b: Pointer, depth: Register | int, width: int,
+        out: Pointer, out_stride: Register | int, resume: Register | int = 0,
+    ) -> None:  # fmt: skip
+        """All tiles of a block against one panel, while they fetch the panel after it."""
+        k, height, share = self.k, self.k.isa.tile_rows, width * LANE // QUERY_TILES
+        with k.loop(0, rows, height) as r:
+            starts = point_at_rows(k, self.starts, a + r * a_stride, a_stride)
+            stream = b + (r // height * (share // LANE) + width) * depth, share
+            tile = Tile(starts, depth, b, width, stream=stream)
+            tile.into(k, (rows - r).at_most(height), out + r * out_stride, out_stride, resume)
 
-def _sweep(k: Emitter, kind: str, key: Size, count: Size, row: Pointer, new: Callable[[], Register]) -> Register:
-    """Replaces each element of a row, which `new` finds as the computed value, and reduces the results."""
-    start, widest = k.value(expr.neutral(kind, FLOAT32)), k.isa.lanes * (CHAINS if k.isa.tile_vectors > 2 else 2)
-    total = Variable(start.spread(k.isa.lanes))
+    def _score(self, first: Register, rows: Register) -> None:
+        k, (q, stride) = self.k, self._matrix(self.q)
+        with k.loop(0, self.padded, k.isa.panel_width) as key:
+            for width in range(k.isa.panel_width, 0, -k.isa.lanes):
+                with k.when((self.padded - key).at_most(k.isa.panel_width).equals(width)):
+                    panel, out = self.packed_keys + key * self.deep, self.scores + key
+                    self._multiply(rows, q + first * stride, stride, panel, self.depth, width, out, self.stride)
 
-    def step(offset: Register) -> None:
-        lanes = k.lanes
-        k.bind_computed((row + offset).load(lanes.count))
-        value = new().spread(lanes.count)
-        (row + offset).store(value)
-        value = value if lanes.mask is None else lanes.mask.choose(value, start)
+    def _sweep(self, kind: str, row: Pointer, new: Callable[[], Register] | None) -> Register:
+        """Reduces a row, after replacing each element, which `new` finds as the computed value."""
+        k = self.k
+        start = k.value(expr.neutral(kind, FLOAT32))
+        total = Variable(start.spread(k.isa.lanes))
         # A NaN need not win the maximum: it reaches the sum by itself.
         combine = Register.at_least if kind == "max" else Register.__add__
-        while value.lanes > total.lanes:
-            value = combine(
-                value.shuffled(range(value.lanes // 2)), value.shuffled(range(value.lanes // 2, value.lanes))
-            )
-        total.set(combine(total.get(), value))
 
-    k.vector_loop(key, 0, k.size(count), widest, step)
-    return across_lanes(kind, total.get())
+        def step(offset: Register) -> None:
+            value = (row + offset).load(k.lanes.count)
+            if new:
+                k.bind_computed(value)
+                value = new().spread(k.lanes.count)
+                (row + offset).store(value)
+            value = value if k.lanes.mask is None else k.lanes.mask.choose(value, start)
+            if (count := value.lanes) < total.lanes:  # A short last step must count only once.
+                wide = (
+                    value.spread(total.lanes)
+                    if count == 1
+                    else value.shuffled([*range(count)] * (total.lanes // count))
+                )
+                value = k.f.first_lanes(count, total.lanes).choose(wide, start)
+            total.set(combine(total.get(), across_lanes(combine, value, total.lanes)))
+
+        k.vector_loop(self.key, 0, k.size(self.count), k.isa.lanes * min(CHAINS, k.isa.tile_vectors), step)
+        return across_lanes(combine, total.get())
+
+    def _weigh(self, first: Register, rows: Register) -> None:
+        """Turns scores into weights that are not yet normalised, and leaves each row's factor in `per_row`."""
+        k, attrs, (bias, keep) = self.k, self.work.node.attrs, (*self.work.operands[3:], None, None)[:2]
+
+        def at_score(x: Tensor) -> Expr:
+            return x.broadcast_to((*self.stack, self.queries, self.count))[(*self.head, self.query, self.key)]
+
+        # Unless something is added after it, the scale can wait for the exponential, which multiplies anyway.
+        deferred = not bias and not keep and attrs["scale"] > 0
+        score = (
+            expr.where(at_score(keep), COMPUTED * attrs["scale"], attrs["fill"]) if keep else COMPUTED * attrs["scale"]
+        )
+        score = score + at_score(bias) if bias else score
+
+        def weight() -> Register:
+            k.bind_computed(k.value(COMPUTED) - top)
+            return k.value(exp_of_nonpositive(COMPUTED, attrs["scale"] if deferred else 1))
+
+        # Two loops, so that one row's chain of reductions overlaps with the next row's.
+        with k.loop(0, rows) as r:
+            k.bind(self.query, first + r)
+            self.per_row[r] = self._sweep(
+                "max", self.scores + r * self.stride, None if deferred else lambda: k.value(score)
+            )
+        with k.loop(0, rows) as r:
+            row, top = self.scores + r * self.stride, self.per_row[r]
+            total = self._sweep("add", row, weight)
+            self.per_row[r] = total.equals(0).choose(total, primitive("div", k.f.constant(1, FLOAT32), total))
+            if attrs["nan_to_zero"]:
+                with k.when(~total.equals(total)), k.loop(0, self.padded, k.isa.lanes) as offset:
+                    self.per_row[r] = 0
+                    (row + offset).store(k.f.constant(0, FLOAT32, k.isa.lanes))
+
+    def _combine(self, first: Register, rows: Register, panel: Register, width: int, used: Register | int) -> None:
+        k, panels, count = self.k, self.panels, self.k.size(self.count)
+        with k.loop(0, count.at_least(1), VALUE_STRETCH) as key:
+            values = self.packed_values + (panel * count * panels.width + key * width)
+            keys = (count - key).at_most(VALUE_STRETCH)
+            self._multiply(rows, self.scores + key, self.stride, values, keys, width, self.sums, panels.width, key)
+        column = sizes.index("column", panels.columns)
+        with k.loop(0, rows) as r:
+            k.bind(self.query, first + r)
+            line = self.sums + r * panels.width
+            line.store(line.load(width) * self.per_row[r])
+            finish_row(k, self.work.store(*self.head, self.query, column), column, panel * panels.width, used, line)
 
 
 def attention_kernels(work: Tuned, target: Target) -> list[Code]:
-    before, k, isa, attrs = Preparation(target), Emitter(target), target.isa, work.node.attrs
+    before = Preparation(target)
     q, keys, values = (before.strided(x) for x in work.operands[:3] if x)
-    bias, keep = (*work.operands[3:], None, None)[:2]
-    stack, (queries, columns) = work.out.shape[:-2], work.out.shape[-2:]
-    depth, count, height = cast(int, q.shape[-1]), keys.shape[-2], isa.tile_rows
-    panels, block = Panels.of(columns, isa), QUERY_TILES * height
-
-    head = loop_variables(stack, "head")
-    query, key, column = sizes.index("query", queries), sizes.index("key", count), sizes.index("column", columns)
-
-    def at_score(x: Tensor) -> Expr:
-        return x.broadcast_to((*stack, queries, count))[(*head, query, key)]
-
-    score = COMPUTED if attrs["scale"] == 1 else COMPUTED * attrs["scale"]
-    score = expr.where(at_score(keep), score, attrs["fill"]) if keep else score
-    score = score + at_score(bias) if bias else score
-
-    # Each thread packs a head once, so heads are cut up only as far as it takes to keep all threads busy.
-    blocks, heads = sizes.ceildiv(queries, block), sizes.product(stack)
-    parts = sizes.minimum(sizes.ceildiv(2 * TASKS_PER_THREAD * threads, sizes.maximum(heads, 1)), blocks)
-    part = sizes.index("part", parts)
-    k.bind_all([*head, part], k.task)
-    padded, deep = sizes.round_up(count, isa.panel_width), cast(int, sizes.round_up(depth, isa.lanes))
-    stride = k.size(padded + isa.lanes)  # The slack keeps rows out of each other's cache sets.
-    packed_keys, packed_values = k.scratch(padded * deep), k.scratch(count * panels.padded)
-    scores, sums = k.scratch(block * (padded + isa.lanes)), k.scratch(block * panels.width)
-    inverses, starts = k.f.local(FLOAT32, block), k.f.local(WORD, height)
-
-    with k.when((k.previous_task < 0) | ~(k.previous_task // k.size(parts)).equals(k.task // k.size(parts))):
-        _pack_keys(k, _head_start(k, keys, stack, head), k.size(keys.strides[-2]), k.size(count), depth, packed_keys)
-        _pack_values(
-            k, _head_start(k, values, stack, head), k.size(values.strides[-2]), k.size(count), panels, packed_values
-        )
-
-    first_block, end_block = (k.size((part + n) * blocks) // k.size(parts) for n in (0, 1))
-    with k.loop(first_block * block, end_block * block, block) as first:
-        rows, q_stride = (k.size(queries) - first).at_most(block), k.size(q.strides[-2])
-        q_rows = _head_start(k, q, stack, head) + first * q_stride
-        with k.loop(0, k.size(padded), isa.panel_width) as first_key, k.loop(0, rows, height) as r:
-            multiply_tile(
-                k, rows=(rows - r).at_most(height), starts=point_at_rows(k, starts, q_rows + r * q_stride, q_stride),
-                depth=depth, panel=packed_keys + first_key * deep, width=isa.panel_width,
-                out=scores + (r * stride + first_key), out_stride=stride,
-            )  # fmt: skip
-        with k.loop(0, rows) as r:
-            k.bind(query, first + r)
-            row = scores + r * stride
-            top = _sweep(k, "max", key, count, row, lambda: k.value(score))
-
-            def weight() -> Register:
-                k.bind_computed(k.value(COMPUTED) - top)
-                return k.value(expr.exp(COMPUTED))
-
-            total = _sweep(k, "add", key, count, row, weight)
-            inverse = total.equals(0).choose(total, primitive("div", k.f.constant(1, FLOAT32), total))
-            inverses[r] = inverse
-            if attrs["nan_to_zero"]:
-                with k.when(~total.equals(total)):
-                    inverses[r] = 0
-                    with k.loop(0, k.size(padded), isa.lanes) as offset:
-                        (row + offset).store(k.f.constant(0, FLOAT32, isa.lanes))
-
-        with k.loop(0, k.size(panels.count)) as panel:
-
-            def combine(width: int, used: Register | int) -> None:
-                with k.loop(0, rows, height) as r:
-                    multiply_tile(
-                        k, rows=(rows - r).at_most(height),
-                        starts=point_at_rows(k, starts, scores + r * stride, stride),
-                        depth=k.size(count), panel=packed_values + panel * k.size(count * panels.width), width=width,
-                        out=sums + r * panels.width, out_stride=panels.width,
-                    )  # fmt: skip
-                with k.loop(0, rows) as r:
-                    k.bind(query, first + r)
-                    line = sums + r * panels.width
-                    for c in range(0, width, isa.lanes):
-                        (line + c).store((line + c).load(isa.lanes) * inverses[r])
-                    finish_row(k, work.store(*head, query, column), column, panel * panels.width, used, line)
-
-            panels.each_kind(k, panel, combine)
-    return before.then([k.finish(heads * parts)])
+    return before.then([_Attention(work, q, keys, values, target).generate()])

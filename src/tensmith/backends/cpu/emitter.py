@@ -6,7 +6,7 @@ from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 from tensmith.backends.cpu.abi import Code, Target
@@ -318,7 +318,7 @@ class Emitter:
         with self.f.when(counted.any()):
             check = self.f.constant(self._blamed.setdefault(e.label, len(self._blamed)) + 1)
             with self.f.when((self._call + FAULT_CHECK).replace_if(0, check)):
-                self._call[FAULT_VALUE] = across_lanes("max", counted.choose(given, -(2**63)))
+                self._call[FAULT_VALUE] = across_lanes(Register.at_least, counted.choose(given, -(2**63)))
                 self._call[FAULT_EXTENT] = extent
         return bad.choose(0, wrapped)
 
@@ -351,7 +351,7 @@ class Emitter:
             with self.scope(Lanes() if own_lanes else None):
                 self.vector_loop(variable, first, count, widest, term)
             for lanes in sorted(used) if own_lanes else ():
-                accumulate(total, across_lanes(kind, sums[lanes].get()))
+                accumulate(total, across_lanes(partial(primitive, kind), sums[lanes].get()))
 
         def nest(variables: Sequence[Size]) -> Register:
             self.hoist([body])

@@ -250,9 +250,9 @@ class Pointer:
         outcome = self.f.temporary(f"cmpxchg {self}, {old}, {fresh} seq_cst seq_cst")
         return self.f.value(f"extractvalue {{i64, i1}} {outcome}, 1", BOOL)
 
-    def prefetch(self, level: int = 1, write: bool = False) -> None:
+    def prefetch(self, level: int = 1) -> None:
         """Asks for the cache line, at any address, to be brought into that level of cache."""
-        self.f.run("llvm.prefetch.p0", self, f"i32 {int(write)}", f"i32 {4 - level}", "i32 1")
+        self.f.run("llvm.prefetch.p0", self, "i32 0", f"i32 {4 - level}", "i32 1")
 
 
 class Variable:
@@ -323,6 +323,8 @@ class Function:
 
     def counting(self, lanes: int, dtype: DType = WORD) -> Register:
         """The vector 0, 1, 2..."""
+        if lanes == 1:
+            return self.constant(0, dtype)
         return Register(self, f"<{', '.join(f'{llvm_type(dtype)} {n}' for n in range(lanes))}>", dtype, lanes)
 
     def first_lanes(self, count: Number, lanes: int) -> Register:

@@ -93,11 +93,11 @@ def primitive(op: str, *operands: Register) -> Register:
     return _PRIMITIVES[op](*operands) if op in _PRIMITIVES else _from_c_library(op, *operands)
 
 
-def across_lanes(op: str, x: Register) -> Register:
-    """Combines the lanes of a vector, by halves."""
-    while x.lanes > 1:
+def across_lanes(combine: Callable[[Register, Register], Register], x: Register, keep: int = 1) -> Register:
+    """Combines the lanes of a vector, by halves, until `keep` are left."""
+    while x.lanes > keep:
         half = x.lanes // 2
-        x = primitive(op, x.shuffled(range(half)), x.shuffled(range(half, x.lanes)))
+        x = combine(x.shuffled(range(half)), x.shuffled(range(half, x.lanes)))
     return x
 
 

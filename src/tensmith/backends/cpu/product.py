@@ -9,10 +9,10 @@ from typing import cast
 import numpy as np
 
 from tensmith.backends.cpu.abi import Code, Target, threads
-from tensmith.backends.cpu.emitter import Emitter
+from tensmith.backends.cpu.emitter import Emitter, Lanes
 from tensmith.backends.cpu.language import WORD, Pointer, Register
 from tensmith.backends.cpu.multiply import ACTIVATION_OFFSETS, as_words, step_for
-from tensmith.backends.cpu.tile import CACHE_LINE, Panels, multiply_tile, widest_for
+from tensmith.backends.cpu.tile import CACHE_LINE, WISHES, Panels, Tile, widest_for
 from tensmith.backends.nests import loads_under
 from tensmith.graph import expr, sizes
 from tensmith.graph.dtypes import FLOAT32, INT32, Array, DType
@@ -29,6 +29,8 @@ TASKS_PER_THREAD = 8
 FETCH_COST = 14
 # Bytes in a lane, whether it holds a float or four int8 weights.
 LANE = 4
+# Up to this many steps, and this many operations after them, a tile's epilogue is worth running in registers.
+SHALLOW, SIMPLE_EPILOGUE = 128, 16
 
 
 @dataclass(frozen=True)
@@ -104,18 +106,12 @@ def row_or_padding(k: Emitter, source: Buffer, offset: Size, real: Size, padding
     return address if padding is None or real == 1 else k.holds(real).choose(address, k.pointer(padding).address)
 
 
-def prefetch_epilogue(k: Emitter, store: Store, column: Size, first: Register, width: int) -> None:
-    """Asks for one row's residual and destination, so that they arrive while the tile is being computed."""
-    atom = sizes.as_atom(column)
-    streams = [(store.buffer, store.offset, True)]
-    streams += [(e.label, e.indices[0], False) for e in loads_under(store.value) if e.label.contents is None]
-    with k.scope():
-        k.bind(column, first)
-        for buffer, offset, write in streams:
-            if atom and sizes.coefficient(offset, atom) == 1 and all(v.op != "data" for v in sizes.variables(offset)):
-                row = k.pointer(buffer) + k.size(offset)
-                for place in range(0, width, CACHE_LINE // buffer.dtype.itemsize):
-                    (row + place).prefetch(write=write)
+def streams_of(store: Store, column: Size) -> list[tuple[Buffer, Size]]:
+    """The activations that an epilogue reads or writes along a row. They are worth fetching ahead."""
+    atom, loads = sizes.as_atom(column), loads_under(store.value)
+    touched = [*((e.label, e.indices[0]) for e in loads if e.label.contents is None), (store.buffer, store.offset)]
+    along = [(buffer, offset) for buffer, offset in touched if atom and sizes.coefficient(offset, atom) == 1]
+    return [(buffer, offset) for buffer, offset in along if all(v.op != "data" for v in sizes.variables(offset))][-2:]
 
 
 def finish_row(k: Emitter, store: Store, column: Size, first: Register, columns: Register | int, sums: Pointer) -> None:
@@ -159,6 +155,8 @@ class _Driver:
         self.first_panel = k.size(group * self.group)
         self.starts = k.scratch(target.tile_block * self.taps * self.height, WORD)
         self.sums = k.scratch((1 if self.one_pass else target.tile_block) * self.height * panels.width)
+        self.store = p.store(self.stack, sizes.unflatten(self.row, p.rows), self.column)
+        self.wishes = k.f.local(WORD, WISHES)
         self.own_panel = k.scratch(0 if p.packed else self.taps * self.block * panels.width)
 
     def _rows_of(self, tile: Register) -> Register:
@@ -196,32 +194,66 @@ class _Driver:
                 lambda offset: (line + offset).store(k.value(element).spread(k.lanes.count), k.lanes.mask),
             )  # fmt: skip
 
+    def _wish(self, tile: Register, first_column: Register, width: int) -> None:
+        """Lists the cache lines that the tile's epilogue will touch."""
+        k, place = self.k, 0
+        for buffer, offset in streams_of(self.store, self.column):
+            lines = min(-(-width * buffer.dtype.itemsize // CACHE_LINE), WISHES // (2 * self.height))
+            with k.loop(0, self._rows_of(tile)) as r:
+                k.bind(self.row, tile * self.height + r)
+                k.bind(self.column, first_column)
+                first = (k.pointer(buffer) + k.size(offset)).address
+                (self.wishes + (r * lines + place)).store(first + k.f.counting(lines) * CACHE_LINE)
+            place += self.height * lines
+
+    def _finishes_in_registers(self) -> bool:
+        """Passing the sums through memory costs a shallow product a fifth of its time. A copy of the epilogue for
+        each register avoids that, but takes longer to compile."""
+        shallow = isinstance(self.steps, int) and self.steps <= SHALLOW and self.one_pass
+        simple = sum(e.op != "const" for e in expr.walk(self.store.value)) <= SIMPLE_EPILOGUE
+        return shallow and simple and self.k.target.typical(self.tiles) >= SHALLOW // 8
+
+    def _finish_in_registers(self, product: Tile, tile: Register, first_column: Register) -> None:
+        k, lanes = self.k, self.k.isa.lanes
+        sums = product.zeros(k.f, k.isa, self.height)
+        product.accumulate(k.f, k.isa, sums)
+        for r, row in enumerate(sums):
+            for v, total in enumerate(row):
+                with k.scope(Lanes(sizes.as_atom(self.column), lanes)):
+                    k.bind(self.row, tile * self.height + r)
+                    k.bind(self.column, first_column + v * lanes)
+                    k.bind_computed(total.get())
+                    k.store(self.store)
+
     def multiply(self) -> None:
         k, p, panels, height = self.k, self.p, self.p.panels, self.height
-        store = p.store(self.stack, sizes.unflatten(self.row, p.rows), self.column)
         end_panel = (self.first_panel + k.size(self.group)).at_most(k.size(panels.count))
         # Each tile of the block fetches its share of the weights that the next pass will need.
         tiles = self.end_tile - self.first_tile
         share = ((tiles + (panels.width * LANE - 1)) // tiles).at_most(CACHE_LINE)
+        self.wishes.store(self.wishes.address.spread(WISHES))
 
         def run(width: int, columns: Register | int) -> None:
-            with k.when(last_pass), k.loop(0, count) as r:
-                k.bind(self.row, tile * height + r)
-                prefetch_epilogue(k, store, self.column, first_column, width)
-            b, prefetch, steps = self.own_panel, None, depth * k.size(self.taps)
+            with k.when(last_pass):
+                self._wish(tile, first_column, width)
+            b, stream, steps = self.own_panel, None, depth * k.size(self.taps)
             if p.packed:
                 b = k.pointer(p.packed[0]) + k.size(p.packed[1](self.stack))
                 b += first_column * k.size(self.steps) + done * k.size(self.taps * width)
-                prefetch = b + steps * (k.size(self.group * width) + nth * share // LANE), share
-            multiply_tile(
-                k, rows=count, starts=self._starts_of(tile), taps=k.size(self.taps), shift=done, depth=depth, panel=b,
-                width=width, out=out, out_stride=panels.width, resume=done, prefetch=prefetch, step=p.step,
-            )  # fmt: skip
-            with k.when(last_pass), k.loop(0, count) as r:
-                k.bind(self.row, tile * height + r)
-                finish_row(k, store, self.column, first_column, columns, out + r * panels.width)
+                stream = b + steps * (k.size(self.group * width) + nth * share // LANE), share
+            product = Tile(self._starts_of(tile), depth, b, width, k.size(self.taps), done, stream, self.wishes, p.step)
+            inline = count.equals(height if columns == width and self._finishes_in_registers() else -1)
+            if columns == width and self._finishes_in_registers():
+                with k.when(inline):
+                    self._finish_in_registers(product, tile, first_column)
+            with k.when(~inline):
+                product.into(k, count, out, panels.width, resume=done)
+                with k.when(last_pass), k.loop(0, count) as r:
+                    k.bind(self.row, tile * height + r)
+                    finish_row(k, self.store, self.column, first_column, columns, out + r * panels.width)
 
-        with k.loop(0, k.size(sizes.maximum(p.depth, 1)), k.size(self.block)) as done:
+        with k.loop(0, k.size(sizes.maximum(p.depth, 1)), k.size(self.block)) as counter:
+            done = k.f.constant(0) if self.one_pass else counter
             depth = (k.size(p.depth) - done).at_most(k.size(self.block))
             last_pass = done + depth >= k.size(p.depth)
             if not p.packed:

@@ -8,7 +8,7 @@ from tensmith.backends.cpu.abi import Code, Target
 from tensmith.backends.cpu.emitter import Emitter
 from tensmith.backends.cpu.language import WORD, Register
 from tensmith.backends.cpu.operands import Preparation
-from tensmith.backends.cpu.tile import Panels, multiply_tile, point_at_rows
+from tensmith.backends.cpu.tile import Panels, Tile, point_at_rows
 from tensmith.graph import sizes
 from tensmith.graph.dtypes import FLOAT32
 from tensmith.graph.expr import Expr
@@ -51,11 +51,9 @@ def recurrence_kernels(work: Tuned, target: Target) -> list[Code]:
         stride = k.size(history.strides[2])
         point_at_rows(k, starts, k.pointer(history.buffer) + (k.size(source) + first * stride), stride)
         with k.loop(0, k.size(panels.padded), width) as column:
-            multiply_tile(
-                k, rows=rows, starts=starts, depth=k.size(hidden), panel=k.pointer(packed) + column * k.size(hidden),
-                width=width, out=k.pointer(sums.buffer) + (first * k.size(panels.padded) + column),
-                out_stride=k.size(panels.padded),
-            )  # fmt: skip
+            Tile(starts, k.size(hidden), k.pointer(packed) + column * k.size(hidden), width).into(
+                k, rows, k.pointer(sums.buffer) + (first * k.size(panels.padded) + column), k.size(panels.padded)
+            )
         store_rows(
             t + 1,
             next_state(

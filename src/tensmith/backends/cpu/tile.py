@@ -17,78 +17,94 @@ from tensmith.graph.dtypes import Array
 from tensmith.graph.sizes import Size
 
 CACHE_LINE = 64
+# Addresses in a tile's list of lines to fetch: enough for a destination and a residual.
+WISHES = 64
+
+
+@dataclass(frozen=True)
+class Tile:
+    """sums[r, :width] = the sum over taps t and steps d of starts[t, r][shift + d] * panel[t, d, :width].
+
+    `starts` holds addresses, `tile_rows` for each tap. Each step also asks for two cache lines, so that fetching is
+    spread thinly over the arithmetic: the next of a stream, given as an address and the bytes by which it advances,
+    and the next in `wishes`, a list of `WISHES` addresses.
+    """
+
+    starts: Pointer
+    depth: Register | int
+    panel: Pointer
+    width: int
+    taps: Register | int = 1
+    shift: Register | int = 0
+    stream: tuple[Pointer, Register | int] | None = None
+    wishes: Pointer | None = None
+    step: str = "float"
+
+    def accumulate(self, f: Function, isa: InstructionSet, sums: list[list[Variable]]) -> None:
+        """Adds the product to sums in registers, one list of vectors for each row."""
+        (dtype, multiply_add), vectors = STEPS[self.step], self.width // isa.lanes
+        weights, ahead = Variable(self.panel.address), Variable((self.stream[0] if self.stream else self.panel).address)
+        # A small tile does few multiply-adds a step, so the loop's own instructions would show.
+        unroll = 1 if self.width >= 48 else 2
+
+        def fetch(d: Register) -> None:
+            if self.stream:
+                ahead.get().pointer(dtype).prefetch(level=2)
+                ahead.set(ahead.get() + self.stream[1] * unroll)
+            if self.wishes:
+                self.wishes[d // unroll % WISHES].pointer(dtype).prefetch()
+
+        def step(d: Register) -> None:
+            line = weights.get().pointer(dtype)
+            b = [(line + v * isa.lanes).load(isa.lanes) for v in range(vectors)]
+            weights.set((line + self.width).address)
+            for start, row in zip(a, sums, strict=True):
+                element = start[d].spread(isa.lanes)
+                for total, weight in zip(row, b, strict=True):
+                    total.set(multiply_add(total.get(), element, weight))
+
+        with f.loop(0, self.taps) as tap:
+            a = [self.starts[tap * isa.tile_rows + r].pointer(dtype) + self.shift for r in range(len(sums))]
+            whole = f.matched(self.depth)[0] & -unroll
+            with f.loop(0, whole, unroll) as d:
+                fetch(d)
+                for extra in range(unroll):
+                    step(d + extra)
+            with f.when(whole < self.depth):
+                step(whole)
+
+    def zeros(self, f: Function, isa: InstructionSet, rows: int) -> list[list[Variable]]:
+        zero = f.constant(0, STEPS[self.step][0], isa.lanes)
+        return [[Variable(zero) for _ in range(self.width // isa.lanes)] for _ in range(rows)]
+
+    def into(
+        self, k: Emitter, rows: Register | int, out: Pointer, stride: Register | int, resume: Register | int = 0
+    ) -> None:
+        """Stores the product in rows of `out`, or with `resume` adds it to them."""
+        function = _shared_function(k.isa, self.width, self.step, self.wishes is not None)
+        operands = (self.starts, self.depth, self.panel, self.taps, self.shift, *(self.stream or (self.panel, 0)))
+        k.run(function, rows, out, stride, resume, *operands, self.wishes or 0)
 
 
 @cache
-def _tile_function(isa: InstructionSet, vectors: int, step_name: str) -> tuple[str, str]:
+def _shared_function(isa: InstructionSet, width: int, step: str, has_wishes: bool) -> tuple[str, str]:
     """One function serves all kernels, since its loops take every extent as an argument."""
-    f, (dtype, multiply_add) = Function(11), STEPS[step_name]
-    rows, starts, taps, shift, depth, panel, out, out_stride, resume, upcoming, upcoming_step = f.parameters
-    # Narrow tiles do few multiply-adds a step, so the loop's own instructions would show.
-    unroll = 1 if vectors * isa.lanes >= 64 else 2
-
-    def tile(count: int) -> None:
-        cells = [(r, v) for r in range(count) for v in range(vectors)]
-        sums = {cell: Variable(f.constant(0, dtype, isa.lanes)) for cell in cells}
-        places = {(r, v): out.pointer(dtype) + (out_stride * r + v * isa.lanes) for r, v in cells}
-        with f.when(~resume.equals(0)):
-            for cell in cells:
-                sums[cell].set(places[cell].load(isa.lanes))
-        weights, ahead = Variable(panel), Variable(upcoming)
-
-        def step(a: list[Pointer], d: Register) -> None:
-            row = weights.get().pointer(dtype)
-            b = [(row + v * isa.lanes).load(isa.lanes) for v in range(vectors)]
-            weights.set((row + vectors * isa.lanes).address)
-            ahead.get().pointer(dtype).prefetch(level=2)
-            ahead.set(ahead.get() + upcoming_step)
-            for r in range(count):
-                element = a[r][d].spread(isa.lanes)
-                for v in range(vectors):
-                    sums[r, v].set(multiply_add(sums[r, v].get(), element, b[v]))
-
-        with f.loop(0, taps) as tap:
-            a = [starts.pointer(WORD)[tap * isa.tile_rows + r].pointer(dtype) + shift for r in range(count)]
-            whole = depth & -unroll
-            with f.loop(0, whole, unroll) as d:
-                for extra in range(unroll):
-                    step(a, d + extra)
-            if unroll > 1:
-                with f.when(whole < depth):
-                    step(a, whole)
-        for cell in cells:
-            places[cell].store(sums[cell].get())
-
+    f, dtype = Function(12), STEPS[step][0]
+    rows, out, stride, resume, starts, depth, panel, taps, shift, ahead, pace, wishes = f.parameters
+    stream, wanted = (ahead.pointer(dtype), pace), wishes.pointer(WORD) if has_wishes else None
+    tile = Tile(starts.pointer(WORD), depth, panel.pointer(dtype), width, taps, shift, stream, wanted, step)
     for count in range(isa.tile_rows, 0, -1):
         with f.when(rows.equals(count)):
-            tile(count)
-    name = f"tile_{isa.name}_{vectors}_{step_name}"
+            sums = tile.zeros(f, isa, count)
+            cells = [(total, stride * r + v * isa.lanes) for r, row in enumerate(sums) for v, total in enumerate(row)]
+            with f.when(~resume.equals(0)):
+                for total, place in cells:
+                    total.set((out.pointer(dtype) + place).load(isa.lanes))
+            tile.accumulate(f, isa, sums)
+            for total, place in cells:
+                (out.pointer(dtype) + place).store(total.get())
+    name = f"tile_{isa.name}_{width}_{step}_{int(has_wishes)}"
     return name, f.text(name)
-
-
-def multiply_tile(
-    k: Emitter,
-    *,
-    rows: Register | int,
-    starts: Pointer,
-    depth: Register | int,
-    panel: Pointer,
-    width: int,
-    out: Pointer,
-    out_stride: Register | int,
-    taps: Register | int = 1,
-    shift: Register | int = 0,
-    resume: Register | int = 0,
-    prefetch: tuple[Pointer, Register | int] | None = None,
-    step: str = "float",
-) -> None:
-    """out[r, :width] = the sum over taps t and steps d of starts[t, r][shift + d] * panel[t, d, :width].
-
-    `starts` holds addresses, `tile_rows` for each tap. With `resume`, the sum starts from what `out` holds.
-    `prefetch` is an address, and the bytes by which it advances each step, to bring into cache meanwhile.
-    """
-    function = _tile_function(k.isa, width // k.isa.lanes, step)
-    k.run(function, rows, starts, taps, shift, depth, panel, out, out_stride, resume, *(prefetch or (panel, 0)))
 
 
 def point_at_rows(k: Emitter, starts: Pointer, first: Pointer, stride: Register | int) -> Pointer:

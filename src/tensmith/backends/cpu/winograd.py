@@ -16,8 +16,8 @@ from tensmith.backends.cpu.abi import Code, Target, threads
 from tensmith.backends.cpu.emitter import Emitter
 from tensmith.backends.cpu.isa import InstructionSet
 from tensmith.backends.cpu.language import WORD, Function, Register
-from tensmith.backends.cpu.product import FETCH_COST, finish_row, padding_row, prefetch_epilogue, row_or_padding
-from tensmith.backends.cpu.tile import CACHE_LINE, Panels, multiply_tile, point_at_rows
+from tensmith.backends.cpu.product import FETCH_COST, finish_row, padding_row, row_or_padding, streams_of
+from tensmith.backends.cpu.tile import CACHE_LINE, Panels, Tile, point_at_rows
 from tensmith.graph import sizes
 from tensmith.graph.dtypes import FLOAT32, Array
 from tensmith.graph.sizes import Shape, Size
@@ -170,12 +170,15 @@ def kernel(work: Tuned, x: View, weights: Array, window: Window, tile: int, targ
         share = ((passes + (width * FLOAT32.itemsize - 1)) // passes).at_most(CACHE_LINE)
         with k.loop(0, points) as point, k.loop(0, end - first, height) as r:
             b = k.pointer(packed) + (panel * (points * channels * panels.width) + point * (channels * width))
-            multiply_tile(
-                k, rows=(end - first - r).at_most(height), depth=channels, panel=b, width=width,
-                starts=point_at_rows(k, starts, inputs + (point * in_plane + r * row_length), row_length),
-                out=products + (point * out_plane + r * panels.width), out_stride=panels.width,
-                prefetch=(b + channels * width + r // height * share * channels // FLOAT32.itemsize, share),
-            )  # fmt: skip
+            Tile(
+                point_at_rows(k, starts, inputs + (point * in_plane + r * row_length), row_length),
+                channels,
+                b,
+                width,
+                stream=(b + channels * width + r // height * share * channels // FLOAT32.itemsize, share),
+            ).into(
+                k, (end - first - r).at_most(height), products + (point * out_plane + r * panels.width), panels.width
+            )
         i, j, column = sizes.index("row", tile), sizes.index("pixel", tile), sizes.index("column", filters)
         store = work.store(n, column, down * tile + i, across * tile + j)
         with k.loop(first, end) as t:
@@ -184,7 +187,10 @@ def kernel(work: Tuned, x: View, weights: Array, window: Window, tile: int, targ
                 k.size(sizes.minimum(e - p * tile, tile)) for e, p in zip(work.out.shape[2:], place[1:], strict=True)
             )
             with k.loop(0, rows, variable=i), k.loop(0, count, variable=j):
-                prefetch_epilogue(k, store, column, panel * panels.width, width)
+                k.bind(column, panel * panels.width)
+                for buffer, offset in streams_of(store, column):
+                    for line in range(0, width, CACHE_LINE // buffer.dtype.itemsize):
+                        (k.pointer(buffer) + k.size(offset) + line).prefetch()
             k.run(_output_function(isa, tile), products + (t - first) * panels.width, out_plane, width, results)
             with k.loop(0, rows, variable=i), k.loop(0, count, variable=j):
                 finish_row(
