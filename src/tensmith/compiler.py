@@ -27,8 +27,12 @@ from tensmith.runtime.feeds import check_names
 from tensmith.runtime.model import Model
 from tensmith.runtime.pool import thread_count
 from tensmith.runtime.program import THREADS, Fallback, Port, Program
+from tensmith.runtime.streams import checked_seed, seeded
+from tensmith.runtime.tiled.blending import checked_tile
+from tensmith.runtime.tiled.limits import in_bytes
 from tensmith.schedule.lowering import lower
 from tensmith.schedule.scheduler import schedule
+from tensmith.tiling.stages import tiled_schedule
 
 Shapes = Mapping[str, Sequence[int]]
 
@@ -44,6 +48,9 @@ class Options:
     isa: InstructionSet = field(default_factory=best_for_host)
     search: Settings = field(default_factory=Settings)
     device: Device | None = None  # None for the CPU.
+    memory_limit: int | None = None
+    blended_tiles: tuple[int, ...] | None = None
+    seed: int | None = None
 
 
 def compile_with_progress(
@@ -57,10 +64,14 @@ def compile_with_progress(
     tune: bool = False,
     strict: bool = False,
     graphs: bool = True,
+    memory_limit: int | str | None = None,
+    blended_tiles: int | Sequence[int] | None = None,
+    seed: int | None = None,
 ) -> Model:
     accelerator = _accelerator(device, precision, graphs)
     opened = load_source(source)
-    options = replace(checked_options(opened, threads, shapes, strict), device=accelerator)
+    options = replace(checked_options(opened, threads, shapes, strict, memory_limit), device=accelerator)
+    options = replace(options, blended_tiles=checked_tile(blended_tiles), seed=checked_seed(seed))
     return build_model(opened, _tuned(opened, options, progress) if tune else options, progress)
 
 
@@ -84,8 +95,11 @@ def _assembled(
         return assemble_for_device(
             graph, inputs, outputs, DeviceTarget(device.hardware, device.precision, options.typical), progress
         )
-    target = Target(options.isa, {**options.typical, THREADS: options.threads})
-    return assemble(schedule(graph), inputs, outputs, target, progress, beside)
+    work, typical = (
+        tiled_schedule(graph, options.typical) if options.memory_limit else (schedule(graph), options.typical)
+    )
+    target = Target(options.isa, {**typical, THREADS: options.threads})
+    return assemble(work, inputs, outputs, target, progress, beside)
 
 
 def _model_class(options: Options) -> Callable[..., Model]:
@@ -96,11 +110,12 @@ def _tuned(source: Source, options: Options, progress: Progress) -> Options:
     from tensmith.tuning import Choice, tuned
 
     def having(choice: Choice) -> Options:
-        return replace(options, isa=choice.isa, search=choice.search)
+        device = options.device and choice.device and replace(options.device, hardware=choice.device[0])
+        return replace(options, isa=choice.isa, search=choice.search, device=device)
 
     best = tuned(
         import_graph(source),
-        Choice(options.isa, options.search),
+        Choice(options.isa, options.search, options.device and (options.device.hardware, options.device.precision)),
         lambda choice: build_model(source, having(choice)),
         typical=options.typical,
         threads=options.threads,
@@ -110,8 +125,11 @@ def _tuned(source: Source, options: Options, progress: Progress) -> Options:
     return having(best)
 
 
-def checked_options(source: Source, threads: int | None, shapes: Shapes | None, strict: bool) -> Options:
-    return Options(thread_count(threads), strict, typical_sizes(ports(source)[0], shapes))
+def checked_options(
+    source: Source, threads: int | None, shapes: Shapes | None, strict: bool, memory_limit: int | str | None = None
+) -> Options:
+    limit = None if memory_limit is None else in_bytes(memory_limit, "memory_limit")
+    return Options(thread_count(threads), strict, typical_sizes(ports(source)[0], shapes), memory_limit=limit)
 
 
 def build_model(source: Source, options: Options, progress: Progress | None = None) -> Model:
@@ -148,7 +166,8 @@ def build_program(
     inputs, outputs = ports(source, supplied)
     program = _assembled(graph, inputs, outputs, options, progress, beside)
     every_input = ports(source, [declared.name for declared in source.proto.graph.input])[0]
-    return replace(program, defaults=tuple(port for port in every_input if port not in inputs))
+    program = replace(program, memory_limit=options.memory_limit, blended_tiles=options.blended_tiles)
+    return replace(seeded(program, options.seed), defaults=tuple(port for port in every_input if port not in inputs))
 
 
 def compile_graph(graph: Graph, typical: Mapping[str, int], device: str, threads: int) -> Model:

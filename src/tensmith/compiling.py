@@ -34,7 +34,10 @@ def compile(
     tune: bool = False,
     strict: bool = False,
     graphs: bool = True,
+    memory_limit: int | str | None = None,
+    blended_tiles: int | Sequence[int] | None = None,
     example_inputs: Any = None,
+    seed: int | None = None,
 ) -> Model:
     """Compiles an ONNX model (a path, bytes, a ModelProto or "hf://owner/repo/file.onnx") or a PyTorch module.
 
@@ -42,6 +45,9 @@ def compile(
     never a restriction. With `tune`, close candidates are timed on this machine and the winners remembered. With
     `strict`, a node that would run outside generated code is an error. A module needs
     `example_inputs`: a tensor, a tuple of arguments or a dict of keyword arguments.
+
+    `memory_limit`, such as "200MB", bounds a call's working memory by tiling, with the same result. `blended_tiles`
+    asks for overlapping tiles of that size instead, which is approximate. `seed` fixes the model's random numbers.
 
     `device` may also be "cuda", "cuda:1", "mlu" or "triton-interpreter". Those take the `precision`s "tf32", "fp16" and
     "bf16" too, and replay each shape's kernels as a captured graph unless `graphs` is false.
@@ -62,6 +68,9 @@ def compile(
         tune=tune,
         strict=strict,
         graphs=graphs,
+        memory_limit=memory_limit,
+        blended_tiles=blended_tiles,
+        seed=seed,
     )
 
 
@@ -122,11 +131,12 @@ class _Entry:
         if not cache.capacity() or (options.pop("device", "cpu"), options.pop("precision", "fp32")) != ("cpu", "fp32"):
             return None
         threads, shapes, strict = (options.pop(name, None) for name in ("threads", "shapes", "strict"))
+        limit = {} if (amount := options.pop("memory_limit", None)) is None else {"memory_limit": amount}
         if any(value is not None and value is not False for value in options.values()):
             return None
         with suppress(OSError, TensmithError, AttributeError, TypeError):
             shapes = {name: tuple(shape) for name, shape in (shapes or {}).items()}
-            return _Entry(source, {"threads": thread_count(threads), "shapes": shapes, "strict": bool(strict)})
+            return _Entry(source, {"threads": thread_count(threads), "shapes": shapes, "strict": bool(strict), **limit})
         return None
 
     def _digest(self, path: Path) -> bytes:

@@ -7,12 +7,15 @@ from tensmith.errors import ModelError
 from tensmith.graph import facts, sizes
 from tensmith.graph.dtypes import FLOAT32, FLOATS, HALVES
 from tensmith.graph.expr import Expr, call, exp, reduce, sqrt, when, where
-from tensmith.graph.nodes import Value
+from tensmith.graph.nodes import Value, ancestors
 from tensmith.graph.sizes import Shape, Size
 from tensmith.ops.build import apply, cast, per_channel, reshape
 from tensmith.ops.reductions import Term, mean
 from tensmith.ops.registry import Kind, composite, operator
 from tensmith.ops.tensor import NotNative, Tensor, replaced, resolve_axis
+
+# Spread over a kernel's lanes, a sum this short has too few steps to gather rounding errors.
+SHORT_ROW = 1024
 
 
 def _rowwise(x: Tensor, first: int, end: int, formula: Callable[[Expr, Shape, Term], Expr]) -> Tensor:
@@ -34,6 +37,12 @@ def _mean_square(extents: Shape, term: Term, centre: Expr | None) -> Expr:
         return deviation * deviation
 
     return mean(extents, square)
+
+
+def _centre(extents: Shape, term: Term) -> Expr:
+    """The mean. Summing distances from the first term keeps the digits that a sum of large terms would round away."""
+    first = when(sizes.less(0, sizes.product(extents)), term(*(0,) * len(extents)), 0)
+    return first + mean(extents, lambda *r: term(*r) - first)
 
 
 @operator("Softmax", Kind.REDUCTION)
@@ -62,7 +71,9 @@ def standardize(x: Tensor, *, axis: int, epsilon: float, centred: bool) -> Tenso
     """Scales the axes from `axis` on to a mean square of 1, after removing their mean if `centred`."""
 
     def formula(element: Expr, extents: Shape, term: Term) -> Expr:
-        centre = mean(extents, term) if centred else None
+        count = sizes.product(extents)
+        average = mean if isinstance(count, int) and count <= SHORT_ROW else _centre
+        centre = average(extents, term) if centred else None
         return (element if centre is None else element - centre) * (
             1 / sqrt(_mean_square(extents, term, centre) + epsilon)
         )
@@ -90,12 +101,12 @@ def row_moments(x: Tensor) -> Tensor:
 
     def at(*i: Size) -> Expr:
         def term(r: Size) -> Expr:
-            return x[(*i[:-1], r)]
+            return x[(*i[:-1], r)].widened()
 
-        centre = mean(x.shape[-1:], term)
+        centre = _centre(x.shape[-1:], term)
         return when(sizes.equal(i[-1], 0), centre, _mean_square(x.shape[-1:], term, centre))
 
-    return Tensor((*x.shape[:-1], 2), x.dtype, at)
+    return Tensor((*x.shape[:-1], 2), FLOAT32 if x.dtype in HALVES else x.dtype, at)
 
 
 @operator("GroupMoments", Kind.REDUCTION)
@@ -108,7 +119,7 @@ def group_moments(rows: Tensor, *, groups: Size, epsilon: float) -> Tensor:
         def moment(order: int) -> Term:
             return lambda *r: rows[(n, group * width + r[-1], *r[:-1], order)]
 
-        centre = mean(extents, moment(0))
+        centre = _centre(extents, moment(0))
         variance = mean(extents, moment(1)) + _mean_square(extents, moment(0), centre)
         return when(sizes.equal(which, 0), centre, 1 / sqrt(variance + epsilon))
 
@@ -122,26 +133,35 @@ def spread_groups(moments: Tensor, *, channels: Size, which: int) -> Tensor:
     return Tensor((moments.shape[0], channels), moments.dtype, lambda n, c: moments[n, c // width, which])
 
 
+def group_statistics(x: Value, groups: Size, epsilon: float) -> tuple[Value, Value]:
+    """Each channel's mean and inverse deviation, shaped to broadcast. Row by row suits any layout."""
+    batch, channels = x.shape[:2]
+    facts.require(sizes.equal(channels % groups, 0), "{} channels cannot form {} groups", channels, groups)
+    rows = apply("RowMoments", x if x.rank > 2 else reshape(x, batch, channels, 1))
+    moments = apply("GroupMoments", rows, groups=groups, epsilon=epsilon)
+    spread = replaced((batch, *(1,) * (x.rank - 1)), 1, channels)
+    centre, inverse = (reshape(apply("SpreadGroups", moments, channels=channels, which=n), *spread) for n in (0, 1))
+    return centre, inverse
+
+
 @composite("GroupNormalization")
 def group_norm(
     x: Value, scale: Value, bias: Value, *, num_groups: Size, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Value:
-    """`scale` and `bias` are per channel. Statistics go row by row, which suits any layout and reads memory once."""
+    """`scale` and `bias` are per channel."""
     if x.rank < 2 or num_groups == 0:
         raise ModelError("it needs a batch axis, a channel axis and at least one group")
-    batch, channels = x.shape[:2]
-    facts.require(sizes.equal(channels % num_groups, 0), "{} channels cannot form {} groups", channels, num_groups)
-    wide = cast(x, FLOAT32) if x.dtype in HALVES else x
-    rows = apply("RowMoments", wide if x.rank > 2 else reshape(wide, batch, channels, 1))
-    moments = apply("GroupMoments", rows, groups=num_groups, epsilon=epsilon)
-    spread = replaced((batch, *(1,) * (x.rank - 1)), 1, channels)
-    centre, inverse = (reshape(apply("SpreadGroups", moments, channels=channels, which=n), *spread) for n in (0, 1))
-    y = cast(apply("Mul", apply("Sub", wide, centre), inverse), x.dtype)
+    centre, inverse = group_statistics(x, num_groups, epsilon)
+    y = cast(apply("Mul", apply("Sub", cast(x, centre.dtype), centre), inverse), x.dtype)
     return apply("Add", apply("Mul", y, per_channel(scale, x.rank)), per_channel(bias, x.rank))
 
 
 @composite("InstanceNormalization")
 def instance_norm(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
+    """Where planes are contiguous, one kernel handles each while it is in cache. Convolutions store channels last."""
+    if x.rank > 2 and not any("Conv" in node.op or node.op == "Transpose" for node in ancestors([x])):
+        y = apply("Standardize", x, axis=2, epsilon=epsilon, centred=True)
+        return apply("Add", apply("Mul", y, per_channel(scale, x.rank)), per_channel(bias, x.rank))
     return group_norm(x, scale, bias, num_groups=x.shape[1] if x.rank > 1 else 0, epsilon=epsilon)
 
 

@@ -23,10 +23,10 @@ class EvaluationError(Exception):
 class Evaluator:
     """Computes the one node of a serialized model. A random node draws from a stream of its own."""
 
-    def __init__(self, model: bytes) -> None:
+    def __init__(self, model: bytes, seed: int | None = None) -> None:
         self._proto = onnx.ModelProto.FromString(model)
         self._dtypes = [_element_dtype(output.type) for output in self._proto.graph.output]
-        self._compute = _meaning(self._proto) or _reference(self._proto)
+        self._compute = _meaning(self._proto, seed) or _reference(self._proto)
 
     def __call__(self, arguments: Sequence[Any]) -> list[Any]:
         try:
@@ -54,7 +54,7 @@ def evaluator_of(call: HostCall) -> Evaluator:
     """Made on first use, and kept as long as the program is."""
     key = id(call)
     if key not in _evaluators:
-        _evaluators[key] = Evaluator(call.attrs["model"])
+        _evaluators[key] = Evaluator(call.attrs["model"], call.attrs.get("seed"))
         weakref.finalize(call, _evaluators.pop, key, None)
     return _evaluators[key]
 
@@ -91,7 +91,7 @@ def _conformed(result: Any, dtype: DType | None) -> Any:
     return result
 
 
-def _meaning(model: onnx.ModelProto) -> Callable[..., Any] | None:
+def _meaning(model: onnx.ModelProto, given: int | None) -> Callable[..., Any] | None:
     (node,) = model.graph.node
     meaning = MEANINGS.get(node.op_type)
     version = next(opset.version for opset in model.opset_import if opset.domain == node.domain)
@@ -100,7 +100,8 @@ def _meaning(model: onnx.ModelProto) -> Callable[..., Any] | None:
     attrs = {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
     if node.op_type in RANDOM:
         own = attrs.pop("seed", None)
-        seed = _seeds and _seeds.spawn(1)[0] if own is None else int(np.float32(own).view(np.uint32))
+        shared = _seeds and _seeds.spawn(1)[0] if given is None else given
+        seed = shared if own is None else int(np.float32(own).view(np.uint32))
         attrs["generator"] = np.random.default_rng(seed)
         attrs["dtype"] = _element_dtype(model.graph.output[0].type)
     return partial(meaning.function, **attrs)

@@ -9,8 +9,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tensmith.errors import InputError, quoted
-from tensmith.graph.dtypes import Array
+from tensmith.graph.arrays import Array
 from tensmith.runtime.program import HostCall, Routine
+from tensmith.runtime.streams import RANDOM_KEY, next_key
 
 RunBody: TypeAlias = Callable[[Routine, Sequence[Any]], list[Any]]
 
@@ -98,4 +99,4 @@ def _fallback(call: HostCall, arguments: list[Any], run_body: RunBody) -> Sequen
         raise InputError(f"node {quoted(call.node)} ({call.attrs['op']}): {error}") from error
 
 
-_RUNNERS = {"If": _if, "Loop": _loop, "Scan": _scan, "Raise": _raise, "Fallback": _fallback}
+_RUNNERS = {"If": _if, "Loop": _loop, "Scan": _scan, "Raise": _raise, "Fallback": _fallback, RANDOM_KEY: next_key}

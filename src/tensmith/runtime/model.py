@@ -7,6 +7,7 @@ import os
 import sys
 import threading
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,8 @@ from tensmith.runtime.pool import thread_count
 from tensmith.runtime.program import Bind, Fallback, Port, Program, Segment
 from tensmith.runtime.segment import KEPT_PLANS, BrokenAssumption, LoadedSegment, Plan
 from tensmith.runtime.system import after_fork, release_freed_memory, release_llvm_pages
+from tensmith.runtime.tiled.blending import run_blended
+from tensmith.runtime.tiled.limits import Tiling
 
 # Programs kept for inputs that the first cannot run. Each holds its own weights.
 KEPT_PROGRAMS = 8
@@ -64,12 +67,19 @@ class Model:
         self._defaults = program.defaults
         self._executors = [self._executor(program)]
         self._shortcut = _Shortcut.of(self._executors[0]) if self.device == "cpu" else None
+        self._blended = program.blended_tiles
+        self.tiling: Tiling | None = None  # How the last call was cut up, under `memory_limit` or `blended_tiles`.
 
     def run(self, feeds: Mapping[str, Any], out: Mapping[str, Array] | None = None) -> dict[str, Any]:
         """The outputs by name, in the graph's order: fresh arrays, or those in `out`, filled in."""
         if self._shortcut and out is None and (outputs := self._shortcut.run(feeds)):
             return outputs
         try:
+            if self._blended and isinstance(feeds, Mapping):
+                check_names(out or {}, self.outputs, "output")
+                given = {**feeds, **{port.name: conform(replace(port, shape=None), feeds) for port in self.inputs}}
+                outputs, self.tiling = run_blended(lambda tile: self._run(tile, {}), given, out or {}, self._blended)
+                return outputs
             return self._run(feeds, out or {})
         except MemoryError as error:
             raise InputError(f"these inputs need more memory than there is: {error}") from None
@@ -134,6 +144,9 @@ class Model:
             self._shortcut.remember(given, symbols)
         main = executor.program.main
         fresh = {result.slot for step in main.steps if isinstance(step, Segment) for result in step.results}
+        if executor.tiled:
+            self.tiling = executor.tiled.report
+            fresh.update(executor.tiled.call.outputs)
         outputs = {}
         for port, slot, value in zip(self.outputs, main.outputs, values, strict=True):
             unshared = slot in fresh and main.outputs.count(slot) == 1
@@ -212,6 +225,8 @@ class _Shortcut:
 
     @staticmethod
     def of(executor: Executor) -> _Shortcut | None:
+        if executor.program.blended_tiles:
+            return None
         main = executor.program.main
         steps = [step for step in main.steps if not isinstance(step, Bind) or step.from_elements]
         if (

@@ -100,6 +100,24 @@ class Bind:
     from_elements: bool
 
 
+# The call that runs stages tile by tile. Its bodies are their kernels, by the stage's number.
+TILED = "Tiled"
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A value that can be computed one box at a time, or an input. Sizes and edges are registers of its `tape`."""
+
+    node: str
+    tape: Tape
+    dtype: DType
+    shape: tuple[int, ...]
+    axes: tuple[int, ...]  # Those along which it may be cut.
+    folded: tuple[int, ...]  # If it is a total, the extents that it is summed over tile by tile.
+    work: int
+    reads: tuple[tuple[int, tuple[int, ...]], ...]  # Earlier stages, with a start and an end for each of their axes.
+
+
 @dataclass(frozen=True)
 class HostCall:
     """A node that Python runs: control flow, or a fallback. `attrs` is plain data; `bodies` are its subgraphs."""
@@ -152,6 +170,8 @@ class Program:
     defaults: tuple[Port, ...] = ()  # Inputs whose default was folded in.
     processor: Processor | None = None
     extents: tuple[tuple[int, int], ...] = field(default=(), repr=False)  # The start and bytes of each weight.
+    memory_limit: int | None = None
+    blended_tiles: tuple[int, ...] | None = None
 
     @property
     def fallbacks(self) -> tuple[Fallback, ...]:

@@ -92,6 +92,9 @@ class Frame:
         self.address = ctypes.c_void_p(ctypes.addressof(self.words))
         self.capacity = -1
 
+    def borrow(self, arena: Array) -> None:
+        self.capacity, self.words[layout.BASES + layout.ARENA] = len(arena), arena.ctypes.data
+
     def reserve(self, count: int) -> None:
         self.capacity, self.arena = -1, aligned_bytes(0)  # The old arena goes first, so that the two never add up.
         self.arena = aligned_bytes(count)
@@ -133,10 +136,10 @@ class LoadedSegment:
         if plan is None:
             if len(self._plans) >= KEPT_PLANS:
                 self._plans.clear()
-            plan = self._plans[symbols] = self._new_plan(symbols)
+            plan = self._plans[symbols] = self.new_plan(symbols)
         return plan
 
-    def _new_plan(self, symbols: tuple[int, ...]) -> Plan:
+    def new_plan(self, symbols: tuple[int, ...]) -> Plan:
         segment = self.segment
         values, inputs, results = self._arithmetic(symbols)
         shared, own = values[segment.arena], max([values[n] for n in segment.scratch], default=0) + ALIGNMENT
@@ -177,8 +180,11 @@ class LoadedSegment:
             table = _table_of(plan.table, [launch])
             yield replace(plan, table=table, address=ctypes.c_void_p(table.ctypes.data), pieces=())
 
-    def run(self, plan: Plan, arrays: Sequence[Array]) -> None:
-        """`arrays` are the inputs and then the results: contiguous, aligned and as the plan describes them."""
+    def run(self, plan: Plan, arrays: Sequence[Array], arena: Array | None = None) -> None:
+        """`arrays` are the inputs and then the results: contiguous, aligned and as the plan describes them.
+
+        The caller may lend an `arena`, which is used if it is large enough.
+        """
         engine = self.engine
         if engine.pool.threads < engine.threads:
             engine.pool.grow(engine.threads)
@@ -186,6 +192,8 @@ class LoadedSegment:
             frame = engine.idle.pop()
         except IndexError:
             frame = Frame(engine.pool, engine.weights, engine.most_arrays)
+        if arena is not None:
+            frame.borrow(arena)
         if frame.capacity < plan.arena:
             frame.reserve(plan.arena)
         # Only the main thread handles signals. Another would just have to win the GIL back between the pieces.
@@ -200,4 +208,6 @@ class LoadedSegment:
             check, value, extent, launch = frame.words[: layout.FAULT_LAUNCH + 1]
             node = self.segment.launches[launch].blamed[check - 1]
             raise InputError(f"node {quoted(node)}: index {value} is out of range for an axis of size {extent}")
+        if arena is not None:
+            frame.reserve(0)
         engine.idle.append(frame)

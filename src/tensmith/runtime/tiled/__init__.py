@@ -1,0 +1,1 @@
+"""Runs a program tile by tile, inside a limit on its working memory."""

@@ -1,0 +1,179 @@
+"""Carries out a layout: for each part of the batch, each pass, each tile and each stage, one launch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tensmith.errors import InputError, quoted
+from tensmith.graph.dtypes import Array
+from tensmith.runtime.memory import aligned_bytes
+from tensmith.runtime.program import TILED, HostCall, Program, Segment
+from tensmith.runtime.segment import LoadedSegment, Plan
+from tensmith.runtime.tiled.geometry import Boxes, Geometry, bound, held_symbols, tile_symbols
+from tensmith.runtime.tiled.limits import Tiling, shown, with_bar
+from tensmith.runtime.tiled.passes import WORKSPACE
+from tensmith.runtime.tiled.planner import Layout, Sweep, lay_out
+
+# Planning and the tables of launches take memory too: this share of the limit, up to this many bytes.
+_OVERHEAD_SHARE, _MOST_OVERHEAD = 16, 4_000_000
+# A run of no more launches keeps their tables for the next call. Those of a longer one would add up.
+_KEPT_LAUNCHES = 256
+_KEPT_LAYOUTS = 8
+
+
+def _usable(limit: int) -> int:
+    return limit - min(limit // _OVERHEAD_SHARE, _MOST_OVERHEAD)
+
+
+def _limit_for(count: int) -> int:
+    return count + min(count // (_OVERHEAD_SHARE - 1) + 1, _MOST_OVERHEAD)
+
+
+def check_untiled(limit: int, loaded: LoadedSegment, plan: Plan) -> None:
+    """For kernels that come before a step of Python's, and so run whole."""
+    needed = plan.arena + sum(math.prod(shape) * dtype.itemsize for shape, dtype in plan.results)
+    if loaded.segment.launches and needed > _usable(limit):
+        largest = max(loaded.segment.launches, key=lambda launch: plan.registers[launch.bytes])
+        raise InputError(
+            f"node {quoted(next(iter(largest.nodes), ''))} does not fit in a memory limit of {shown(limit)}. It comes "
+            "before a fallback, control flow or a size that depends on data, so it runs whole and needs at least "
+            f"{shown(_limit_for(needed))}."
+        )
+
+
+@dataclass(frozen=True)
+class _Launch:
+    stage: int
+    sweep: Sweep
+    plan: Plan | None  # None copies the `box` of an input that kernels cannot read in place.
+    box: list[list[int]]
+
+
+@dataclass
+class _Prepared:
+    geometry: Geometry
+    symbols: dict[str, int]
+    given: list[int]
+    layout: Layout
+    report: Tiling
+    launches: list[_Launch] | None = None
+
+
+class TiledCall:
+    def __init__(self, call: HostCall, segments: Mapping[int, LoadedSegment], limit: int) -> None:
+        self.call, self.limit = call, limit
+        self.report: Tiling | None = None
+        steps = ((int(name), step) for name, body in call.bodies.items() for step in body.steps)
+        self._kernels = {number: segments[id(step)] for number, step in steps if isinstance(step, Segment)}
+        self._prepared: dict[Any, _Prepared] = {}
+        self._idle: list[Array] = []
+
+    def _plan(self, geometry: Geometry, symbols: Mapping[str, int], number: int, box: Any, held: Any) -> Plan:
+        values = {**symbols, **bound(tile_symbols, number, box)}
+        for each in (number, *geometry.stages[number].sources):
+            values |= bound(held_symbols, each, held(each))
+        loaded = self._kernels[number]
+        return loaded.new_plan(tuple([values[name] for name in loaded.segment.tape.symbols]))
+
+    def _prepare(self, symbols: dict[str, int], arguments: Sequence[Array], given: list[int]) -> _Prepared:
+        attrs = self.call.attrs
+        geometry = Geometry(attrs["stages"], attrs["results"], symbols)
+
+        def workspace(number: int, box: Boxes) -> int:
+            if number not in self._kernels:
+                return 0
+            whole = lambda each: geometry.stages[each].whole[..., 0].tolist()  # noqa: E731
+            return self._plan(geometry, symbols, number, box.tolist(), whole).arena
+
+        earlier = sum(x.nbytes for x, counts in zip(arguments, attrs["intermediate"], strict=True) if counts)
+        layout = lay_out(geometry, given, workspace, _usable(self.limit) - earlier)
+        if (memory := layout.bytes + earlier) > _usable(self.limit):
+            raise InputError(
+                f"node {quoted(geometry.stages[layout.fullest].stage.node)} cannot be tiled exactly within a memory "
+                f"limit of {shown(self.limit)} for these inputs. The smallest limit that works is "
+                f"{shown(_limit_for(memory))}; blended_tiles gives an approximate result."
+            )
+        tiles = [math.prod(sweep.grid) for sweep in layout.sweeps]
+        report = Tiling(max(sum(n > 1 for n in tiles), 1), max(tiles), layout.parts, memory, round(layout.work, 2))
+        return _Prepared(geometry, symbols, given, layout, report)
+
+    def _launches(self, prepared: _Prepared) -> Iterator[_Launch]:
+        geometry, layout = prepared.geometry, prepared.layout
+        outside = {n: geometry.stages[n].whole[..., 0].tolist() for n in (*prepared.given, *geometry.results)}
+        for part in range(layout.parts):
+            held = {number: layout.regions[number][..., part].tolist() for number in layout.offsets} | outside
+            for sweep in layout.sweeps:
+                for slab in geometry.tiles(
+                    layout.regions, range(part, part + 1), sweep.targets, sweep.members, sweep.grid
+                ):
+                    for tile in range(slab[sweep.targets[0]].shape[2]):
+                        boxes = {number: slab[number][..., tile].tolist() for number in sweep.members}
+                        memory = boxes | held
+                        for number, box in boxes.items():
+                            if any(
+                                a == b for a, b in zip(box[0][: geometry.stages[number].axes], box[1], strict=False)
+                            ):
+                                continue
+                            if number in self._kernels:
+                                plan = self._plan(geometry, prepared.symbols, number, box, memory.__getitem__)
+                                yield _Launch(number, sweep, plan, box)
+                            elif number < len(self.call.inputs):
+                                yield _Launch(number, sweep, None, box)
+
+    def run(self, slots: list[Any], symbols: Mapping[str, int], out: Mapping[int, Array]) -> None:
+        """Fills the slots of the call's outputs, with the arrays that `out` has for them if those fit."""
+        arguments = [np.asarray(slots[slot]) for slot in self.call.inputs if slot is not None]
+        given = [n for n, x in enumerate(arguments) if x.flags.c_contiguous and x.flags.aligned]
+        key = (*symbols.items(), *given)
+        if (prepared := self._prepared.get(key)) is None:
+            if len(self._prepared) >= _KEPT_LAYOUTS:
+                self._prepared.clear()
+            prepared = self._prepared[key] = self._prepare(dict(symbols), arguments, given)
+        stages, layout = prepared.geometry.stages, prepared.layout
+        total = layout.parts * sum(math.prod(sweep.grid) * len(sweep.members) for sweep in layout.sweeps)
+        if total <= _KEPT_LAUNCHES and prepared.launches is None:
+            prepared.launches = list(self._launches(prepared))
+
+        arrays = {number: arguments[number] for number in given}
+        for number, slot in zip(prepared.geometry.results, self.call.outputs, strict=True):
+            offered = out.get(slot)
+            kind = stages[number].shape, stages[number].stage.dtype
+            fits = offered is not None and (offered.shape, offered.dtype) == kind
+            arrays[number] = slots[slot] = offered if offered is not None and fits else np.empty(*kind)
+        block = self._block(layout.bytes)
+        arrays |= {number: block[offset:] for number, offset in layout.offsets.items()}
+        for launch in with_bar(prepared.launches or self._launches(prepared), total, str(prepared.report)):
+            stage, offsets = stages[launch.stage], launch.sweep.offsets
+            ports = [block[offsets[n] :] if n in offsets else arrays[n] for n in (launch.stage, *stage.sources)]
+            if launch.plan is None:
+                spans = dict(zip(stage.stage.axes, map(slice, *launch.box), strict=True))
+                tile = arguments[launch.stage][
+                    (*(spans.get(axis, slice(None)) for axis in range(len(stage.shape))), ...)
+                ]
+                ports[0][: tile.nbytes].view(tile.dtype).reshape(tile.shape)[...] = tile
+            else:
+                loaded, workspace = self._kernels[launch.stage], block[offsets[WORKSPACE] :][: launch.sweep.workspace]
+                loaded.run(launch.plan, [ports[passed.slot] for passed in loaded.segment.inputs], workspace)
+        self._idle.append(block)
+        self.report = prepared.report
+
+    def _block(self, count: int) -> Array:
+        """Kept between calls, as an arena is."""
+        try:
+            block = self._idle.pop()
+        except IndexError:
+            return aligned_bytes(count)
+        if len(block) < count:
+            del block  # First, so that the two never add up.
+            block = aligned_bytes(count)
+        return block
+
+
+def tiled_call(program: Program, segments: Mapping[int, LoadedSegment]) -> TiledCall | None:
+    call = next((step for step in program.main.steps if isinstance(step, HostCall) and step.op == TILED), None)
+    return TiledCall(call, segments, program.memory_limit) if call and program.memory_limit else None
