@@ -35,7 +35,12 @@ def kind_of(node: Node | None) -> Kind | None:
     return OPERATORS[node.op].kind if node is not None and node.op in OPERATORS else None
 
 
-def _has_own_kernel(value: Value) -> bool:
+def _ends_kernel(value: Value, users: Users, depth: int = 3) -> bool:
+    """Whether a product or a reduction makes the value, itself or in its epilogue, for just one reader."""
+    if value.node is None or len(users[value]) > 1:
+        return False
+    if kind_of(value.node) is Kind.ELEMENTWISE:
+        return depth > 0 and any(_ends_kernel(v, users, depth - 1) for v in value.node.operands)
     return kind_of(value.node) in (Kind.REDUCTION, Kind.COMPOSITE, Kind.UPDATE) and value.op != "Resize"
 
 
@@ -45,7 +50,7 @@ def _moves_one_axis(perm: tuple[int, ...]) -> bool:
 
 
 class Costs:
-    """A node's price may depend on its producers and its readers, but on nothing further away."""
+    """A price depends only on nearby nodes, so the search reprices just what a move touches."""
 
     def __init__(self, typical: Mapping[str, int]) -> None:
         self._typical = typical
@@ -125,7 +130,8 @@ class Costs:
 class KernelCosts(Costs):
     """Views are free, and elementwise work runs in the kernel that makes its operand."""
 
-    LAUNCH = 1e-6
+    # To start a kernel that one thread finishes at once, and one that the threads share and wait for.
+    SMALL_LAUNCH, LAUNCH = 1e-7, 1e-6
 
     def price(self, node: Node, users: Users) -> float:
         y = node.outputs[0]
@@ -140,23 +146,28 @@ class KernelCosts(Costs):
             time += self._copy(y)
         if node.op in ("Conv", "ConvTranspose") and kind_of(node.operands[0].node) is None:
             time += self._copy(node.operands[0])  # What comes from Python must first be made channels last.
-        inputs = [v for v in dict.fromkeys(node.operands) if not self._fuses(v, node)]
+        inputs = [v for v in dict.fromkeys(node.operands) if not self._fuses(v, node, users)]
         time += sum(self.reading(node, v) for v in inputs)
-        fused = [user for user in users[y] if self._fuses(y, user)]
+        fused = [user for user in users[y] if self._fuses(y, user, users)]
         if len(fused) < len(users[y]):
-            return time + self.LAUNCH + self.traffic(y) * (1 + len(fused))
+            work = self.traffic(y) * (1 + len(fused))
+            return time + work + self._launch(work)
         return time
 
     def _copy(self, value: Value) -> float:
-        return self.LAUNCH + 2 * self.traffic(value)
+        return 2 * self.traffic(value) + self._launch(self.traffic(value))
 
-    def _fuses(self, value: Value, reader: Node) -> bool:
+    def _launch(self, storing: float) -> float:
+        return min(self.SMALL_LAUNCH + storing, self.LAUNCH)
+
+    def _fuses(self, value: Value, reader: Node, users: Users) -> bool:
         if kind_of(reader) is not Kind.ELEMENTWISE or value.shape != reader.outputs[0].shape:
             return False
         if kind_of(value.node) in (None, Kind.MOVEMENT) or value.op == "Concat":
             return False
         # Of several kernels, only one can take the reader as its epilogue.
-        return not _has_own_kernel(value) or value is next(filter(_has_own_kernel, reader.operands))
+        rivals = [v for v in reader.operands if v.shape == value.shape and _ends_kernel(v, users)]
+        return value not in rivals[1:] or value is rivals[0]
 
     def _is_copied(self, view: Node, users: Users) -> bool:
         readers = users[view.outputs[0]]

@@ -74,6 +74,11 @@ class Layer:
 
 
 BLOATS = Declined("the weights are shared, and a copy would bloat the file")
+QUANTIZED = Declined("an operand is quantized, and the product would lose its integer kernel")
+
+
+def is_quantized(*products: Value) -> bool:
+    return any(v.op == "DequantizeLinear" for product in products for v in operands(product))
 
 
 def is_weighted(product: Value) -> bool:

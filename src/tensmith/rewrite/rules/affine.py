@@ -6,7 +6,7 @@ from tensmith.graph.dtypes import Array
 from tensmith.graph.nodes import Value, constant
 from tensmith.ops.build import apply
 from tensmith.rewrite.algebra import unscaled
-from tensmith.rewrite.constants import derived, filled, is_constant, scalar
+from tensmith.rewrite.constants import derived, is_constant, scalar, uniform
 from tensmith.rewrite.linear import (
     BLOATS,
     REALS,
@@ -26,7 +26,7 @@ _LARGEST_FOLDED_SHIFT = 64
 _NORMS = ("LayerNormalization", "RMSNormalization", "GroupNormalization", "InstanceNormalization")
 
 
-def gain_of(op: str | None, c: Value) -> Value | None:
+def _gain_of(op: str | None, c: Value) -> Value | None:
     """What a Mul or a Div by the constant multiplies by, if that is finite."""
     if c.array is None:
         return None
@@ -35,7 +35,7 @@ def gain_of(op: str | None, c: Value) -> Value | None:
     return constant(gain, c.dtype) if np.isfinite(gain).all() else None
 
 
-def shift_of(op: str | None, c: Value) -> Value:
+def _shift_of(op: str | None, c: Value) -> Value:
     return c if op == "Add" else derived(c.shape, np.negative, c)
 
 
@@ -46,6 +46,7 @@ def shift_of(op: str | None, c: Value) -> Value:
         "(conv(x(n, 4, a, b), w(6, 2, 3, 3), pad=1, group=2) + w(6, 1, 1)) * w(6, 1, 1)",
         "(x(n, a, b) @ w(b, c) + w(a, 1)) / gain(c)",
         "0.5 * (x(n, a) @ w(a, b))",
+        "deconv(x(n, 4, a), w(4, 3, 2), stride=2, output_padding=(0,), group=2) * w(6, 1)",
     ],
     near_misses=[
         "conv(x(n, a, a, a), w(a, a, 1, 1)) * w(a)",
@@ -64,7 +65,7 @@ def scale_into_weights(m: Match, y: Value, c: Value) -> Result:
         return SHARED
     if not varies_only_along(c, y, layer.axis):
         return Declined("the factor is not one number for each channel")
-    if (gain := gain_of(m.node.op, c)) is None:
+    if (gain := _gain_of(m.node.op, c)) is None:
         return Declined("the factor is not finite")
     if layer.would_bloat(m):
         return BLOATS
@@ -83,10 +84,10 @@ def shift_into_bias(m: Match, y: Value, c: Value) -> Result:
     if not is_constant(c) or (layer := layer_of(m, y)) is None or y.shape != m.value.shape:
         return None
     if layer.bias is None:
-        return biased(y, shift_of("Sub", c)) if m.node.op == "Sub" else None
+        return biased(y, _shift_of("Sub", c)) if m.node.op == "Sub" else None
     if m.shared(y):
         return SHARED
-    bias = combined(np.add, layer.bias, shift_of(m.node.op, c))
+    bias = combined(np.add, layer.bias, _shift_of(m.node.op, c))
     # A runtime fuses a bias for each channel into a convolution, but no other.
     stays_fused = m.target == "kernels" or varies_only_along(bias, y, layer.axis) or not layer.has_channel_bias
     if not stays_fused or _count(bias) > max(_count(layer.bias), _count(c)):
@@ -117,11 +118,6 @@ def merge_factors(m: Match, inner: Value, c: Value) -> Result:
     return apply("Mul", x, factor)
 
 
-def _norm_axis(norm: Value) -> int | None:
-    """The axis of a norm's channels. None if its scale broadcasts like any operand."""
-    return None if norm.op in _NORMS[:2] else 1
-
-
 @rule(
     f"(Mul | Div | Add | Sub)(y := ({' | '.join(_NORMS)})(...), c)",
     always=True,
@@ -148,7 +144,7 @@ def affine_into_norm(m: Match, y: Value, c: Value) -> Result:
         return None
     if m.shared(y):
         return SHARED
-    if _norm_axis(y) is None:
+    if "axis" in attrs(y):  # Its scale spans the last axes. That of the others is for each channel.
         shape = y.shape[attrs(y)["axis"] :]
         fits = set(c.shape[: -len(shape)]) <= {1} and all(isinstance(n, int) for n in shape)
         own = c.array.reshape(c.array.shape[-len(shape) :]) if fits else None
@@ -158,8 +154,8 @@ def affine_into_norm(m: Match, y: Value, c: Value) -> Result:
         return Declined("the constant varies along an axis that the norm's own do not")
     number = constant(np.broadcast_to(own, shape))  # type: ignore[arg-type]
     if not scales:
-        return redo(y, x, scale, summed(bias, shift_of(m.node.op, number)))
-    if (gain := gain_of(m.node.op, number)) is None:
+        return redo(y, x, scale, summed(bias, _shift_of(m.node.op, number)))
+    if (gain := _gain_of(m.node.op, number)) is None:
         return Declined("the factor is not finite")
     return redo(y, x, combined(np.multiply, scale, gain), bias and combined(np.multiply, bias, gain))
 
@@ -191,7 +187,7 @@ def scale_input_into_weights(m: Match, y: Value, x: Value, c: Value) -> Result:
     if c.array is None or not is_weighted(m.value) or x.shape != y.shape:
         return None
     layer = Layer(m.value, m.value)
-    if not varies_only_along(c, x, layer.axis) or (gain := gain_of(y.op, c)) is None:
+    if not varies_only_along(c, x, layer.axis) or (gain := _gain_of(y.op, c)) is None:
         return Declined("the factor is not one finite number for each channel")
     return BLOATS if layer.would_bloat(m) else redo(m.value, x, layer.weights_times(gain, side="input"))
 
@@ -208,7 +204,7 @@ def shift_input_into_bias(m: Match, y: Value, x: Value, c: Value, weights: Value
     layer = layer_from(m, m.value)
     if not varies_only_along(c, x, layer.axis):
         return None
-    if isinstance(shift := _shifted(layer, shift_of(y.op, c)), Declined):
+    if isinstance(shift := _shifted(layer, _shift_of(y.op, c)), Declined):
         return shift
     array = weights.array
     if array is None or not abs(c.array).max() * max(array.max(), -array.min()) <= _LARGEST_FOLDED_SHIFT:
@@ -237,13 +233,12 @@ def norm_affine_into_weights(m: Match, x: Value, scale: Value) -> Result:
     # The affine is nearly free where it is. Without it, this norm may turn out to be the same as another.
     if sum(reader.op == m.node.op for reader in m.users[x]) < 2 and m.target == "onnx":
         return None
-    assert scale.array is not None
-    if len(constants) == 1 and (scale.array == 1).all():
+    if len(constants) == 1 and uniform(scale) == 1:
         return None
     layers = [layer_from(m, reader.outputs[0]) for reader in readers]
     if any(layer.would_bloat(m) for layer in layers):
         return BLOATS
-    plain = redo(m.value, x, filled(1, scale, *scale.array.shape))
+    plain = redo(m.value, x, derived(scale.shape, np.ones_like, scale))
     replacements = {}
     for layer in layers:
         shifts = [shift for c in constants[1:] if isinstance(shift := _shifted(layer, c), Value)]

@@ -12,7 +12,7 @@ from tensmith.rewrite.rule import Match, Result, attrs, operands, rule
 _NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1, "And": True, "Or": False}
 
 
-def spread(x: Value, like: Value) -> Value:
+def _spread(x: Value, like: Value) -> Value:
     """`x`, broadcast to the shape of `like`."""
     if x.shape == like.shape or (1,) * (like.rank - x.rank) + x.shape == like.shape:
         return reshape(x, *like.shape)
@@ -27,7 +27,7 @@ def spread(x: Value, like: Value) -> Value:
 )
 def drop_neutral_operand(m: Match, x: Value, c: Value) -> Result:
     """x + 0 == x - 0 == x * 1 == x / 1 == x ** 1 == x"""
-    return spread(x, m.value) if uniform(c) == _NEUTRAL[m.node.op] else None
+    return _spread(x, m.value) if uniform(c) == _NEUTRAL[m.node.op] else None
 
 
 @rule(
@@ -54,7 +54,7 @@ def cancel_negations(m: Match, inner: Value, x: Value) -> Result:
 def simplify_choice(m: Match, condition: Value, x: Value, y: Value) -> Result:
     """where(true, x, y) == where(c, x, x) == x, and where(not c, x, y) == where(c, y, x)"""
     if (known := uniform(condition)) is not None or x is y:
-        return spread(x if known else y, m.value)
+        return _spread(x if known else y, m.value)
     return apply("Where", operands(condition)[0], y, x) if condition.op == "Not" else None
 
 
@@ -75,7 +75,7 @@ def compare_positions(m: Match, x: Value, c: Value) -> Result:
     start, delta = attrs(counter)["start"], attrs(counter)["delta"]
     if sizes.bounds(delta)[0] <= 0 or sizes.bounds(start)[0] < bound:
         return None
-    return spread(constant(np.bool_(m.node.op == "GreaterOrEqual")), m.value)
+    return _spread(constant(np.bool_(m.node.op == "GreaterOrEqual")), m.value)
 
 
 @rule(

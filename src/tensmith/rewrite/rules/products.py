@@ -16,10 +16,12 @@ from tensmith.rewrite.constants import derived, is_constant
 from tensmith.rewrite.linear import (
     BLOATS,
     NOT_REAL,
+    QUANTIZED,
     REALS,
     Layer,
     biased,
     is_pointwise,
+    is_quantized,
     is_weighted,
     layer_from,
     layer_of,
@@ -36,6 +38,12 @@ def _product(a: Value, b: Value) -> Value:
     if is_constant(a) and is_constant(b):
         return derived((*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]), np.matmul, a, b)
     return apply("MatMul", a, b)
+
+
+def _stays_associated(m: Match, inner: Value) -> Declined | None:
+    if inner.dtype not in REALS:
+        return NOT_REAL
+    return SHARED if m.shared(inner) else QUANTIZED if is_quantized(inner, m.value) else None
 
 
 @rule(
@@ -66,7 +74,7 @@ def unflatten_product(m: Match, y: Value) -> Result:
 )
 def reassociate_to_the_right(m: Match, inner: Value, a: Value, b: Value, c: Value) -> Result:
     """(a @ b) @ c == a @ (b @ c)"""
-    return NOT_REAL if a.dtype not in REALS else SHARED if m.shared(inner) else _product(a, _product(b, c))
+    return _stays_associated(m, inner) or _product(a, _product(b, c))
 
 
 @rule(
@@ -76,7 +84,7 @@ def reassociate_to_the_right(m: Match, inner: Value, a: Value, b: Value, c: Valu
 )
 def reassociate_to_the_left(m: Match, a: Value, inner: Value, b: Value, c: Value) -> Result:
     """a @ (b @ c) == (a @ b) @ c"""
-    return NOT_REAL if a.dtype not in REALS else SHARED if m.shared(inner) else _product(_product(a, b), c)
+    return _stays_associated(m, inner) or _product(_product(a, b), c)
 
 
 @rule(

@@ -11,6 +11,7 @@ from tensmith.ops.build import apply, narrow, reshape
 from tensmith.ops.registry import OPERATORS, Kind
 from tensmith.ops.tensor import replaced
 from tensmith.rewrite.axes import Cut, axis_groups, cuts_of, sliced, static
+from tensmith.rewrite.linear import QUANTIZED, is_quantized
 from tensmith.rewrite.rule import SHARED, Declined, Match, Result, attrs, operands, producer, redo, rule
 
 # For each input of a node, the axis that one axis of its result follows. None where the input is the same all along.
@@ -42,7 +43,12 @@ def _sources(y: Value, axis: int) -> Sources | Declined | None:
     first_only: Sources = [axis, *[None] * (len(inputs) - 1)]
     if OPERATORS[op].kind is Kind.ELEMENTWISE or op == "Expand":
         return _broadcast(y, axis, inputs)
+    if op in ("MatMul", "Conv") and axis == (last if op == "MatMul" else 1) and is_quantized(y):
+        return QUANTIZED
     match op:
+        case "QuantizeLinear" | "DequantizeLinear":
+            is_uniform = sizes.product(node.operands[1].shape) == 1
+            return first_only if is_uniform or (not given["block_size"] and axis != given["axis"] % y.rank) else None
         case "MatMul":
             return _broadcast(y, axis, [None if axis == last else inputs[0], None if axis == last - 1 else inputs[1]])
         case "FusedAttention" if axis == last:
@@ -170,6 +176,7 @@ _ATTENTION = "FusedAttention(x(n, 2, 5, c), x(n, 2, b, c), x(n, 2, b, 4), x(n, 1
         "(x(4, 1, a, b) @ x(3, b, c))[1:3]",
         "LayerNormalization(x(n, 5, a), w(a), w(a))[:, 2:3]",
         "Softmax(x(5, a))[::2]",
+        "QuantizeLinear(Cast(x(4, a), to=f32), Cast(gain(a), to=f32))[1:3]",
         f"{_ATTENTION}[:, :, 1:2]",
         f"{_ATTENTION}[:, 1:]",
         f"{_ATTENTION}[:, :, :, 1:]",
@@ -197,6 +204,7 @@ _ATTENTION = "FusedAttention(x(n, 2, 5, c), x(n, 2, b, c), x(n, 2, b, 4), x(n, 1
         "LayerNormalization(x(n, 5), w(5))[:, :2]",
         "LayerNormalization(x(n, 5, a), w(5, a), axis=1)[:, :2]",
         "Softmax(x(a, 5))[:, :2]",
+        "QuantizeLinear(Cast(x(a, 4), to=f32), Cast(gain(4), to=f32))[:, 1:3]",
         "GroupNormalization(x(n, 4, 5), w(4), w(4), num_groups=2)[:, :, :2]",
         "x(n, 4 * a).reshape(n, a, 4)[:, :, 1:3]",
         "conv(x(n, 4, 6), w(4, 2, 3), group=2)[:, :2]",

@@ -19,6 +19,7 @@ from tensmith.rewrite.linear import (
     biased,
     combined,
     is_pointwise,
+    is_quantized,
     is_weighted,
     summed,
     varies_only_along,
@@ -98,10 +99,10 @@ def _with_diagonal(product: Value, gain: Value) -> Value | None:
 
 def _absorbed(m: Match, a: Value, b: Value) -> list[Value] | None:
     """Fewer products that sum to a + b."""
-    if a.op not in ("MatMul", "Conv") or a.shape != b.shape or a is b or m.shared(a):
+    if a.op not in ("MatMul", "Conv") or a.shape != b.shape or a is b or m.shared(a) or is_quantized(a):
         return None
     x, weights = operands(a)
-    if b.op == a.op and not m.shared(b):
+    if b.op == a.op and not m.shared(b) and not is_quantized(b):
         y, other = operands(b)
         if x is y and is_weighted(a) and is_weighted(b):
             merged = _merged_weights(a, b)

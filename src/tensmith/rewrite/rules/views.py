@@ -131,7 +131,7 @@ def flatten_concats(m: Match) -> Result:
     return redo(m.value, *parts) if parts and tuple(parts) != m.node.operands else None
 
 
-def cut_of(value: Value, axis: int) -> tuple[Value, sizes.Size]:
+def _cut_of(value: Value, axis: int) -> tuple[Value, sizes.Size]:
     """The tensor of which `value` is an unbroken run along `axis`, and where the run starts."""
     if value.op == "Slice" and (attrs(value)["axes"], attrs(value)["steps"]) == ((axis,), (1,)):
         return operands(value)[0], attrs(value)["starts"][0]
@@ -149,7 +149,7 @@ def join_adjacent_slices(m: Match) -> Result:
     axis = m.attrs["axis"] % m.value.rank
     runs: list[tuple[Value, sizes.Size, sizes.Size]] = []
     for part in m.node.operands:
-        whole, start = cut_of(part, axis)
+        whole, start = _cut_of(part, axis)
         if runs and runs[-1][0] is whole and runs[-1][1] + runs[-1][2] == start:
             runs[-1] = (whole, runs[-1][1], runs[-1][2] + part.shape[axis])
         else:
