@@ -121,3 +121,10 @@ def test_pooling_of_any_geometry_in_either_layout(seed):
         seen = np.ma.masked_invalid(windows(mixed, kernel, fill=np.nan, **window))
         if not seen.mask.all(taps).any():  # A window of nothing but padding has no defined value.
             assert_computes(model, {"x": x}, (seen.max(taps) if op == "MaxPool" else seen.mean(taps)).data)
+
+
+def test_a_large_strided_convolution_runs_by_strassen():
+    x, w = random(2, 64, 15, 17), random(192, 64, 3, 3)
+    model = compiled(one_node("Conv", [x, w], strides=[2, 2], pads=[1, 1, 1, 1])[0], RUNNABLE[0])
+    assert "Conv Strassen" in kinds(model)
+    assert_computes(model, {"x0": x}, convolve(x, w, strides=(2, 2)))

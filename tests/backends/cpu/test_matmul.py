@@ -92,3 +92,20 @@ def test_a_recurrent_layer_in_float64_runs_as_loops():
 
     operands = [random(*shape, dtype=np.float64) for shape in [(3, 2, 4), (1, 15, 4), (1, 15, 5)]]
     check(*one_node("GRU", operands, outputs=2, hidden_size=5), oracle=reference_outputs, rtol=1e-9, atol=1e-9)
+
+
+@on_each_instruction_set
+@pytest.mark.parametrize(("depth", "columns"), [(256, 224), (2304, 160)])
+def test_strassen_keeps_each_row_accurate_and_to_itself(isa, depth, columns):
+    w, bias = random(depth, columns), random(columns)
+    text = f"g (float[b,m,{depth}] x) => (y) {{ p = MatMul(x, w)  y = Add(p, c) }}"
+    model = compiled(parse(text, w=w, c=bias), isa)
+    assert kinds(model) == ["MatMul Strassen"]
+    for rows in (0, 1, 63, 64, 109, 333):
+        x = random(1, rows, depth)
+        assert_computes(model, {"x": x}, x.astype(float) @ w + bias)
+    x[0, 10] *= 1e9
+    x[0, 21, 5], x[0, 30], x[0, 100::2] = np.nan, 0, 0
+    expected = x.astype(float) @ w + bias
+    errors = np.abs(model(x) - expected).max(-1) / np.abs(expected).max(-1)
+    assert np.flatnonzero(~(errors < 2e-5)).tolist() == [21]

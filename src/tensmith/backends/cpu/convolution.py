@@ -6,7 +6,7 @@ import math
 from dataclasses import replace
 from typing import cast
 
-from tensmith.backends.cpu import sparse, winograd
+from tensmith.backends.cpu import sparse, strassen, winograd
 from tensmith.backends.cpu.abi import Code, Target
 from tensmith.backends.cpu.depthwise import depthwise_kernel
 from tensmith.backends.cpu.operands import Preparation
@@ -68,6 +68,8 @@ def _cheapest(work: Tuned, product: Product, x: View, weights: Array, window: Wi
     def generate(tile: int) -> Code:
         if tile > 1:
             return winograd.kernel(work, x, weights, window, tile, target)
+        if plain and strassen.pays(product, matrices[0], target):
+            return strassen.strassen_kernel(product, matrices[0], target)
         return product_kernel(with_weights(product, matrices, lambda stack: stack, target), target, "direct")
 
     larger = batch if isinstance(batch, int) else batch * LARGE_BATCH

@@ -114,6 +114,16 @@ def streams_of(store: Store, column: Size) -> list[tuple[Buffer, Size]]:
     return [(buffer, offset) for buffer, offset in along if all(v.op != "data" for v in sizes.variables(offset))][-2:]
 
 
+def wish_for(k: Emitter, store: Store, column: Size, width: int, wishes: Pointer, row: Register) -> None:
+    """Lists the cache lines that the epilogue will touch in one row of a tile."""
+    place, height = 0, k.isa.tile_rows
+    for buffer, offset in streams_of(store, column):
+        lines = min(-(-width * buffer.dtype.itemsize // CACHE_LINE), WISHES // (2 * height))
+        first = (k.pointer(buffer) + k.size(offset)).address
+        (wishes + (row * lines + place)).store(first + k.f.counting(lines) * CACHE_LINE)
+        place += height * lines
+
+
 def finish_row(k: Emitter, store: Store, column: Size, first: Register, columns: Register | int, sums: Pointer) -> None:
     """Applies the epilogue to one row of sums, which is still in the nearest cache, and stores it."""
 
@@ -194,18 +204,6 @@ class _Driver:
                 lambda offset: (line + offset).store(k.value(element).spread(k.lanes.count), k.lanes.mask),
             )  # fmt: skip
 
-    def _wish(self, tile: Register, first_column: Register, width: int) -> None:
-        """Lists the cache lines that the tile's epilogue will touch."""
-        k, place = self.k, 0
-        for buffer, offset in streams_of(self.store, self.column):
-            lines = min(-(-width * buffer.dtype.itemsize // CACHE_LINE), WISHES // (2 * self.height))
-            with k.loop(0, self._rows_of(tile)) as r:
-                k.bind(self.row, tile * self.height + r)
-                k.bind(self.column, first_column)
-                first = (k.pointer(buffer) + k.size(offset)).address
-                (self.wishes + (r * lines + place)).store(first + k.f.counting(lines) * CACHE_LINE)
-            place += self.height * lines
-
     def _finishes_in_registers(self) -> bool:
         """Passing the sums through memory costs a shallow product a fifth of its time. A copy of the epilogue for
         each register avoids that, but takes longer to compile."""
@@ -234,8 +232,10 @@ class _Driver:
         self.wishes.store(self.wishes.address.spread(WISHES))
 
         def run(width: int, columns: Register | int) -> None:
-            with k.when(last_pass):
-                self._wish(tile, first_column, width)
+            with k.when(last_pass), k.loop(0, count) as r:
+                k.bind(self.row, tile * height + r)
+                k.bind(self.column, first_column)
+                wish_for(k, self.store, self.column, width, self.wishes, r)
             b, stream, steps = self.own_panel, None, depth * k.size(self.taps)
             if p.packed:
                 b = k.pointer(p.packed[0]) + k.size(p.packed[1](self.stack))

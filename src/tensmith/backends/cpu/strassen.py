@@ -1,0 +1,189 @@
+"""One level of Strassen's method: a large product in seven half-size products instead of eight.
+
+Rows go in pairs, and the depth and the columns in halves. The weights' sums are made when they are packed, and the
+rows' while they are copied into the thread's cache.
+
+A pair's rounding errors mix, so two rows pair up only if both are finite and alike in magnitude. A row on its own
+needs just the first four products, which is also how a few rows run: then nothing is saved, and nothing is lost.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import cast
+
+import numpy as np
+
+from tensmith.backends.cpu.abi import Code, Target, threads
+from tensmith.backends.cpu.emitter import Emitter
+from tensmith.backends.cpu.language import WORD, Register, Variable
+from tensmith.backends.cpu.primitives import across_lanes
+from tensmith.backends.cpu.product import LANE, Product, finish_row, padding_row, row_or_padding, wish_for
+from tensmith.backends.cpu.tile import CACHE_LINE, WISHES, Panels, Tile, point_at_rows
+from tensmith.graph import sizes
+from tensmith.graph.dtypes import FLOAT32, INT32, Array
+from tensmith.ops.tensor import loop_variables
+from tensmith.schedule.storage import Buffer
+
+# With fewer rows, fetching 7/4 as many weights takes longer than the multiplications that are saved.
+FEWEST_ROWS = 64
+# Pairs in a block: enough to hide the fetching of weights, few enough for their sums to stay in cache.
+MOST_PAIRS, FEWEST_PAIRS = 54, 24
+# Rows pair up if their largest elements are within this many powers of two.
+MAGNITUDE_GAP = 5
+PRODUCTS, PRODUCTS_ALONE = 7, 4
+
+
+def pays(p: Product, matrix: Array, target: Target) -> bool:
+    """`matrix` is (taps, depth, columns)."""
+    taps, depth, columns = matrix.shape
+    if matrix.dtype != FLOAT32 or not matrix.size or depth % (2 * target.isa.lanes) or columns % (2 * target.isa.lanes):
+        return False
+    # The additions on the way in and out, as shares of the eighth that is saved.
+    overhead = 60 / columns + 50 / (taps * depth)
+    # A product that is close to the threshold is likely to pass it in a batch.
+    rows = sizes.product(p.rows)
+    if overhead > 0.5 or target.typical(rows) < (FEWEST_ROWS if isinstance(rows, int) else FEWEST_ROWS // 2):
+        return False
+    # Whole numbers are there to be multiplied exactly, and a column far smaller than its partner would drown.
+    largest = np.maximum(matrix.max((0, 1)), -matrix.min((0, 1)))
+    alike = bool(np.isfinite(largest).all()) and np.quantile(largest, 0.25) * 2**MAGNITUDE_GAP > largest.max()
+    return alike and not np.array_equal(largest, largest.round())
+
+
+def _packed(matrix: Array, panels: Panels) -> Buffer:
+    taps, depth, columns = matrix.shape
+
+    def contents() -> Array:
+        (b11, b12), (b21, b22) = (
+            np.ascontiguousarray(matrix).reshape(taps, 2, depth // 2, 2, -1).transpose(1, 3, 0, 2, 4)
+        )
+        sums = np.stack([b11, b21 - b11, b12 - b22, b22, b11 + b22, b11 + b12, b21 + b22])
+        return panels.pack(sums.reshape(-1, columns // 2))
+
+    return Buffer(FLOAT32, (PRODUCTS * taps * depth * columns // 4,), contents)
+
+
+class _Strassen:
+    """A task is a block of rows against one panel from each half of the columns."""
+
+    def __init__(self, p: Product, matrix: Array, target: Target) -> None:
+        self.p, self.k = p, Emitter(target)
+        k, (self.taps, depth, columns) = self.k, matrix.shape
+        self.half, self.steps, self.panels = depth // 2, self.taps * depth // 2, Panels.of(columns // 2, target.isa)
+        self.weights = k.pointer(_packed(matrix, self.panels))
+        self.rows = sizes.product(p.rows)
+        self.row, self.column = sizes.index("row", self.rows), sizes.index("column", columns)
+        self.stack, self.position = (0,) * len(p.stack), sizes.unflatten(self.row, p.rows)
+        self.store = p.store(self.stack, self.position, self.column)
+        # Each slot holds a pair, or a row on its own. A line of slack keeps rows out of each other's cache sets.
+        slots, self.length = 2 * MOST_PAIRS, self.steps + CACHE_LINE // LANE
+        self.in_plane, self.out_plane = slots * self.length, slots * self.panels.width + CACHE_LINE // LANE
+        self.inputs, self.products = k.scratch(PRODUCTS * self.in_plane), k.scratch(PRODUCTS * self.out_plane)
+        self.members, self.used = k.scratch(2 * slots, WORD), k.scratch(1, WORD)
+        self.paired = k.size(self.rows) >= FEWEST_ROWS
+
+    def generate(self) -> Code:
+        k, pairs, count = self.k, sizes.ceildiv(self.rows, 2), cast(int, self.panels.count)
+        fewest = sizes.ceildiv(pairs, MOST_PAIRS)
+        # Threads that have rows of their own do not repeat each other's additions.
+        blocks = sizes.maximum(fewest, sizes.minimum(sizes.round_up(fewest, threads), pairs // FEWEST_PAIRS))
+        block, panel = k.task // count, k.task % count
+        first, end = (((block + n) * k.size(pairs) // k.size(blocks) * 2).at_most(k.size(self.rows)) for n in (0, 1))
+        with k.when((k.previous_task < 0) | ~(k.previous_task // count).equals(block)):
+            self._fill_slots(first, end)
+
+        def run(width: int, _: Register | int) -> None:
+            self._multiply(panel, width)
+            self._finish(panel * self.panels.width, width)
+
+        self.panels.each_kind(k, panel, run)
+        return k.finish(blocks * count, "Strassen")
+
+    def _fill_slots(self, first: Register, end: Register) -> None:
+        k = self.k
+        row, slot, may_pair = Variable(first), Variable(k.f.constant(0)), Variable(self.paired)
+        with k.f.forever() as done, k.scope():
+            top = row.get()
+            k.f.leave_if(top >= end, done)
+            bottom = (may_pair.get() & (top + 1 < end) & (top & 1).equals(0)).choose(top + 1, top)
+            kept = self._add_rows(top, bottom, slot.get()) | top.equals(bottom)
+            self.members[slot.get() * 2], self.members[slot.get() * 2 + 1] = top, bottom
+            row.set(kept.choose(bottom + 1, top))
+            slot.set(kept.choose(slot.get() + 1, slot.get()))
+            may_pair.set(kept & self.paired)
+        self.used[0] = slot.get()
+
+    def _add_rows(self, top: Register, bottom: Register, slot: Register) -> Register:
+        """Writes the seven left factors, and says whether the two rows are fit to be a pair."""
+        k, p, lanes, tap = self.k, self.p, self.k.isa.lanes, loop_variables(self.p.taps, "tap")
+        offset, real = p.row_start(self.stack, self.position, tap)
+        padding = None if real == 1 else padding_row(2 * self.half)
+        largest = [Variable(k.f.constant(0, INT32, lanes)) for _ in range(2)]
+
+        def start_of(row: Register) -> Callable[[Register], Register]:
+            with k.scope():
+                k.bind(self.row, row)
+                start = row_or_padding(k, p.a, offset, real, padding).pointer(FLOAT32)
+            return lambda d: (start + d).load(lanes)
+
+        with k.loops(tap):
+            reads = start_of(top), start_of(bottom)
+            out = self.inputs + (slot * self.length + k.size(sizes.flatten(tap, p.taps) * self.half))
+            with k.loop(0, self.half, lanes) as d:
+                (a11, a12), (a21, a22) = halves = [(read(d), read(d + self.half)) for read in reads]
+                for n, factor in enumerate([a21 + a22, a22, a11, a11 + a12, a11 + a22, a21 - a11, a12 - a22]):
+                    (out + (d + n * self.in_plane)).store(factor)
+                for so_far, row in zip(largest, halves, strict=True):
+                    # As integers, magnitudes keep their order, with infinity and NaN on top.
+                    left, right = (x.converted("bitcast", INT32) & 0x7FFFFFFF for x in row)
+                    so_far.set(so_far.get().at_least(left.at_least(right)))
+        a, b = (across_lanes(Register.at_least, x.get()).binary("lshr", 23) for x in largest)
+        return (a - b <= MAGNITUDE_GAP) & (b - a <= MAGNITUDE_GAP) & (a.at_least(b) < 255 - MAGNITUDE_GAP)
+
+    def _multiply(self, panel: Register, width: int) -> None:
+        k, height, slots = self.k, self.k.isa.tile_rows, self.used[0]
+        starts, wishes = k.f.local(WORD, height), k.f.local(WORD, WISHES)
+        tiles = (slots + (height - 1)) // height
+        share = ((tiles + (width * LANE - 1)) // tiles).at_most(CACHE_LINE)
+        passes = -(-self.steps * width * LANE // (k.isa.cache // 4))
+        stretch, products = -(-self.steps // passes), self.paired.choose(PRODUCTS, PRODUCTS_ALONE)
+        weights = self.weights + panel * (PRODUCTS * self.steps * self.panels.width)
+        wishes.store(wishes.address.spread(WISHES))
+        with k.loop(0, products) as n, k.loop(0, self.steps, stretch) as done, k.loop(0, tiles) as tile:
+            first, end = (tile * slots // tiles, (tile + 1) * slots // tiles)
+            # The last four products each fetch one quarter of what the epilogue will touch.
+            with k.when((n >= products - 4) & done.equals(0)), k.loop(0, end - first) as r:
+                k.bind(self.row, self.members[(first + r) * 2 + n // 2 % 2])
+                k.bind(self.column, panel * self.panels.width + n % 2 * cast(int, self.panels.columns))
+                wish_for(k, self.store, self.column, width, wishes, r)
+            depth, b = (done * -1 + self.steps).at_most(stretch), weights + (n * self.steps + done) * width
+            point_at_rows(k, starts, self.inputs + (n * self.in_plane + first * self.length), self.length)
+            stream = b + depth * (tile * share // LANE + width), share
+            out = self.products + (n * self.out_plane + first * self.panels.width)
+            product = Tile(starts, depth, b, width, shift=done, stream=stream, wishes=wishes)
+            product.into(k, end - first, out, self.panels.width, resume=done)
+
+    def _finish(self, first_column: Register, width: int) -> None:
+        k, quarters = self.k, self.k.f.local(FLOAT32, 4 * width)
+        with k.loop(0, self.used[0]) as slot:
+            top, bottom = self.members[slot * 2], self.members[slot * 2 + 1]
+            line = self.products + slot * self.panels.width
+            for c in range(0, width, k.isa.lanes):
+                m = [(line + (n * self.out_plane + c)).load(k.isa.lanes) for n in range(PRODUCTS_ALONE)]
+                (quarters + c).store(m[0] + m[1])
+                (quarters + (width + c)).store(m[2] + m[3])
+            with k.when(top < bottom):
+                for c in range(0, width, k.isa.lanes):
+                    m = [(line + (n * self.out_plane + c)).load(k.isa.lanes) for n in range(PRODUCTS)]
+                    (quarters + (2 * width + c)).store((m[4] + m[1]) + (m[6] - m[3]))
+                    (quarters + (3 * width + c)).store((m[4] - m[0]) + (m[2] + m[5]))
+            # In order: bottom left, top right, top left, bottom right.
+            with k.loop(0, (top < bottom).choose(4, 2)) as n:
+                k.bind(self.row, ((n + 1) & 2).equals(0).choose(bottom, top))
+                column = first_column + n % 2 * cast(int, self.panels.columns)
+                finish_row(k, self.store, self.column, column, width, quarters + n * width)
+
+
+def strassen_kernel(p: Product, matrix: Array, target: Target) -> Code:
+    return _Strassen(p, matrix, target).generate()
