@@ -45,7 +45,6 @@ NOTES = """\
 |---|---|
 | Any | A tensor of unknown rank, or of a type other than bool, 8- to 64-bit integers, float16, bfloat16, float32 and float64 |
 | Any | A shape, or a list of axes, pads or scales, whose length is known only at run time |
-| Dropout | Training mode, or a mode that is known only at run time |
 | GatherND | Index tuples whose length is known only at run time |
 | BatchNormalization | The training outputs of opsets before 14 |
 

@@ -114,3 +114,11 @@ def test_triangles_and_identity_matrices_follow_a_dynamic_shape():
         c = EyeLike<k=-1, dtype=7>(x)
     }"""
     check(parse(text), *({"x": random(*shape), "k": np.array(k)} for shape, k in [((4, 19), 2), ((5, 1), -1)]))
+
+
+def test_a_range_that_never_ends_is_refused():
+    model, feeds = one_node("Range", [np.float32(0), np.float32(2), np.float32(0.5)], fed=3)
+    compiled = check(model, feeds)
+    for endless in ({"x2": np.array(0, np.float32)}, {"x1": np.array(np.inf, np.float32)}):
+        with pytest.raises(InputError, match="not finite"):
+            compiled.run(feeds | endless)

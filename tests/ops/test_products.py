@@ -76,3 +76,14 @@ def test_quantizing_and_back_per_tensor_axis_or_block(dtype, shape, attributes):
 def test_dynamic_quantization_always_covers_zero():
     model, feeds = one_node("DynamicQuantizeLinear", [random(3, 19)], outputs=3)
     check(model, feeds, *({"x0": x} for x in (1 + abs(random(2, 5)), -abs(random(1, 9)), 0 * random(2, 2))))
+
+
+def test_the_first_zero_point_may_be_left_out():
+    a, b = full_range(3, 9, dtype=np.uint8), full_range(9, dtype=np.uint8)
+    check(*one_node("MatMulInteger", [a, b, None, np.uint8(77)]), oracle=reference_outputs)
+
+
+@pytest.mark.parametrize("shape", [(4,), (2, 4, 3)])
+def test_gemm_keeps_the_leading_axes_since_opset_29(shape):
+    inputs = [random(*shape), random(5, 4), random(5)]
+    check(*one_node("Gemm", inputs, opset=29, transA=1, transB=1, alpha=0.5), oracle=reference_outputs)

@@ -75,3 +75,11 @@ def test_softmax_joined_the_trailing_axes_before_opset_13(op, opset):
 
 def test_a_row_of_zeros_normalizes_to_zeros():
     check(*one_node("LpNormalization", [random(3, 9) * np.float32([[1], [0], [2]])]))
+
+
+def test_a_running_sum_of_halves_keeps_growing():
+    check(*one_node("CumSum", [np.ones(3000, np.float16), np.array(0)]))
+
+
+def test_hardmax_marks_only_the_first_maximum():
+    check(*one_node("Hardmax", [random(9, 19).round()]), {"x0": random(2, 0)})

@@ -64,3 +64,9 @@ def test_norms_over_windows_match_onnxruntime(op, attributes):
 def test_overlapping_columns_add_up():
     inputs = [random(2, 12, 12), np.array([6, 5]), np.array([3, 2])]
     check(*one_node("Col2Im", inputs, strides=[2, 1], dilations=[1, 2], pads=[1, 0, 0, 1]))
+
+
+def test_deformable_convolution_samples_between_and_beyond_pixels():
+    inputs = [random(2, 4, 5, 6), random(6, 2, 3, 2), 2 * random(2, 24, 3, 5), random(6), random(2, 12, 3, 5)]
+    window = {"strides": [2, 1], "pads": [1, 0, 1, 0], "group": 2, "offset_group": 2}
+    check(*one_node("DeformConv", inputs, fed=5, opset=19, **window))

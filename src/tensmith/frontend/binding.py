@@ -126,7 +126,7 @@ def bind(
         raise ModelError(f"its inputs or attributes are wrong: {error}") from None
     for name, given in bound.arguments.items():
         required = signature.parameters[name].default is inspect.Parameter.empty and name not in keywords
-        if required and (given is None or (isinstance(given, tuple) and None in given)):
+        if required and given is None:
             raise ModelError(f"its input {name!r} is missing")
     return operands, attrs
 

@@ -101,7 +101,9 @@ _declare_position_of("ArgMin", "min")
 def hardmax(x: Value, *, axis: int = -1) -> Value:
     axis = resolve_axis(axis, x.rank)
     positions = per_channel(apply("Range", start=0, limit=x.shape[axis], delta=1), x.rank, axis)
-    return cast(apply("Equal", apply("ArgMax", x, axis=axis), positions), x.dtype)
+    is_largest = apply("Equal", x, apply("ReduceMax", x, axes=(axis,)))
+    first = apply("ReduceMin", apply("Where", is_largest, positions, sizes.LARGEST_DIMENSION), axes=(axis,))
+    return cast(apply("Equal", first, positions), x.dtype)
 
 
 @composite("LpNormalization")

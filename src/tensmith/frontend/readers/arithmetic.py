@@ -6,9 +6,10 @@ from tensmith.errors import ModelError
 from tensmith.frontend.binding import reader
 from tensmith.frontend.readers.axes import listed, marked, normalized, pick, unmarked
 from tensmith.graph import sizes
+from tensmith.graph.dtypes import FLOAT32, HALVES
 from tensmith.graph.nodes import Value
 from tensmith.graph.sizes import Shape
-from tensmith.ops.build import apply, reshape
+from tensmith.ops.build import apply, cast, reshape
 from tensmith.ops.registry import OPERATORS
 from tensmith.ops.tensor import resolve_axis
 
@@ -44,6 +45,8 @@ def reduction(x: Value, *, op: str, axes: Shape = (), keepdims: int = 1, noop_wi
 def running(x: Value, *, op: str, axis: Shape, exclusive: int = 0, reverse: int = 0) -> Value:
     if len(listed(axis)) != 1:
         raise ModelError("it needs exactly one axis")
+    if x.dtype in HALVES:  # A float16 total would stop growing at 2048 times its terms.
+        return cast(running(cast(x, FLOAT32), op=op, axis=axis, exclusive=exclusive, reverse=reverse), x.dtype)
     (along,) = normalized(axis, x.rank)
     if isinstance(along, int):
         return apply(op, x, axis=along, exclusive=exclusive, reverse=reverse)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from tensmith.errors import ModelError
 from tensmith.frontend.binding import reader
 from tensmith.frontend.readers.axes import follows_from_dimensions, listed, marked, pick, unmarked
@@ -23,9 +25,8 @@ def read_constant(**attrs: Any) -> Value:
     if len(attrs) != 1:
         raise ModelError("it must have exactly one value")
     ((kind, value),) = attrs.items()
-    if kind == "sparse_value":
-        raise NotNative("it is sparse")
-    return constant(value, {"value_float": FLOAT32, "value_int": INT64}.get(kind.rstrip("s")))
+    dtypes = {"value_float": FLOAT32, "value_int": INT64, "value_string": np.dtype(object)}
+    return constant(value, dtypes.get(kind.rstrip("s")))
 
 
 @reader("Identity", any_type=True)
@@ -67,6 +68,8 @@ def read_range(start: Value, limit: Value, delta: Value, *, scope: Scope, stash_
     first, last, step = (cast(v, FLOAT32) if v.dtype in HALVES else v for v in ends)
     span = apply("Div", cast(apply("Sub", last, first), FLOAT64), cast(step, FLOAT64))
     (count,) = scope.sizes_of(cast(apply("Ceil", span), INT64))
+    is_finite = sizes.less(sizes.maximum(count, -count), sizes.LARGEST_DIMENSION)
+    facts.require(is_finite, "its step is 0, or its bounds are not finite")
     steps = cast(apply("Range", start=0, limit=count, delta=1), step.dtype)
     return cast(apply("Add", apply("Mul", steps, step), first), start.dtype)
 

@@ -41,9 +41,17 @@ def conv(
 
 
 @reader("ConvInteger", "QLinearConv")
-def integer_conv(*operands: Value, op: str, group: int = 1, kernel_shape: Steps = (), **window: Any) -> Value:
+def integer_conv(*operands: Any, op: str, group: int = 1, kernel_shape: Steps = (), **window: Any) -> Value:
     weights = operands[1 if op == "ConvInteger" else 3]
     return apply(op, *operands, group=group, **window_attributes(operands[0], weights.shape[2:], **window))
+
+
+@reader("DeformConv")
+def deformable_conv(
+    x: Value, w: Value, *rest: Any, group: int = 1, offset_group: int = 1, kernel_shape: Steps = (), **window: Any
+) -> Value:
+    geometry = window_attributes(x, w.shape[2:], **window)
+    return apply("DeformConv", x, w, *rest, group=group, offset_group=offset_group, **geometry)
 
 
 @reader("ConvTranspose")
