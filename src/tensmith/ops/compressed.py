@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tensmith.graph.dtypes import FLOAT32, INT32
-from tensmith.graph.expr import Expr, of_size
+from tensmith.graph.dtypes import FLOAT32, INT32, UINT8
+from tensmith.graph.expr import Expr, bitcast, maximum, minimum, of_size
 from tensmith.graph.sizes import Shape, Size
 from tensmith.ops.convolution import convolved
 from tensmith.ops.products import matmul
-from tensmith.ops.registry import OPERATORS, Kind, operator
+from tensmith.ops.registry import OPERATORS, Kind, elementwise, operator
 from tensmith.ops.tensor import Tensor
 
 
@@ -49,3 +49,12 @@ def unpack(codes: Tensor, scales: Tensor, zeros: Tensor, *, rows: int, bits: int
         return (code - zero.to(INT32)).to(FLOAT32) * scale
 
     return Tensor((rows, codes.shape[1]), FLOAT32, at)
+
+
+@elementwise("Requantize")
+def requantize(x: Expr, *, inverse_scale: float, zero_point: int) -> Expr:
+    """QuantizeLinear to uint8 for the epilogue of an integer product, where a division would take as long as it."""
+    # Next to this number floats are whole, so the sum rounds, and its low byte is the result.
+    magic = 1.5 * 2**23
+    clamped = minimum(maximum(x * inverse_scale, -zero_point), 255 - zero_point)
+    return (bitcast(clamped + magic, INT32) + zero_point).to(UINT8)

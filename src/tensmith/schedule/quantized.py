@@ -17,7 +17,6 @@ from tensmith.graph.dtypes import FLOAT32, INT8, INT32, UINT8, Array
 from tensmith.graph.nodes import Graph, Node, Value, constant
 from tensmith.ops import build
 from tensmith.ops.build import apply, expand, per_channel, reshape
-from tensmith.ops.quantization import saturated
 from tensmith.ops.rebuild import rebuild, with_inputs
 from tensmith.ops.registry import OPERATORS, Kind
 
@@ -240,9 +239,9 @@ class _Lowering:
         if before and (before[1].array, _zero_point(before[2], before[0]).array) == (scale.array, zero.array):
             made = _unsigned(before[0])
         elif _follows_integer_product(x):
-            # Dividing would take as long as the product, whose result is already rounded differently from a float one.
-            rounded = apply("Round", apply("Mul", x, apply("Reciprocal", scale)))
-            made = saturated(apply("Add", rounded, build.cast(zero, FLOAT32)) if zero.array else rounded, UINT8)
+            step, zero_point = (cast(Array, v.array).item() for v in (scale, zero))
+            x = x.node.operands[0] if x.node and x.op == "Relu" and zero_point == 0 else x  # Saturation does its job.
+            made = apply("Requantize", x, inverse_scale=1 / step, zero_point=zero_point)
         else:
             made = apply("QuantizeLinear", x, scale, zero)
         if out.dtype == UINT8:

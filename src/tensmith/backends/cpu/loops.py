@@ -22,11 +22,19 @@ def _is_contiguous_in(variable: Size, roots: Sequence[expr.Expr]) -> int:
     return sum(sizes.coefficient(load.indices[0], atom_of(variable)) == 1 for load in loads_under(*roots))
 
 
+def _lanes_are_independent(loops: Loops) -> bool:
+    """Whether no step of an ordered nest's innermost loop reads or writes what another step of it writes."""
+    (store,), inner = loops.stores, loops.variables[-1]
+    gaps = [load.indices[0] - store.offset for load in loads_under(store.value) if load.label is store.buffer]
+    apart = (gap == 0 or any(sizes.never_negative(way * gap - extent_of(inner)) for way in (1, -1)) for gap in gaps)
+    return sizes.coefficient(store.offset, atom_of(inner)) == 1 and not reductions_in(loops.stores) and all(apart)
+
+
 def _arrange(loops: Loops, target: Target) -> tuple[list[Size], Size | None, int]:
     """The loops, outermost first; the one that runs across lanes; how many outer ones may be split among threads."""
     variables, values = list(loops.variables), [store.value for store in loops.stores]
     if loops.ordered or not variables:
-        return variables, None, 0
+        return variables, variables[-1] if variables and _lanes_are_independent(loops) else None, 0
     if reductions := reductions_in(loops.stores):
         # Each reduction is computed once, outside the loops that it does not depend on.
         outer = [v for v in variables if any(atom_of(v) in r.variables for r in reductions)]

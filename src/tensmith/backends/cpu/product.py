@@ -29,6 +29,8 @@ TASKS_PER_THREAD = 8
 FETCH_COST = 14
 # Bytes in a lane, whether it holds a float or four int8 weights.
 LANE = 4
+# Tiles that a thread needs, to hide fetching all of the weights for itself.
+OWN_ROWS = 4
 # Up to this many steps, and this many operations after them, a tile's epilogue is worth running in registers.
 SHALLOW, SIMPLE_EPILOGUE = 128, 16
 
@@ -154,7 +156,9 @@ class _Driver:
         wanted = sizes.minimum(
             sizes.ceildiv(TASKS_PER_THREAD * threads, others), sizes.minimum(worthwhile, self.tiles // 4)
         )
-        self.blocks = sizes.maximum(sizes.ceildiv(self.tiles, target.tile_block), wanted)
+        fewest = sizes.maximum(sizes.ceildiv(self.tiles, target.tile_block), wanted)
+        # A thread that has the same rows in every layer finds its input in its own cache.
+        self.blocks = sizes.maximum(fewest, sizes.minimum(sizes.round_up(fewest, threads), self.tiles // OWN_ROWS))
         self.tasks = sizes.product(p.stack) * self.blocks * self.groups
 
         self.stack = loop_variables(p.stack, "stack")

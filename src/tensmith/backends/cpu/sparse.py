@@ -26,8 +26,8 @@ ROWS = 64
 # Steps of depth in a pass: 96 of them, for 64 rows, fill 24 kB of a 32 kB first-level cache.
 PASS_DEPTH = 96
 COLUMNS = 128
-# A column's weights in a pass are padded to a multiple of this, so that the loop over them can be unrolled.
-UNROLL = 2
+# Weights come from memory, and are asked for this many ahead.
+AHEAD = 256
 
 
 def is_cheaper(weights: Array, rows: int, dense_cost: int) -> bool:
@@ -51,12 +51,12 @@ def _pass_function(isa: InstructionSet) -> tuple[str, str]:
                 for v, total in enumerate(sums):
                     total.set((line + v * isa.lanes).load(isa.lanes))
             start, end = (bounds.pointer(INT32)[column + n].to(WORD) for n in (0, 1))
-            with f.loop(start, end, UNROLL) as entry:
-                for pair in (entries.pointer(INT32) + (entry + n) * 2 for n in range(UNROLL)):
-                    source = inputs.pointer(FLOAT32) + first + pair[0].to(WORD)
-                    weight = pair.of(FLOAT32)[1].spread(isa.lanes)
-                    for v, total in enumerate(sums):
-                        total.set(weight.fma((source + v * isa.lanes).load(isa.lanes), total.get()))
+            with f.loop(start, end) as entry:
+                pair = entries.pointer(INT32) + entry * 2
+                (pair + 2 * AHEAD).prefetch()
+                source, weight = inputs.pointer(FLOAT32) + first + pair[0].to(WORD), pair.of(FLOAT32)[1]
+                for v, total in enumerate(sums):
+                    total.set((source + v * isa.lanes).load(isa.lanes).fma(weight, total.get()))
             for v, total in enumerate(sums):
                 (line + v * isa.lanes).store(total.get())
 
@@ -77,14 +77,9 @@ def _compressed(matrix: Array) -> tuple[Array, Array]:
     passes = len(padded) // PASS_DEPTH
     runs = padded.reshape(passes, PASS_DEPTH, -1, COLUMNS).transpose(2, 0, 3, 1).reshape(-1, PASS_DEPTH)
     run, step = np.nonzero(runs)
-    counts = np.bincount(run, minlength=len(runs))
-    bounds = np.concatenate([[0], np.cumsum(counts + -counts % UNROLL)])
-    place = bounds[run] + np.arange(len(run)) - (np.cumsum(counts) - counts)[run]
-    # A padding pair has weight 0, and reads the first step of the depth.
-    entries = np.zeros((bounds[-1] + 1, 2), INT32)
-    entries[place, 0] = (run // COLUMNS % passes * PASS_DEPTH + step) * ROWS
-    entries[place, 1] = runs[run, step].view(INT32)
-    return entries, bounds.astype(INT32)
+    bounds = np.concatenate([[0], np.cumsum(np.count_nonzero(runs, 1))])
+    offsets = (run // COLUMNS % passes * PASS_DEPTH + step) * ROWS
+    return np.stack([offsets.astype(INT32), runs[run, step].view(INT32)], 1), bounds.astype(INT32)
 
 
 def sparse_kernel(p: Product, weights: Callable[[], Array], target: Target) -> Code:

@@ -26,7 +26,7 @@ from tensmith.ops.tensor import loop_variables
 from tensmith.schedule.storage import Buffer
 
 # With fewer rows, fetching 7/4 as many weights takes longer than the multiplications that are saved.
-FEWEST_ROWS = 64
+FEWEST_ROWS = 48
 # Pairs in a block: enough to hide the fetching of weights, few enough for their sums to stay in cache.
 MOST_PAIRS, FEWEST_PAIRS = 54, 24
 # Rows pair up if their largest elements are within this many powers of two.
@@ -41,9 +41,7 @@ def pays(p: Product, matrix: Array, target: Target) -> bool:
         return False
     # The additions on the way in and out, as shares of the eighth that is saved.
     overhead = 60 / columns + 50 / (taps * depth)
-    # A product that is close to the threshold is likely to pass it in a batch.
-    rows = sizes.product(p.rows)
-    if overhead > 0.5 or target.typical(rows) < (FEWEST_ROWS if isinstance(rows, int) else FEWEST_ROWS // 2):
+    if overhead > 0.5 or target.typical(sizes.product(p.rows)) < FEWEST_ROWS:
         return False
     # Whole numbers are there to be multiplied exactly, and a column far smaller than its partner would drown.
     largest = np.maximum(matrix.max((0, 1)), -matrix.min((0, 1)))
