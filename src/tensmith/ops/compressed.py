@@ -57,4 +57,6 @@ def requantize(x: Expr, *, inverse_scale: float, zero_point: int) -> Expr:
     # Next to this number floats are whole, so the sum rounds, and its low byte is the result.
     magic = 1.5 * 2**23
     clamped = minimum(maximum(x * inverse_scale, -zero_point), 255 - zero_point)
-    return (bitcast(clamped + magic, INT32) + zero_point).to(UINT8)
+    # An odd zero point would change where halves go, so it is added afterwards.
+    shifted = clamped + magic + zero_point if zero_point % 2 else clamped + (magic + zero_point)
+    return bitcast(shifted, INT32).to(UINT8)

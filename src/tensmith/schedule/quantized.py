@@ -148,11 +148,11 @@ def _per_tensor(value: Value, op: str) -> tuple[Value, Value, Value | None] | No
     return (x, reshape(scale), zero and reshape(zero)) if one_scale and (not zero or zero.array is not None) else None
 
 
-def _follows_integer_product(value: Value, steps: int = 10) -> bool:
+def _follows_integer_product(value: Value, steps: int = 12) -> bool:
     node = value.node
     if not node or node.op not in OPERATORS or not steps:
         return False
-    if OPERATORS[node.op].kind is not Kind.ELEMENTWISE:
+    if OPERATORS[node.op].kind is not Kind.ELEMENTWISE and node.op != "DequantizeLinear":
         return node.op in ("ByteConv", "ByteMatMul")
     return any(_follows_integer_product(v, steps - 1) for v in node.operands if v.shape == value.shape)
 

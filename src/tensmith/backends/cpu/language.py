@@ -128,6 +128,8 @@ class Register:
             wide = INT32 if dtype.itemsize < 4 else dtype
             whole = self.converted("fptosi" if wide.kind == "i" else "fptoui", wide)
             return self.f.value(f"freeze {whole}", wide, self.lanes).to(dtype)
+        if is_float(dtype) and self.dtype.itemsize < 4:
+            return self.to(INT32).to(dtype)  # Spelled out, the widening cancels against a narrowing before it.
         if is_float(dtype):
             return self.converted(self.by_kind("", "sitofp", "uitofp"), dtype)
         if self.dtype == BOOL or self.dtype.itemsize < dtype.itemsize:
