@@ -114,6 +114,20 @@ def minilm():
     return hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), feeds
 
 
+def vocoder():
+    model = tf.SpeechT5HifiGan(tf.SpeechT5HifiGanConfig(normalize_before=False))
+    for layer in model.modules():
+        if isinstance(layer, nn.Conv1d | nn.ConvTranspose1d):
+            layer.reset_parameters()
+    return model
+
+
+TINY_VIT = {
+    "hidden_size": 192,
+    "num_attention_heads": 3,
+    "intermediate_size": 768,
+    "use_mid_position_embeddings": False,
+}
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 MODELS = {
     "resnet50": lambda: image(tf.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")),
@@ -131,11 +145,23 @@ MODELS = {
     ),
     "widedeep": widedeep,
 }
+# Of other kinds, with seeded weights, and never tuned on: they show whether gains carry over.
+UNSEEN = {
+    "yolos": lambda: image(tf.YolosForObjectDetection(tf.YolosConfig(image_size=[416, 416], **TINY_VIT)), 416),
+    "wav2vec2": lambda: (
+        First(tf.Wav2Vec2ForCTC(tf.Wav2Vec2Config()), "input_values"),
+        {"input": torch.randn(1, 48000)},
+    ),
+    "hifigan": lambda: (vocoder(), {"input": torch.randn(1, 100, 80)}),
+    "convnext": lambda: image(
+        tf.ConvNextForImageClassification(tf.ConvNextConfig(num_labels=1000, layer_scale_init_value=1.0))
+    ),
+}
 
 
 def export(name: str, folder: Path) -> None:
     torch.manual_seed(0)
-    model, feeds = MODELS[name]()
+    model, feeds = (MODELS | UNSEEN)[name]()
     path = folder / f"{name}.onnx"
     if isinstance(model, str):
         shutil.copyfile(model, path)
@@ -165,8 +191,8 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: {', '.join(MODELS)}")
     arguments = parser.parse_args()
-    if unknown := set(arguments.names) - set(MODELS):
-        parser.error(f"unknown model {', '.join(sorted(unknown))}; choose from {', '.join(MODELS)}")
+    if unknown := set(arguments.names) - set(MODELS | UNSEEN):
+        parser.error(f"unknown model {', '.join(sorted(unknown))}; choose from {', '.join(MODELS | UNSEEN)}")
     warnings.filterwarnings("ignore")  # the tracer warns of every Python condition in transformers
     arguments.folder.mkdir(parents=True, exist_ok=True)
     for name in arguments.names or MODELS:

@@ -101,7 +101,7 @@ def test_strassen_keeps_each_row_accurate_and_to_itself(isa, depth, columns):
     text = f"g (float[b,m,{depth}] x) => (y) {{ p = MatMul(x, w)  y = Add(p, c) }}"
     model = compiled(parse(text, w=w, c=bias), isa)
     assert kinds(model) == ["MatMul Strassen"]
-    for rows in (0, 1, 47, 48, 109, 333):
+    for rows in (0, 1, 63, 64, 109, 333):
         x = random(1, rows, depth)
         assert_computes(model, {"x": x}, x.astype(float) @ w + bias)
     x[0, 10] *= 1e9

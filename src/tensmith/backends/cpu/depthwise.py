@@ -9,78 +9,86 @@ import numpy as np
 
 from tensmith.backends.cpu.abi import Code, Target
 from tensmith.backends.cpu.emitter import Emitter
-from tensmith.backends.cpu.language import WORD, Register, Variable
-from tensmith.backends.cpu.product import TASK_WORK, padding_row, row_or_padding
+from tensmith.backends.cpu.language import WORD, Pointer, Register, Variable
+from tensmith.backends.cpu.product import TASK_WORK, padding_row
 from tensmith.graph import sizes
 from tensmith.graph.dtypes import FLOAT32, Array
+from tensmith.graph.sizes import Size
+from tensmith.ops.movement import inside
 from tensmith.ops.tensor import loop_variables
 from tensmith.ops.window import Window
 from tensmith.schedule.storage import Buffer, View
 from tensmith.schedule.work import Tuned
 
-# Four sums hide the latency of a multiply-add, and waste little on a 7x7 plane.
-STRIP = 4
 # A longer row of taps is a loop, to keep the code small.
 UNROLLED_TAPS = 11
 
 
+def _strip_length(width: Size, target: Target) -> int:
+    """Four sums hide the latency of a multiply-add. More share more loads, if they divide the row with little waste."""
+    if not isinstance(width, int):
+        return 4
+    return min(range(4 + target.isa.registers // 8, 3, -1), key=lambda n: -(-width // n) * (n + 1))
+
+
+def _taps_first(weights: Array) -> View:
+    """With the channels of each tap next to each other."""
+    channels, _, *kernel = weights.shape
+    buffer = Buffer(FLOAT32, (*kernel, channels), lambda: np.moveaxis(weights[:, 0], 0, -1).astype(FLOAT32))
+    return View(buffer, weights.shape, (1, 0, *(math.prod(kernel[a + 1 :]) * channels for a in range(len(kernel)))))
+
+
 def depthwise_kernel(work: Tuned, x: View, weights: Array | View, window: Window, target: Target) -> Code:
-    k, kernel = Emitter(target), cast(tuple[int, ...], window.kernel)
+    k, kernel, dtype = Emitter(target), cast(tuple[int, ...], window.kernel), x.buffer.dtype
     batch, channels, *outer, width = work.out.shape
-    if isinstance(weights, View):
-        taps_first = weights
-    else:
-        buffer = Buffer(FLOAT32, (*kernel, channels), lambda: np.moveaxis(weights[:, 0], 0, -1).astype(FLOAT32))
-        taps_first = View(
-            buffer, weights.shape, (1, 0, *(math.prod(kernel[a + 1 :]) * channels for a in range(len(kernel))))
-        )
+    taps_first, length = weights if isinstance(weights, View) else _taps_first(weights), _strip_length(width, target)
     written_out = kernel[-1] if kernel[-1] <= UNROLLED_TAPS else 1
     looped = (*kernel[:-1], kernel[-1] // written_out)
     stride, dilation = window.strides[-1], window.dilations[-1]
-    reach = sorted({o * stride + t * dilation for o in range(STRIP) for t in range(written_out)})
+    # The input pixels under one row of taps, counted from the first.
+    reach = sorted({o * stride + t * dilation for o in range(length) for t in range(written_out)})
 
-    strips = sizes.ceildiv(width, STRIP)
+    strips = sizes.ceildiv(width, length)
     units = batch * sizes.product(outer) * strips
     # A multiply-add here needs a load of its own, so it counts for several of a tile's.
-    per_task = sizes.ceildiv(TASK_WORK // 4, STRIP * math.prod(kernel) * channels)
+    per_task = sizes.ceildiv(TASK_WORK // 2, length * math.prod(kernel) * channels)
     n, *row, strip = place = loop_variables((batch, *outer, strips))
     tap, channel = loop_variables(looped, "tap"), sizes.index("channel", channels)
-    pixels, padding = (
-        k.scratch(math.prod(looped) * len(reach), WORD),
-        padding_row(channels, x.buffer.dtype, work.node.attrs.get("fill", 0)),
-    )
+    pixels = k.scratch(math.prod(looped) * len(reach), WORD)
+    padding = k.pointer(padding_row(channels, dtype, work.node.attrs.get("fill", 0))).address
 
-    first_pixel = sizes.flatten(tap, looped) * len(reach)
+    def pixels_of_row() -> Pointer:
+        return pixels + k.size(sizes.flatten(tap, looped) * len(reach))
+
+    def find_pixels() -> None:
+        *above, left = window.source((*row, strip * length), tap)
+        columns = k.f.vector([k.f.constant(at) for at in reach]) + k.size(left)
+        real = (columns >= 0) & (columns < k.size(x.shape[-1])) & k.holds(inside(tuple(above), x.shape[2:-1]))
+        first = (k.pointer(x.buffer) + k.size(x.offset((n, 0, *above, 0)))).address
+        pixels_of_row().store(real.choose(first + columns * k.size(x.strides[-1] * dtype.itemsize), padding))
 
     def convolve(first: Register) -> None:
         lanes, mask = k.lanes.count, k.lanes.mask
-        sums = [Variable(k.f.constant(0, FLOAT32, lanes)) for _ in range(STRIP)]
+        sums = [Variable(k.f.constant(0, FLOAT32, lanes)) for _ in range(length)]
         with k.loops(tap):
-            base = k.size(first_pixel)
-            inputs = {
-                at: (pixels[base + j].pointer(x.buffer.dtype) + first).load(lanes, mask).to(FLOAT32)
-                for j, at in enumerate(reach)
-            }
-            for t in range(written_out):
-                weight = k.value(taps_first.tensor[(channel, 0, *tap[:-1], tap[-1] + t)])
-                for o, total in enumerate(sums):
-                    total.set(inputs[o * stride + t * dilation].fma(weight, total.get()))
+            row_weights = [k.value(taps_first.tensor[(channel, 0, *tap[:-1], tap[-1] + t)]) for t in range(written_out)]
+            for j, at in enumerate(reach):
+                pixel = (pixels_of_row()[j].pointer(dtype) + first).load(lanes, mask).to(FLOAT32)
+                for t, weight in enumerate(row_weights):
+                    o, between = divmod(at - t * dilation, stride)
+                    if 0 <= o < length and not between:
+                        sums[o].set(pixel.fma(weight, sums[o].get()))
         for o, total in enumerate(sums):
-            with k.when(k.holds(sizes.less(strip * STRIP + o, width))):
+            with k.when(k.holds(sizes.less(strip * length + o, width))):
                 k.bind_computed(total.get().to(work.node.outputs[0].dtype))
-                k.store(work.store(n, channel, *row, strip * STRIP + o))
+                k.store(work.store(n, channel, *row, strip * length + o))
 
     first_unit = k.task * k.size(per_task)
     with k.loop(first_unit, (first_unit + k.size(per_task)).at_most(k.size(units))) as unit:
         k.bind_all(place, unit)
         with k.loops(tap):
-            base = k.size(first_pixel)
-            *above, left = window.source((*row, strip * STRIP), tap)
-            for j, at in enumerate(reach):
-                source = (*above, left + at)
-                real = window.covers(source, x.shape[2:], overhang=True)
-                pixels[base + j] = row_or_padding(k, x.buffer, x.offset((n, 0, *source)), real, padding)
+            find_pixels()
         pair = 2 * target.isa.lanes
-        roomy = target.isa.tile_vectors > 2 and isinstance(channels, int) and channels % pair == 0
+        roomy = 2 * (length + written_out + 1) <= target.isa.registers
         k.vector_loop(channel, 0, k.extent(channels), pair if roomy else target.isa.lanes, convolve)
     return k.finish(sizes.ceildiv(units, per_task), "depthwise")

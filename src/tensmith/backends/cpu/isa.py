@@ -22,6 +22,11 @@ class InstructionSet:
     def panel_width(self) -> int:
         return self.lanes * self.tile_vectors
 
+    @property
+    def registers(self) -> int:
+        """Vector registers, as far as the tile shows."""
+        return 32 if self.tile_rows * self.tile_vectors > 16 else 16
+
     def runs_here(self) -> bool:
         return self.architecture in (None, host_architecture()) and host_features().issuperset(self.features)
 

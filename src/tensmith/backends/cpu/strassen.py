@@ -26,7 +26,7 @@ from tensmith.ops.tensor import loop_variables
 from tensmith.schedule.storage import Buffer
 
 # With fewer rows, fetching 7/4 as many weights takes longer than the multiplications that are saved.
-FEWEST_ROWS = 48
+FEWEST_ROWS = 64
 # Pairs in a block: enough to hide the fetching of weights, few enough for their sums to stay in cache.
 MOST_PAIRS, FEWEST_PAIRS = 54, 24
 # Rows pair up if their largest elements are within this many powers of two.
