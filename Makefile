@@ -10,7 +10,7 @@ export ORT_DISABLE_TELEMETRY = 1
 export OPENVINO_TELEMETRY_OPTOUT = 1
 export HF_HUB_DISABLE_TELEMETRY = 1
 
-.PHONY: demo test lint bench conformance clients docs clean
+.PHONY: demo test lint bench gpu-check cubins conformance clients docs clean
 
 demo: $(DEMO)/installed
 	$(DEMO)/bin/tensmith demo
@@ -26,6 +26,13 @@ lint: $(DEV)/installed
 
 bench: $(DEV)/installed
 	$(DEV)/bin/python -m benchmarks.suite --models "$(MODELS)" $(ROWS)
+
+# It installs nothing: a machine with a GPU has its own build of PyTorch, and often no network.
+gpu-check:
+	PYTHONPATH=src:.$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m benchmarks.gpu_check $(ARGS)
+
+cubins: $(DEV)/installed
+	TENSMITH_ALL_CUBINS=1 $(DEV)/bin/pytest -n 2 -q tests/backends/triton/test_cubins.py
 
 conformance: $(DEV)/installed
 	$(DEV)/bin/python -m benchmarks.conformance $(ARGS)

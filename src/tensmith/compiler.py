@@ -13,6 +13,7 @@ from tensmith.backends.cpu.assemble import assemble
 from tensmith.backends.cpu.isa import InstructionSet, best_for_host
 from tensmith.backends.triton.abi import Target as DeviceTarget
 from tensmith.backends.triton.assemble import assemble as assemble_for_device
+from tensmith.backends.triton.lowering import lower_for_device
 from tensmith.errors import InputError, UnsupportedError, quoted
 from tensmith.frontend.onnx_import import axis_symbol, import_graph, ports
 from tensmith.frontend.source import Source, load_source
@@ -91,13 +92,14 @@ def _assembled(
     progress: Progress,
     beside: Program | None = None,
 ) -> Program:
-    if device := options.device:
-        return assemble_for_device(
-            graph, inputs, outputs, DeviceTarget(device.hardware, device.precision, options.typical), progress
-        )
+    graph = lower_for_device(graph) if options.device else graph
     work, typical = (
         tiled_schedule(graph, options.typical) if options.memory_limit else (schedule(graph), options.typical)
     )
+    if device := options.device:
+        return assemble_for_device(
+            work, inputs, outputs, DeviceTarget(device.hardware, device.precision, typical), progress
+        )
     target = Target(options.isa, {**typical, THREADS: options.threads})
     return assemble(work, inputs, outputs, target, progress, beside)
 

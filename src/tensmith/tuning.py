@@ -24,6 +24,7 @@ from tensmith.graph.nodes import Graph
 from tensmith.rewrite.rule import RULES
 from tensmith.rewrite.search import NOT_FASTER, Outcome, Settings, superoptimize
 from tensmith.runtime import cache
+from tensmith.runtime.device.vendors import Hardware
 from tensmith.runtime.model import Model
 
 # Two programs take turns for this long, and at least this often.
@@ -38,6 +39,7 @@ Feeds: TypeAlias = Mapping[str, Any]
 class Choice:
     isa: InstructionSet
     search: Settings
+    device: tuple[Hardware, str] | None = None  # With its precision.
 
 
 Variant: TypeAlias = Callable[[Choice], Choice]
@@ -56,11 +58,22 @@ TILE_VARIANTS: dict[str, Variant] = {
     "shorter tiles": lambda c: replace(c, isa=replace(c.isa, tile_rows=max(c.isa.tile_rows - 2, 1))),
     "larger blocks": lambda c: replace(c, isa=replace(c.isa, cache=2 * c.isa.cache)),
 }
+
+
+def _occupying(factor: float, choice: Choice) -> Choice:
+    """A device's tiles are the largest that give each core a task, so other numbers of cores give other tiles."""
+    assert choice.device
+    hardware, precision = choice.device
+    return replace(choice, device=(replace(hardware, cores=max(int(hardware.cores * factor), 1)), precision))
+
+
+DEVICE_VARIANTS: dict[str, Variant] = {"fewer tasks": partial(_occupying, 0.5), "more tasks": partial(_occupying, 3)}
 _MOVES = [rule.name for rule in RULES.values() if not rule.always]
 VARIANTS: dict[str, Variant] = (
     {f"without {rule}": partial(_without, rule) for rule in _MOVES}
     | {f"favouring {rule}": partial(_favouring, rule) for rule in _MOVES}
     | TILE_VARIANTS
+    | DEVICE_VARIANTS
 )
 
 
@@ -105,7 +118,7 @@ def _finalists(graph: Graph, first: Choice, typical: Mapping[str, int]) -> list[
     distinct = {frozenset(usual.fired.items()): ""}
     for name in names:
         distinct.setdefault(frozenset(search(VARIANTS[name](first)).fired.items()), name)
-    return [*filter(None, distinct.values()), *TILE_VARIANTS]
+    return [*filter(None, distinct.values()), *(DEVICE_VARIANTS if first.device else TILE_VARIANTS)]
 
 
 def _tournament(

@@ -28,7 +28,7 @@ def bench(
     warmup: Annotated[int, typer.Option(min=0, help="Untimed calls before the timing.")] = 3,
     tolerance: o.Tolerance = None,
     threads: o.Threads = None,
-    device: o.Device = "cpu",
+    device: Annotated[str, typer.Option(help="Where to run. Several, as in cpu,cuda, are timed side by side.")] = "cpu",
     precision: o.Precision = "fp32",
     strict: o.Strict = False,
     html: o.Html = None,
@@ -61,7 +61,13 @@ def bench(
         )
     if html:
         page = _page(model, result)
-        options = {"threads": threads, "device": device, "precision": precision, "strict": strict}
+        last = device.rpartition(",")[2].strip()
+        options = {
+            "threads": threads,
+            "device": last,
+            "precision": "fp32" if last == "cpu" else precision,
+            "strict": strict,
+        }
         add_profile_of(page, source, lambda: o.feeds_for(source, inputs, shape, batch, seed), **options)
         page.write(html)
     if as_json:
@@ -102,15 +108,18 @@ def _page(model: str, result: "Benchmark") -> Page:
 
 
 def _table(result: "Benchmark") -> tuple[list[object], list[list[object]]]:
-    columns = [_column(timing) for timing in (result.tensmith, *result.peers)]
+    columns = [_column(timing) for timing in (result.tensmith, *result.other_devices, *result.peers)]
     header, *rows = ([label, *(column[label] for column in columns)] for label in columns[0])
-    return header, rows if result.peers else rows[:-1]
+    return header, rows if len(columns) > 1 else rows[:-1]
 
 
 def _warnings(result: "Benchmark") -> Iterator[tuple[str, str]]:
     """Each with its colour in a terminal."""
     for reason in result.failures.values():
         yield reason, "yellow"
+    for other in result.other_devices:
+        if other.mismatch:
+            yield f"{other.device} disagrees with {result.tensmith.device}: {other.mismatch}", "red"
     for peer in result.peers:
         if peer.mismatch:
             yield f"{peer.engine} disagrees, so its time does not count: {peer.mismatch}", "red"

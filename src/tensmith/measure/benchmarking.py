@@ -18,6 +18,7 @@ from tensmith.measure.engines import PEERS, TENSMITH, Job
 from tensmith.measure.feeds import Feeds, Shapes, given_or_made_up, shapes_of
 from tensmith.measure.opening import Built, input_ports, open_model
 from tensmith.measure.worker import EngineError, Worker, take_turns
+from tensmith.runtime.device.vendors import TOLERANCES
 
 
 @dataclass(frozen=True)
@@ -52,10 +53,13 @@ class Benchmark:
     failures: dict[str, str]  # peers that could not run the model, and why
     fastest_peer: str | None
     speedup: float | None
+    other_devices: tuple[Timing, ...] = ()  # Tensmith on each device after the first, and checked against that
 
     @property
     def ok(self) -> bool:
-        """False if peers were asked for and none confirmed Tensmith's outputs."""
+        """False if peers were asked for and none confirmed Tensmith's outputs, or if two devices disagree."""
+        if any(timing.mismatch for timing in self.other_devices):
+            return False
         return self.speedup is not None or not (self.peers or self.failures)
 
 
@@ -80,7 +84,8 @@ def benchmark(
     """Times `model.run`, and the same model in the peers named by `against`: "onnxruntime", "openvino".
 
     Each engine runs in its own process, for about `seconds` or for exactly `runs` calls. Without `inputs`, seeded
-    ones are made up from `shapes` and `batch`. Other options go to `tensmith.compile`.
+    ones are made up from `shapes` and `batch`. Other options go to `tensmith.compile`. With several
+    devices, as in "cpu,cuda", each is timed, peers use the first, and `precision` is for those other than the CPU.
     """
     peers = _peer_names(against)
     check_tolerance(tolerance)
@@ -102,8 +107,8 @@ def benchmark(
         del model
 
         report(f"starting {TENSMITH}", 0, 1 + len(peers))
-        job = Job(TENSMITH, str(path), feeds, threads, device, options)
-        workers, failures = [stack.enter_context(Worker(job))], {}
+        job, *more = (Job(TENSMITH, str(path), feeds, threads, *each) for each in _devices(device, options))
+        workers, failures = [stack.enter_context(Worker(each)) for each in (job, *more)], {}
         for done, peer in enumerate(peers, 1):
             report(f"starting {peer}", done, 1 + len(peers))
             try:
@@ -115,14 +120,24 @@ def benchmark(
         samples = batch or next((shape[0] for shape in shapes_of(feeds).values() if shape), 1)
         ours, *theirs = (_timing(worker, each, samples) for worker, each in zip(workers, times, strict=True))
 
-    checked = tuple(
+    if tolerance is None:
+        tolerance = TOLERANCES.get(options.get("precision", ""))
+    others = tuple(
         _checked(timing, workers[0].started.outputs, worker.started.outputs, tolerance)
         for timing, worker in zip(theirs, workers[1:], strict=True)
     )
+    devices, checked = others[: len(more)], others[len(more) :]
     fastest = min((peer for peer in checked if peer.mismatch is None), key=lambda peer: peer.median_ms, default=None)
     if fastest is None:
-        return Benchmark(shapes_of(feeds), ours, checked, failures, None, None)
-    return Benchmark(shapes_of(feeds), ours, checked, failures, fastest.engine, fastest.median_ms / ours.median_ms)
+        return Benchmark(shapes_of(feeds), ours, checked, failures, None, None, devices)
+    return Benchmark(
+        shapes_of(feeds), ours, checked, failures, fastest.engine, fastest.median_ms / ours.median_ms, devices
+    )
+
+
+def _devices(device: str, options: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
+    names = list(dict.fromkeys(name.strip() for name in str(device).split(",")))
+    return [(name, options | {"precision": "fp32"} if name == "cpu" and len(names) > 1 else options) for name in names]
 
 
 def _peer_names(against: str | Sequence[str]) -> list[str]:

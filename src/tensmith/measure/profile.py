@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
-from tensmith.backends.cpu.peak import measure_peak
+from tensmith.backends.cpu.peak import Peak, measure_peak
 from tensmith.measure.feeds import Feeds, shapes_of
+from tensmith.runtime.device.model import DeviceModel
+from tensmith.runtime.device.peak import measure_device_peak
 from tensmith.runtime.model import Model
 from tensmith.runtime.profiling import time_kernels
 
@@ -38,7 +40,7 @@ class Profile:
 def profile(model: Model, feeds: Feeds, repeats: int = 10) -> Profile:
     model.run(feeds)
     times = time_kernels(model, feeds, repeats)
-    peak = measure_peak(model.threads)
+    peak = Peak(*measure_device_peak(model._device)) if isinstance(model, DeviceModel) else measure_peak(model.threads)
     total = sum(time.seconds for time in times)
 
     def row(kind: str, indices: list[int]) -> KernelRow:

@@ -46,3 +46,11 @@ class Code:
 def power_of_two(count: int, least: int, most: int) -> int:
     """The first that reaches `count`, within limits."""
     return min(max(1 << max(count - 1, 0).bit_length(), least), most)
+
+
+def snug(extent: int, most: int) -> int:
+    """The longest tile that leaves at most a quarter of its lanes idle."""
+    length = power_of_two(extent, 1, most)
+    while length > 16 and -(-extent // length) * length * 3 > extent * 4:
+        length //= 2
+    return length

@@ -10,16 +10,13 @@ from tensmith.backends.assembly import Assembler, Progress
 from tensmith.backends.triton.abi import Code, Target
 from tensmith.backends.triton.attention import attention_kernels
 from tensmith.backends.triton.loops import loop_kernels
-from tensmith.backends.triton.lowering import lower_for_device
 from tensmith.backends.triton.operators import as_loops, convolution_kernels, matmul_kernels
 from tensmith.backends.triton.precision import narrowed_buffers
 from tensmith.backends.triton.recurrent import recurrence_kernels
-from tensmith.graph.nodes import Graph
 from tensmith.runtime.device.kernels import POINTER_ALIGNMENT, KernelSource
 from tensmith.runtime.program import Port, Program
-from tensmith.schedule.scheduler import schedule
 from tensmith.schedule.storage import Buffer
-from tensmith.schedule.work import Loops, Tuned
+from tensmith.schedule.work import Loops, Schedule, Tuned
 
 _TUNED = {
     "ByteConv": convolution_kernels,
@@ -63,9 +60,9 @@ class _Assembler(Assembler[Code]):
 
 
 def assemble(
-    graph: Graph, inputs: tuple[Port, ...], outputs: tuple[Port, ...], target: Target, progress: Progress
+    planned: Schedule, inputs: tuple[Port, ...], outputs: tuple[Port, ...], target: Target, progress: Progress
 ) -> Program:
-    planned = schedule(lower_for_device(graph))
+    """The schedule is of a graph that has been through `lower_for_device`."""
     assembler = _Assembler(replace(target, narrowed=narrowed_buffers(planned, target.factor_type)))
     main = assembler.routine(planned)
     sources = tuple(source.encoded() for source in assembler.sources.values())

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tensmith.backends.nests import atom_of, extent_of, loads_under, reductions_in, tidy
-from tensmith.backends.triton.abi import Code, Target, power_of_two
+from tensmith.backends.triton.abi import Code, Target, power_of_two, snug
 from tensmith.backends.triton.emitter import Emitter
 from tensmith.backends.triton.indexing import count_of
 from tensmith.backends.triton.writer import COLUMNS, ROWS
-from tensmith.graph import sizes
+from tensmith.graph import expr, sizes
 from tensmith.graph.expr import Expr
 from tensmith.graph.sizes import Size
 from tensmith.schedule.work import Loops
@@ -19,6 +19,8 @@ TILE = 1024
 ELEMENTS_PER_WARP = 256
 # A row up to this long stays in registers between the passes of a norm: 32 elements for each thread of 16 warps.
 RESIDENT_ROW = 16384
+# With more operations than this, as with dropout, the last pass needs those registers, and rereads from the cache.
+LONG_FORMULA = 64
 # The interpreter pays for each operation, whatever its size.
 INTERPRETED_TILE = 1 << 16
 # A strided reduction of up to an 8x8 window runs term by term, across a tile of results.
@@ -39,14 +41,6 @@ def _tile(loops: Loops, target: Target) -> int:
     # Smaller tiles spread a small tensor over the device, and leave registers for an element's many loads.
     most = TILE // 2 if len(loads_under(*(s.value for s in loops.stores))) > 8 else TILE
     return power_of_two(target.typical(count_of(loops.variables)) // target.hardware.cores, 128, most)
-
-
-def _snug(extent: int, most: int) -> int:
-    """The longest tile that leaves at most a quarter of its lanes idle."""
-    length = power_of_two(extent, 1, most)
-    while length > 16 and -(-extent // length) * length * 3 > extent * 4:
-        length //= 2
-    return length
 
 
 def _place(k: Emitter, rows: Sequence[Size], height: int, columns: Sequence[Size] = (), width: int = 1) -> Size:
@@ -71,7 +65,7 @@ def _pointwise(loops: Loops, target: Target) -> Code:
         rows, widest = [*(v for v in rows if v != read[-1]), read[-1]], max(tile // 32, 16)
     count = count_of(columns)
     # A symbolic axis may turn out much longer than is typical.
-    width = _snug(count if isinstance(count, int) else max(target.typical(count), 16 if rows else tile), widest)
+    width = snug(count if isinstance(count, int) else max(target.typical(count), 16 if rows else tile), widest)
     height = power_of_two(max(target.typical(count_of(rows)), 16), 1, tile // width) if rows else 1
     k = Emitter(target)
     tasks = _place(k, rows, height, columns, width)
@@ -98,7 +92,9 @@ def _rowwise(loops: Loops, outer: list[Size], longest: Size, strided: bool, targ
     tasks = _place(k, outer, height)
     k.hoist(store.value for store in loops.stores)
     if inner:
-        with k.sweep(COLUMNS, inner, k.width_for(inner)):
+        operations = sum(1 for _ in expr.walk(*(store.value for store in loops.stores)))
+        short = operations > LONG_FORMULA and not target.hardware.wide_tiles
+        with k.sweep(COLUMNS, inner, min(k.width_for(inner), 4 * TILE) if short else k.width_for(inner)):
             for store in loops.stores:
                 k.store(store)
     else:

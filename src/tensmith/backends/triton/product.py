@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from tensmith.backends.nests import extent_of
-from tensmith.backends.triton.abi import Code, Target, power_of_two
+from tensmith.backends.nests import loads_under
+from tensmith.backends.triton.abi import Code, Target, power_of_two, snug
 from tensmith.backends.triton.emitter import BOTH, Emitter
-from tensmith.backends.triton.indexing import count_of
+from tensmith.backends.triton.indexing import count_of, real
 from tensmith.backends.triton.writer import COLUMNS, ROWS
 from tensmith.graph import sizes
 from tensmith.graph.dtypes import FLOAT32, INT8, INT32, DType
@@ -16,15 +16,15 @@ from tensmith.graph.sizes import Shape, Size
 from tensmith.schedule.storage import Store
 from tensmith.schedule.work import computed
 
-# Tiles are chosen for the typical size and for this multiple of its rows, and each shape picks between the two.
-LARGE_BATCH = 32
+# Tiles are chosen for these multiples of the typical number of rows, and each shape picks among them.
+MORE_ROWS = (1, 32, 1024)
 
 
 @dataclass(frozen=True)
 class Tile:
     rows: int
     columns: int
-    depth: int  # In bytes.
+    depth: int  # In bytes of the widest type that is read.
     warps: int
     stages: int
 
@@ -76,14 +76,20 @@ def _choose_tile(p: Product, more_rows: int, target: Target) -> Tile:
 
 def _depth_tiles(p: Product, tile: Tile, target: Target) -> tuple[Shape, Shape, int]:
     """The variables that are constant in a step, those that a step spreads over a tile, and that tile's length."""
-    on_tensor_cores = uses_tensor_cores(p.dtype, target)
+    read = (target.narrowed.get(load.label, load.label).dtype for load in loads_under(p.left, p.right))
+    widest = max(dtype.itemsize for dtype in (*read, p.dtype if uses_tensor_cores(p.dtype, target) else FLOAT32))
     least = 32 if p.dtype == INT8 else 16
-    most = max(tile.depth // (p.dtype.itemsize if on_tensor_cores else FLOAT32.itemsize), least)
-    run = extent_of(p.depth[-1]) if p.depth and not isinstance(p.depth[-1], int) else 1
-    # Where a window's channels fill whole tiles, a step stays within one tap, whose bounds are tested once a row.
-    if isinstance(run, int) and run % least == 0 and not target.hardware.wide_tiles:
-        return p.depth[:-1], p.depth[-1:], min(run & -run, most)
-    return (), p.depth, power_of_two(target.typical(count_of(p.depth)), least, most)
+    most = max(tile.depth // widest, least)
+    taps, run = real(p.depth[:-1]), target.typical(count_of(p.depth[-1:]))
+    # Given enough channels, a step stays within one tap of a window, whose bounds are then tested once a row.
+    if not taps or (run >= least and not target.hardware.wide_tiles):
+        return p.depth[:-1], p.depth[-1:], max(snug(run, most), least)
+    # Otherwise every element has its own tap to work out, which takes registers.
+    return (
+        (),
+        p.depth,
+        power_of_two(target.typical(count_of(p.depth)), least, most if target.hardware.wide_tiles else least),
+    )
 
 
 def _kernel(p: Product, tile: Tile, target: Target) -> Code:
@@ -115,12 +121,15 @@ def _kernel(p: Product, tile: Tile, target: Target) -> Code:
 def product_kernels(p: Product, target: Target) -> list[Code]:
     if count_of((*p.stack, *p.rows, *p.columns)) == 0:
         return []
-    usual = _choose_tile(p, 1, target)
-    large = usual if isinstance(count_of(p.rows), int) else _choose_tile(p, LARGE_BATCH, target)
-    if large == usual:
-        return [_kernel(p, usual, target)]
-    fills = sizes.at_least(_tasks(p, large), target.hardware.cores)
-    if target.hardware.wide_tiles:
-        fills = sizes.less(usual.rows, count_of(p.rows))
-    codes = ((_kernel(p, tile, target), chosen) for tile, chosen in ((usual, 1 - fills), (large, fills)))
-    return [replace(code, tasks=code.tasks * chosen) for code, chosen in codes]
+    multiples = (1,) if isinstance(count_of(p.rows), int) or target.hardware.wide_tiles else MORE_ROWS
+    *larger, smallest = dict.fromkeys(_choose_tile(p, more_rows, target) for more_rows in reversed(multiples))
+    codes: list[Code] = []
+    waiting: Size = 1
+    for tile in (*larger, smallest):
+        fills = sizes.all_of(
+            sizes.at_least(_tasks(p, tile), target.hardware.cores), sizes.less(tile.rows // 2, count_of(p.rows))
+        )
+        code, chosen = _kernel(p, tile, target), waiting if tile is smallest else sizes.all_of(waiting, fills)
+        codes.append(replace(code, tasks=code.tasks * chosen))
+        waiting -= chosen
+    return codes

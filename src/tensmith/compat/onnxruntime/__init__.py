@@ -16,7 +16,10 @@ from tensmith.compat.onnxruntime._options import (
     RunOptions,
     SessionOptions,
 )
-from tensmith.compat.onnxruntime._session import InferenceSession, get_available_providers, set_seed
+from tensmith.compat.onnxruntime._providers import CPU as _CPU
+from tensmith.compat.onnxruntime._providers import CUDA as _CUDA
+from tensmith.compat.onnxruntime._providers import get_available_providers
+from tensmith.compat.onnxruntime._session import InferenceSession, set_seed
 from tensmith.compat.onnxruntime._values import IOBinding, OrtValue
 
 # The release of ONNX Runtime whose interface this follows. Programs compare it with the oldest that they accept.
@@ -67,11 +70,11 @@ def install() -> None:
 
 
 def get_all_providers() -> list[str]:
-    return get_available_providers()
+    return [_CUDA, _CPU]
 
 
 def get_device() -> str:
-    return "CPU"
+    return "GPU" if _CUDA in get_available_providers() else "CPU"
 
 
 def get_version_string() -> str:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import threading
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -14,21 +13,13 @@ import numpy as np
 import tensmith
 from tensmith.compat.onnxruntime._metadata import ModelMetadata, NodeArg, metadata_of, node_arg
 from tensmith.compat.onnxruntime._options import RunOptions, SessionOptions
+from tensmith.compat.onnxruntime._providers import ProviderOptions, Providers, chosen_providers, compile_options
 from tensmith.compat.onnxruntime._values import IOBinding, OrtValue
 from tensmith.compat.onnxruntime.capi import onnxruntime_pybind11_state as state
 from tensmith.errors import InputError, ModelError, TensmithError, quoted
 
 if TYPE_CHECKING:
     from tensmith.frontend.source import Source
-
-Providers = Sequence[str | tuple[str, Mapping[Any, Any]]] | None
-ProviderOptions = Sequence[Mapping[Any, Any]] | None
-
-_CPU = "CPUExecutionProvider"
-
-
-def get_available_providers() -> list[str]:
-    return [_CPU]
 
 
 def set_seed(seed: int) -> None:
@@ -49,14 +40,14 @@ class InferenceSession:
     ) -> None:
         if not isinstance(path_or_bytes, str | bytes | os.PathLike):
             raise TypeError(f"a model is a path or bytes, not {type(path_or_bytes).__name__}")
-        _check_providers(providers, provider_options)
+        self._providers = chosen_providers(providers, provider_options)
         self._sess_options = options = sess_options or SessionOptions()
         # Private in ONNX Runtime too, but wrappers read them to pickle or reload a session.
         self._model_bytes = path_or_bytes if isinstance(path_or_bytes, bytes) else None
         self._model_path = None if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)
         source = _with_fixed_sizes(_open(path_or_bytes), options)
         try:
-            self._model = tensmith.compile(source, threads=max(options.intra_op_num_threads, 0) or None)
+            self._model = self._compiled(source, self._providers)
             if options.optimized_model_filepath:
                 tensmith.optimize(source).save(options.optimized_model_filepath)
         except TensmithError as error:
@@ -69,6 +60,10 @@ class InferenceSession:
         self._optional = {arg.name: None for arg in self._inputs if arg.type.startswith("optional")}
         self._dtypes = {port.name: port.dtype for port in self._model.inputs}
         self._metadata = metadata_of(source.proto)
+
+    def _compiled(self, source: Source, providers: Mapping[str, Mapping[str, str]]) -> tensmith.Model:
+        threads = max(self._sess_options.intra_op_num_threads, 0) or None
+        return tensmith.compile(source, threads=threads, **compile_options(providers))
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
@@ -162,36 +157,27 @@ class InferenceSession:
         return self._sess_options
 
     def get_providers(self) -> list[str]:
-        return [_CPU]
+        return list(self._providers)
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
-        return {_CPU: {}}
+        return {name: dict(options) for name, options in self._providers.items()}
 
     def set_providers(self, providers: Providers = None, provider_options: ProviderOptions = None) -> None:
-        _check_providers(providers, provider_options)
+        chosen = chosen_providers(providers, provider_options)
+        if compile_options(chosen) != compile_options(self._providers):
+            source = _open(self._model_bytes or str(self._model_path))
+            self._model = self._compiled(_with_fixed_sizes(source, self._sess_options), chosen)
+        self._providers = chosen
 
     def disable_fallback(self) -> None:
-        """There is no other provider to retry a failed run on."""
+        """A failed run is never retried on another provider."""
 
     def enable_fallback(self) -> None:
-        """There is no other provider to retry a failed run on."""
+        """A failed run is never retried on another provider."""
 
     def end_profiling(self) -> str:
         """No trace is written, so there is no file name to give. `tensmith profile` times the kernels."""
         return ""
-
-
-def _check_providers(providers: Providers, options: ProviderOptions) -> None:
-    entries = [providers] if isinstance(providers, str) else list(providers or ())
-    if entries and options and len(options) != len(entries):
-        raise ValueError("`providers` and `provider_options` must be equally long")
-    for entry in entries:
-        match entry:
-            case (str() as name) | (str() as name, Mapping()):
-                if name != _CPU:
-                    warnings.warn(f"the provider {quoted(name)} is not available; using {_CPU}", stacklevel=3)
-            case _:
-                raise ValueError("a provider is a name, or a pair of a name and a dict of options")
 
 
 def _open(model: str | bytes | os.PathLike[str]) -> Source:

@@ -43,8 +43,9 @@ class Device:
             raise InputError(f"device {quoted(self.name)} is out of memory: {cause}. {way_out}") from None
 
     def synchronize(self) -> None:
+        """Waits for the current stream. Waiting for the whole device would break another thread's capture."""
         if self.api:
-            self.api.synchronize(self.place)
+            self.api.current_stream(self.place).synchronize()
 
     def bytes(self, count: int) -> Any:
         return self.torch.empty(count, dtype=self.torch.uint8, device=self.place)
@@ -109,6 +110,13 @@ class DeviceArray:
     def dtype(self) -> DType:
         return _DTYPES[str(self.tensor.dtype)]
 
+    @property
+    def nbytes(self) -> int:
+        return int(self.tensor.nbytes)
+
+    def data_ptr(self) -> int:
+        return int(self.tensor.data_ptr())
+
     def item(self) -> Any:
         return self.tensor.item()
 
@@ -119,7 +127,7 @@ class DeviceArray:
         return DeviceArray(self.tensor.clone(memory_format=self.device.torch.contiguous_format), self.device)
 
     def kernel_ready(self) -> DeviceArray:
-        as_it_is = self.tensor.is_contiguous() and self.tensor.data_ptr() % POINTER_ALIGNMENT == 0
+        as_it_is = self.tensor.is_contiguous() and self.data_ptr() % POINTER_ALIGNMENT == 0
         return self if as_it_is else self.__deepcopy__(None)
 
 

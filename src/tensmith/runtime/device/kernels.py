@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from tensmith.errors import UnsupportedError, quoted
 from tensmith.graph.dtypes import DType
 
 # A launch in which any size or index could reach this takes the 64-bit form of its kernel.
@@ -75,7 +76,7 @@ class CompiledKernel:
         integers = [name for name, dtype in source.parameters.items() if not dtype]
         self._function = triton.jit(_function(source, wide, names), do_not_specialize=integers)
         self._options = {"num_warps": source.warps, "num_stages": source.stages}
-        self._parameters = source.parameters
+        self._parameters, self._too_large = source.parameters, triton.OutOfResources
 
     def prepare(self) -> Any:
         """Compiles for the current device."""
@@ -84,7 +85,13 @@ class CompiledKernel:
             return self._function.warmup(*examples, grid=(1,), **self._options)
 
     def launch(self, tasks: int, arguments: Sequence[Any]) -> None:
-        self._function[(tasks,)](*arguments, **self._options)
+        try:
+            self._function[(tasks,)](*arguments, **self._options)
+        except self._too_large as error:
+            if self._options["num_stages"] == 1:
+                raise UnsupportedError(f"a kernel does not fit this device: {quoted(str(error))}") from None
+            self._options["num_stages"] = 1  # Fetching ahead is what takes the shared memory.
+            self.launch(tasks, arguments)
 
 
 def _through_numpy(function: Callable[..., Any], *tiles: Any) -> Any:

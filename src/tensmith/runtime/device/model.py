@@ -12,6 +12,7 @@ from tensmith.errors import InputError, quoted
 from tensmith.graph.dtypes import NATIVE, DType
 from tensmith.runtime.device.device import Device, DeviceArray
 from tensmith.runtime.device.segment import Engine, LoadedSegment
+from tensmith.runtime.device.tiled import DeviceTiledCall
 from tensmith.runtime.executor import Executor
 from tensmith.runtime.feeds import check_names
 from tensmith.runtime.model import Model
@@ -25,6 +26,7 @@ class DeviceExecutor(Executor):
         self.device = device
         with device.active():
             super().__init__(program, threads)
+        self.tiled = self.tiled and DeviceTiledCall(self.tiled, self.segments, device)
         self.program = replace(program, weights=np.empty(0, np.uint8))  # The device has the only copy.
 
     def _loaded(self, segments: Sequence[Segment]) -> list[Any]:
@@ -73,7 +75,8 @@ class DeviceModel(Model):
                     found, made = f"{destination.dtype} {destination.shape}", getattr(result, "dtype", "a sequence")
                     raise InputError(f"out[{quoted(name)}] is {found}; the output is {made} {np.shape(result)}")
             for name, destination in destinations.items():
-                destination.tensor.copy_(self._handed_over(outputs[name], True))
+                with device.torch.inference_mode():  # The destination may have been made in it.
+                    destination.tensor.copy_(self._handed_over(outputs[name], True))
             return {n: out[n] if n in out else self._handed_over(y, bool(resident)) for n, y in outputs.items()}
 
     def _handed_over(self, value: Any, on_device: bool) -> Any:

@@ -57,13 +57,18 @@ class Engine:
     def __init__(self, program: Program, device: Device) -> None:
         self.device, self.lock = device, threading.Lock()
         self.sources = {(source := KernelSource.decoded(data)).name: (source, data) for data in program.objects}
-        for name in self.sources:
-            self.kernel(name, wide=False).prepare()
+        try:
+            for name in self.sources:
+                self.kernel(name, wide=False).prepare()
+        except Exception as error:  # Such as the lack of a C compiler, with which Triton builds its launchers.
+            cause = quoted(" ".join(str(error).split())[-300:], limit=300)
+            raise UnsupportedError(f"Triton cannot compile for device {quoted(device.name)}: {cause}") from error
         count = len(program.weights)
         self.weights, self.arena = device.bytes(count + ALIGNMENT), device.bytes(ALIGNMENT)
         for start in range(0, count, UPLOAD_BYTES):
             device.fill(self.weights[start : min(start + UPLOAD_BYTES, count)], program.weights[start:][:UPLOAD_BYTES])
             device.synchronize()
+        self.tables: list[Any] = []
         self.bound: WeakSet[Plan] = WeakSet()  # The plans that point into the arena.
         self._stream = device.api and device.api.current_stream()
 
@@ -78,17 +83,14 @@ class Engine:
             if (stream := api.current_stream()) != self._stream:
                 stream.wait_stream(self._stream)
                 self._stream = stream
+                # Otherwise the allocator could give this memory away, once it is freed, while that stream still works.
+                for tensor in (self.weights, self.arena, *self.tables):
+                    tensor.record_stream(stream)
         if len(self.arena) < arena + ALIGNMENT:
-            self.device.synchronize()
             for plan in self.bound:
                 plan.calls = plan.graph = None
             self.arena = self.device.bytes(0)  # The old arena goes first, so that the two never add up.
             self.arena = self.device.bytes(arena + ALIGNMENT)
-
-    def __del__(self) -> None:
-        # The allocator knows only the stream on which memory was made, and would reuse it while another still works.
-        if getattr(self, "_stream", None):
-            self._stream.synchronize()
 
 
 class LoadedSegment:
@@ -100,19 +102,23 @@ class LoadedSegment:
         self._addresses: list[int] = []
         self._first_check = list(accumulate((len(launch.blamed) for launch in segment.launches), initial=0))
         self._faults = engine.device.upload(np.zeros((self._first_check[-1] + 1, FAULT_WORDS), np.int64))
+        engine.tables += [self._places, self._faults.tensor]
 
     def plan(self, symbols: tuple[int, ...]) -> Plan:
         with self.engine.lock:
             if symbols not in self._plans:
-                values, inputs, results = self._arithmetic(symbols)
-                if any(values[launch.bytes] > MOST_BYTES for launch in self.segment.launches):
-                    raise InputError("these inputs make a tensor too large for any memory")
-                busy = [n for n, launch in enumerate(self.segment.launches) if values[launch.tasks] > 0]
-                self._plans[symbols] = Plan(values, inputs, results, values[self.segment.arena], busy)
+                self._plans[symbols] = self.new_plan(symbols)
                 if len(self._plans) > KEPT_PLANS:
                     self._plans.popitem(last=False)
             self._plans.move_to_end(symbols)
             return self._plans[symbols]
+
+    def new_plan(self, symbols: tuple[int, ...]) -> Plan:
+        values, inputs, results = self._arithmetic(symbols)
+        if any(values[launch.bytes] > MOST_BYTES for launch in self.segment.launches):
+            raise InputError("these inputs make a tensor too large for any memory")
+        busy = [n for n, launch in enumerate(self.segment.launches) if values[launch.tasks] > 0]
+        return Plan(values, inputs, results, values[self.segment.arena], busy)
 
     def single_launches(self, plan: Plan) -> Iterator[Plan]:
         for number in range(len(self.segment.launches)):
@@ -120,10 +126,10 @@ class LoadedSegment:
             single = replace(plan, launches=own, alone=True, graph=None)
             with self.engine.lock:
                 self.engine.take_turn(plan.arena)
-                single.calls = self._calls(single)
+                single.calls = self._calls(single, self.engine.arena)
             yield single
 
-    def _arguments(self, launch: Launch, words: list[int]) -> list[Any]:
+    def _arguments(self, launch: Launch, words: list[int], arena: Any) -> list[Any]:
         """For the kernel's own parameters. A buffer is two words: which memory, and the offset in it."""
         engine, arguments, waiting = self.engine, [], iter(words)
         kinds = iter(list(engine.sources[launch.function][0].parameters.values())[3:])
@@ -137,18 +143,16 @@ class LoadedSegment:
                 arguments += [self._places.view(pointee(dtype)), word - layout.FIRST_ARRAY]
                 next(kinds)
             else:
-                arguments.append(
-                    (engine.arena if word == layout.ARENA else engine.weights)[offset:].view(pointee(dtype))
-                )
+                arguments.append((arena if word == layout.ARENA else engine.weights)[offset:].view(pointee(dtype)))
         return arguments
 
-    def _calls(self, plan: Plan) -> list[Call]:
+    def _calls(self, plan: Plan, arena: Any) -> list[Call]:
         calls, grid = [], self.engine.device.hardware.vendor.grid
         self.engine.bound.add(plan)
         for number in plan.launches:
             launch = self.segment.launches[number]
             reach, *words = (plan.registers[n] for n in launch.arguments)
-            own, tasks = self._arguments(launch, words), plan.registers[launch.tasks]
+            own, tasks = self._arguments(launch, words, arena), plan.registers[launch.tasks]
             largest = max(reach, tasks, *(abs(a) for a in own if isinstance(a, int)))
             kernel = self.engine.kernel(launch.function, wide=largest >= NARROW_INDICES)
             shared = [self._places, self._faults.tensor[self._first_check[number] :]]
@@ -159,26 +163,32 @@ class LoadedSegment:
         """Nothing is allocated during the capture, so the graph owns no memory."""
         device = self.engine.device
         graph = getattr(device.api, str(device.hardware.vendor.graph))()
-        with _capturing, device.api.stream(device.api.Stream()):
-            graph.capture_begin(capture_error_mode="thread_local")
+        # PyTorch deals streams out of pools. One from the usual pool may be in use by another thread.
+        with _capturing, device.api.stream(device.api.Stream(priority=-1)):
+            graph.capture_begin(capture_error_mode="relaxed")  # Other threads, and the collector, may use the device.
             try:
                 _launch(calls)
             finally:
                 graph.capture_end()
         return graph
 
-    def run(self, plan: Plan, arrays: Sequence[DeviceArray]) -> None:
-        """`arrays` are the inputs and then the results: contiguous, aligned and as the plan describes them."""
+    def run(self, plan: Plan, arrays: Sequence[DeviceArray], workspace: Any = None) -> None:
+        """`arrays` are the inputs and then the results: contiguous, aligned and as the plan describes them.
+
+        A `workspace` stands in for the arena, for this call only.
+        """
         engine, device = self.engine, self.engine.device
         with engine.lock:
-            engine.take_turn(plan.arena)
-            if (addresses := [array.tensor.data_ptr() for array in arrays]) != self._addresses:
+            engine.take_turn(plan.arena if workspace is None else 0)
+            if (addresses := [array.data_ptr() for array in arrays]) != self._addresses:
                 distances = np.array([*addresses, 0], np.int64) - self._places.data_ptr()
                 device.fill(self._places, distances // POINTER_ALIGNMENT)
                 self._addresses = addresses
-            if plan.calls is None:
+            if workspace is not None:
+                _launch(self._calls(plan, workspace))
+            elif plan.calls is None:
                 # The first run loads the kernels, which cannot happen during a capture.
-                _launch(calls := self._calls(plan))
+                _launch(calls := self._calls(plan, engine.arena))
                 plan.calls = calls
             elif device.api and device.graphs and len(plan.calls) > 1:
                 plan.graph = plan.graph or self._captured(plan.calls)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
+# How far a network's outputs may be from float32's: some ten times the rounding of one operand.
+TOLERANCES = {"tf32": 5e-3, "fp16": 5e-3, "bf16": 4e-2}
 INTERPRETER = "triton-interpreter"
 
 

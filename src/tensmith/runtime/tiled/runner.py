@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tensmith.errors import InputError, quoted
-from tensmith.graph.dtypes import Array
+from tensmith.graph.arrays import Array, DType
 from tensmith.runtime.memory import aligned_bytes
 from tensmith.runtime.program import TILED, HostCall, Program, Segment
 from tensmith.runtime.segment import LoadedSegment, Plan
@@ -127,8 +127,8 @@ class TiledCall:
 
     def run(self, slots: list[Any], symbols: Mapping[str, int], out: Mapping[int, Array]) -> None:
         """Fills the slots of the call's outputs, with the arrays that `out` has for them if those fit."""
-        arguments = [np.asarray(slots[slot]) for slot in self.call.inputs if slot is not None]
-        given = [n for n, x in enumerate(arguments) if x.flags.c_contiguous and x.flags.aligned]
+        arguments = [self._argument(slots[slot]) for slot in self.call.inputs if slot is not None]
+        given = [n for n, x in enumerate(arguments) if self._is_readable(x)]
         key = (*symbols.items(), *given)
         if (prepared := self._prepared.get(key)) is None:
             if len(self._prepared) >= _KEPT_LAYOUTS:
@@ -141,10 +141,7 @@ class TiledCall:
 
         arrays = {number: arguments[number] for number in given}
         for number, slot in zip(prepared.geometry.results, self.call.outputs, strict=True):
-            offered = out.get(slot)
-            kind = stages[number].shape, stages[number].stage.dtype
-            fits = offered is not None and (offered.shape, offered.dtype) == kind
-            arrays[number] = slots[slot] = offered if offered is not None and fits else np.empty(*kind)
+            arrays[number] = slots[slot] = self._result(stages[number].shape, stages[number].stage.dtype, out.get(slot))
         block = self._block(layout.bytes)
         arrays |= {number: block[offset:] for number, offset in layout.offsets.items()}
         for launch in with_bar(prepared.launches or self._launches(prepared), total, str(prepared.report)):
@@ -155,14 +152,29 @@ class TiledCall:
                 tile = arguments[launch.stage][
                     (*(spans.get(axis, slice(None)) for axis in range(len(stage.shape))), ...)
                 ]
-                ports[0][: tile.nbytes].view(tile.dtype).reshape(tile.shape)[...] = tile
+                self._copy(tile, ports[0])
             else:
                 loaded, workspace = self._kernels[launch.stage], block[offsets[WORKSPACE] :][: launch.sweep.workspace]
                 loaded.run(launch.plan, [ports[passed.slot] for passed in loaded.segment.inputs], workspace)
         self._idle.append(block)
         self.report = prepared.report
 
-    def _block(self, count: int) -> Array:
+    # A device does the rest in its own way.
+
+    def _argument(self, value: Any) -> Any:
+        return np.asarray(value)
+
+    def _is_readable(self, x: Any) -> bool:
+        return bool(x.flags.c_contiguous and x.flags.aligned)
+
+    def _result(self, shape: tuple[int, ...], dtype: DType, offered: Array | None) -> Any:
+        fits = offered is not None and (offered.shape, offered.dtype) == (shape, dtype)
+        return offered if fits else np.empty(shape, dtype)
+
+    def _copy(self, tile: Array, memory: Any) -> None:
+        memory[: tile.nbytes].view(tile.dtype).reshape(tile.shape)[...] = tile
+
+    def _block(self, count: int) -> Any:
         """Kept between calls, as an arena is."""
         try:
             block = self._idle.pop()

@@ -1,0 +1,115 @@
+"""A small seeded model for every kind of device kernel. Sizes are awkward, and the first axis is symbolic."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+
+@dataclass(frozen=True)
+class Case:
+    nodes: str  # In ONNX's text syntax. The result is y.
+    feeds: dict
+    weights: dict = field(default_factory=dict)
+    product: str | None = None  # "float" or "int8", if it should use tensor cores.
+
+    def model(self) -> onnx.ModelProto:
+        text = f'<ir_version: 10, opset_import: ["": 21]> case () => (y) {{ {self.nodes} }}'
+        model = onnx.parser.parse_model(text)
+        for name, array in self.feeds.items():
+            kind = helper.np_dtype_to_tensor_dtype(array.dtype)
+            model.graph.input.append(helper.make_tensor_value_info(name, kind, ["batch", *array.shape[1:]]))
+        model.graph.initializer.extend(numpy_helper.from_array(np.asarray(a), n) for n, a in self.weights.items())
+        return model
+
+
+def normal(*shape, scale=1.0, seed=0):
+    return (scale * np.random.default_rng([seed, *shape]).standard_normal(shape)).astype(np.float32)
+
+
+def whole(low, high, *shape, dtype=np.int64):
+    return np.random.default_rng(shape).integers(low, high, shape).astype(dtype)
+
+
+def _attention(depth: int) -> Case:
+    q, k, v = (normal(2, 3, n, depth, seed=seed) for seed, n in enumerate((67, 75, 75)))
+    nodes = """kt = Transpose <perm = [0, 1, 3, 2]> (k)  s = MatMul(q, kt)  t = Mul(s, scale)  u = Add(t, mask)
+               p = Softmax <axis = -1> (u)  y = MatMul(p, v)"""
+    mask = np.where(normal(2, 1, 1, 75) > 1, np.finfo(np.float32).min, 0).astype(np.float32)
+    return Case(nodes, {"q": q, "k": k, "v": v, "mask": mask}, {"scale": np.float32(depth**-0.5)}, "float")
+
+
+_SCALES = {"scale": np.abs(normal(72, scale=0.01)) + np.float32(0.001)}
+_LAST = "x = Transpose <perm = [0, 3, 1, 2]> (image)"
+
+CASES = {
+    "elementwise": Case(
+        "a = Add(x, b)  g = Gelu(a)  t = Tanh(x)  s = Sigmoid(g)  y = Mul(s, t)",
+        {"x": normal(3, 7, 67)},
+        {"b": normal(67)},
+    ),
+    "movement": Case(
+        't = Transpose <perm = [0, 2, 1]> (x)  p = Pad <mode = "reflect"> (t, pads)  y = Concat <axis = 2> (p, t)',
+        {"x": normal(2, 37, 45)},
+        {"pads": np.array([0, 0, 2, 0, 0, 3])},
+    ),
+    "lookup": Case("y = Gather(table, ids)", {"ids": whole(-50, 50, 3, 11)}, {"table": normal(50, 24)}),
+    "running sum": Case("y = CumSum(x, axis)", {"x": normal(3, 9, 5)}, {"axis": np.array(1)}),
+    "reduction": Case("y = ReduceMax(x, axes)", {"x": normal(3, 131, 40)}, {"axes": np.array([1])}),
+    "softmax": Case("y = Softmax(x)", {"x": normal(5, 1001, scale=4)}),
+    "layer norm": Case(
+        "y = LayerNormalization(x, w, b)", {"x": normal(2, 5, 768) + 30}, {"w": normal(768), "b": normal(768, seed=1)}
+    ),
+    "pooling": Case(
+        f"{_LAST}  y = MaxPool <kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]> (x)",
+        {"image": normal(2, 9, 11, 24)},
+    ),
+    "depthwise": Case(
+        f"{_LAST}  c = Conv <group = 24, pads = [2, 2, 2, 2]> (x, w, b)  y = Relu(c)",
+        {"image": normal(2, 9, 7, 24)},
+        {"w": normal(24, 1, 5, 5), "b": normal(24)},
+    ),
+    "matmul": Case(
+        "p = MatMul(x, w)  a = Add(p, b)  y = Gelu(a)",
+        {"x": normal(2, 67, 144)},
+        {"w": normal(144, 136, scale=0.1), "b": normal(136)},
+        "float",
+    ),
+    "convolution": Case(
+        f"{_LAST}  c = Conv <pads = [1, 1, 1, 1], strides = [2, 1]> (x, w, b)  y = Relu(c)",
+        {"image": normal(2, 11, 7, 64)},
+        {"w": normal(72, 64, 3, 3, scale=0.05), "b": normal(72)},
+        "float",
+    ),
+    "stem": Case(
+        "y = Conv <pads = [3, 3, 3, 3], strides = [2, 2]> (x, w)",
+        {"x": normal(1, 3, 15, 13)},
+        {"w": normal(64, 3, 7, 7, scale=0.1)},
+        "float",
+    ),
+    "attention": _attention(64),
+    "int8 matmul": Case(
+        "y = MatMulInteger(x, w, zero)",
+        {"x": whole(0, 256, 37, 288, dtype=np.uint8)},
+        {"w": whole(-128, 128, 288, 72, dtype=np.int8), "zero": np.uint8(7)},
+        "int8",
+    ),
+    "int8 convolution": Case(
+        f"{_LAST}  y = ConvInteger <pads = [1, 1, 1, 1]> (x, w, zero)",
+        {"image": whole(0, 256, 2, 5, 7, 32, dtype=np.uint8)},
+        {"w": whole(-128, 128, 24, 32, 3, 3, dtype=np.int8), "zero": np.uint8(7)},
+        "int8",
+    ),
+    "int8 weights": Case(
+        "w = DequantizeLinear <axis = 1> (codes, scale)  y = MatMul(x, w)",
+        {"x": normal(37, 144)},
+        {"codes": whole(-128, 128, 144, 72, dtype=np.int8), **_SCALES},
+        "float",
+    ),
+    "lstm": Case(
+        "y = LSTM <hidden_size = 20> (x, w, r)",
+        {"x": normal(4, 3, 9)},
+        {"w": normal(1, 80, 9, scale=0.3), "r": normal(1, 80, 20, scale=0.3)},
+    ),
+}

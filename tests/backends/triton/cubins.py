@@ -1,0 +1,53 @@
+"""Compiles a program's kernels for a card that need not be there, by the path that a real one takes."""
+
+import re
+import subprocess
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+from tensmith.compiler import build_program, checked_options
+from tensmith.frontend.source import load_source
+from tensmith.runtime.device.kernels import CompiledKernel, KernelSource
+from tensmith.runtime.device.vendors import VENDORS, Hardware
+
+# For each architecture: the shared memory that a block may have, and the multiprocessors of a typical card.
+CARDS = {61: (48 << 10, 20), 80: (163 << 10, 108), 90: (227 << 10, 132)}
+
+
+@dataclass(frozen=True)
+class Cubin:
+    shared: int
+    registers: int
+    spilled: int  # Bytes of stack and local memory.
+    ptx: str
+
+
+def program_for(model, architecture, precision="fp32", cores=None, shapes=None):
+    source = load_source(model)
+    hardware = Hardware(VENDORS["cuda"], cores or CARDS[architecture][1], architecture >= 80)
+    options = replace(
+        checked_options(source, 1, shapes, True), device=SimpleNamespace(hardware=hardware, precision=precision)
+    )
+    return build_program(source, options, lambda *progress: None)
+
+
+def compile_kernel(encoded: bytes, architecture: int, wide: bool = False) -> Cubin:
+    driver = SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", architecture, 32),
+    )
+    with mock.patch("triton.runtime.jit.driver", SimpleNamespace(active=driver)):
+        kernel = CompiledKernel(KernelSource.decoded(encoded), wide).prepare()
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(kernel.asm["cubin"])
+        tool = triton.knobs.nvidia.cuobjdump.path
+        usage = subprocess.run([tool, "-res-usage", file.name], capture_output=True, text=True, check=True).stdout
+    registers, stack, local = (int(re.search(rf"{name}:(\d+)", usage)[1]) for name in ("REG", "STACK", "LOCAL"))
+    return Cubin(kernel.metadata.shared, registers, stack + local, kernel.asm["ptx"])
