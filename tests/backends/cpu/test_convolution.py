@@ -70,7 +70,7 @@ def test_convolution_of_any_geometry(seed):
     ("tile", "channels", "filters", "pads"), [(2, 19, 70, (1, 0, 2, 1)), (4, 32, 33, (1, 1, 1, 1))]
 )
 def test_winograd_with_bias_residual_and_activation_is_one_kernel(isa, tile, channels, filters, pads, monkeypatch):
-    monkeypatch.setattr(winograd, "TILES", (tile,))
+    monkeypatch.setattr(winograd, "FORMS", [winograd.Form(tile, 2)])
     w, bias = random(filters, channels, 3, 3), random(filters)
     text = f"""g (float[n,{channels},h,w] x, float[n,{filters},i,j] r) => (y) {{
         c = Conv<pads={list(pads)}>(x, w, b)  s = Add(c, r)  y = Relu(s) }}"""
@@ -83,12 +83,34 @@ def test_winograd_with_bias_residual_and_activation_is_one_kernel(isa, tile, cha
         assert_computes(model, {"x": x, "r": residual}, np.maximum(plain + residual, 0))
 
 
+@pytest.mark.parametrize(
+    ("form", "kernel", "strides", "dilations"),
+    [
+        ((4, 1), [11], [1], [5]),
+        ((4, 1), [2, 7], [2, 1], [3, 1]),
+        ((4, 2), [5, 4], [1, 1], [2, 1]),
+        ((2, 2), [2, 3, 3], [2, 1, 1], [1, 1, 3]),
+    ],
+)
+def test_winograd_on_long_and_dilated_kernels(form, kernel, strides, dilations, monkeypatch):
+    monkeypatch.setattr(winograd, "FORMS", [winograd.Form(*form)])
+    w, window = (
+        random(70, 19, *kernel),
+        {"strides": strides, "dilations": dilations, "pads": [1, 0, 2][: len(kernel)] * 2},
+    )
+    samples = list(inputs(np.random.default_rng(0), 19, [k + 6 for k in kernel], dilations))
+    model = compiled(one_node("Conv", [samples[0], w], **window)[0], RUNNABLE[0])
+    assert any("Winograd" in kind for kind in kinds(model))
+    for x in samples:
+        assert_computes(model, {"x0": x}, convolve(x, w, **window))
+
+
 def test_the_algorithm_follows_the_batch_without_compiling():
     w = random(256, 256, 3, 3)
     model = compiled(
         parse("g (float[n,256,7,7] x) => (y) { y = Conv<pads=[1,1,1,1]>(x, w) }", w=w), RUNNABLE[0], typical={"x[0]": 1}
     )
-    assert {"Conv Winograd F(2,3)", "Conv Winograd F(4,3)"} <= set(kinds(model))
+    assert sum("Winograd" in kind for kind in set(kinds(model))) == 2
     for batch in (1, 9):
         x = random(batch, 256, 7, 7)
         assert_computes(model, {"x": x}, convolve(x, w))

@@ -60,20 +60,20 @@ def _cheapest(work: Tuned, product: Product, x: View, weights: Array, window: Wi
     by_group = weights.reshape(group, filters // group, depth, -1).transpose(0, 3, 2, 1)
     matrices = by_group.reshape(group, math.prod(cast(tuple[int, ...], product.taps)), -1, filters // group)
     plain = group == 1 and weights.dtype == FLOAT32 and depth >= FEW_CHANNELS
-    tiles = winograd.TILES if plain and winograd.applies(window) else (1,)
+    forms = [form for form in winograd.FORMS if form.applies(window)] if plain else [winograd.DIRECT]
 
-    def cost(tile: int, batch: Size) -> Size:
-        return winograd.cost(tile, (batch, *work.out.shape[1:]), weights.shape[1:], target)
+    def cost(form: winograd.Form, batch: Size) -> Size:
+        return form.cost((batch, *work.out.shape[1:]), depth, window, target)
 
-    def generate(tile: int) -> Code:
-        if tile > 1:
-            return winograd.kernel(work, x, weights, window, tile, target)
+    def generate(form: winograd.Form) -> Code:
+        if form != winograd.DIRECT:
+            return winograd.kernel(work, x, weights, window, form, target)
         if plain and strassen.pays(product, matrices[0], target):
             return strassen.strassen_kernel(product, matrices[0], target)
         return product_kernel(with_weights(product, matrices, lambda stack: stack, target), target, "direct")
 
     larger = batch if isinstance(batch, int) else batch * LARGE_BATCH
-    usual, other = (min(tiles, key=lambda tile: target.typical(cost(tile, n))) for n in (batch, larger))
+    usual, other = (min(forms, key=lambda form: target.typical(cost(form, n))) for n in (batch, larger))
     if plain and sparse.is_cheaper(weights, *map(target.typical, (sizes.product(product.rows), cost(usual, batch)))):
         return [sparse.sparse_kernel(product, lambda: matrices, target)]
     # Each algorithm needs its own copy of the weights, so a second is kept only where it pays.

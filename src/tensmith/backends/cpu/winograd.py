@@ -1,13 +1,16 @@
-"""Winograd's F(2,3) and F(4,3): a 3x3 convolution in 4 or 2.25 multiplications an output, where direct takes 9.
+"""Winograd's F(2,3) and F(4,3): along one axis, 2 or 1.5 multiplications an output where three taps take 3.
 
-A task transforms a block of input tiles, multiplies each of their points by that point's weights, and transforms
-back, all in its own cache.
+It runs along the last one or two axes, if they have stride 1. A longer kernel is cut into threes, whose products add
+up like more channels, as do the taps of the other axes. A task transforms a block of input tiles, multiplies each of
+their points by that point's weights, and transforms back, all in its own cache.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, reduce
 from typing import cast
 
 import numpy as np
@@ -16,7 +19,7 @@ from tensmith.backends.cpu.abi import Code, Target, threads
 from tensmith.backends.cpu.emitter import Emitter
 from tensmith.backends.cpu.isa import InstructionSet
 from tensmith.backends.cpu.language import WORD, Function, Register
-from tensmith.backends.cpu.product import FETCH_COST, finish_row, padding_row, row_or_padding, streams_of
+from tensmith.backends.cpu.product import FETCH_COST, LANE, finish_row, padding_row, row_or_padding, streams_of
 from tensmith.backends.cpu.tile import CACHE_LINE, Panels, Tile, point_at_rows
 from tensmith.graph import sizes
 from tensmith.graph.dtypes import FLOAT32, Array
@@ -26,8 +29,6 @@ from tensmith.ops.window import Window
 from tensmith.schedule.storage import Buffer, View
 from tensmith.schedule.work import Tuned
 
-# Outputs along each side of a tile. 1 stands for direct convolution.
-TILES = (1, 2, 4)
 Line = Sequence[Register]
 
 
@@ -64,138 +65,189 @@ _WEIGHT_TRANSFORMS = {
 }
 
 
-def applies(window: Window) -> bool:
-    return (window.kernel, window.strides, window.dilations) == ((3, 3), (1, 1), (1, 1))
+@dataclass(frozen=True)
+class Form:
+    """Tiles of `tile` outputs along each of the last `axes` axes."""
+
+    tile: int
+    axes: int
+
+    @property
+    def points(self) -> int:
+        return int((self.tile + 2) ** self.axes)
+
+    def applies(self, window: Window) -> bool:
+        along = list(zip(cast(tuple[int, ...], window.kernel), window.strides, strict=True))[::-1][: self.axes]
+        return len(along) == self.axes and all(taps >= 3 and stride == 1 for taps, stride in along)
+
+    def per_axis(self, rank: int, along: int) -> tuple[int, ...]:
+        return (1,) * (rank - self.axes) + (along,) * self.axes
+
+    def pieces(self, window: Window) -> Shape:
+        return tuple(map(sizes.ceildiv, window.kernel, self.per_axis(len(window.kernel), 3)))
+
+    def grid(self, extents: Shape, window: Window) -> Shape:
+        """With dilation, a tile's outputs are that far apart, and as many tiles interleave."""
+        each = zip(extents, self.per_axis(len(extents), self.tile), window.dilations, strict=True)
+        return tuple(n if tile == 1 else sizes.ceildiv(n, tile * gap) * gap for n, tile, gap in each)
+
+    def cost(self, out: Shape, channels: int, window: Window, target: Target) -> Size:
+        """In multiply-adds of the register tile."""
+        tiles = out[0] * sizes.product(self.grid(out[2:], window))
+        depth, padded = sizes.product(self.pieces(window)) * channels, sizes.round_up(out[1], target.isa.lanes)
+        transforms = tiles * TRANSFORM_COST * (depth + padded) if self.axes else 0
+        return self.points * (sizes.maximum(tiles, FETCH_COST) * depth * padded + transforms)
 
 
-def cost(tile: int, out: Shape, weights: Shape, target: Target) -> Size:
-    """In multiply-adds of the register tile. `weights` is the shape of one filter."""
-    (batch, filters, *extents), (channels, *kernel) = out, weights
-    points = sizes.product(kernel) if tile == 1 else (tile + 2) ** 2
-    tiles = batch * sizes.product(sizes.ceildiv(extent, tile) for extent in extents)
-    padded = sizes.round_up(filters, target.isa.lanes)
-    # Transforming one point of one channel, on its way in or out.
-    transform = 0 if tile == 1 else 10
-    return points * (sizes.maximum(tiles, FETCH_COST) * channels * padded + tiles * transform * (channels + padded))
+DIRECT = Form(1, 0)
+FORMS = (DIRECT, Form(4, 1), Form(2, 2), Form(4, 2))
+# Transforming one point of one channel, on its way in or out.
+TRANSFORM_COST = 10
 
 
-def _both_ways(transform: Callable[[Line], Line], element: Callable[[int, int], Register], side: int) -> list[Line]:
-    columns = [transform([element(i, j) for i in range(side)]) for j in range(side)]
-    return [transform([column[i] for column in columns]) for i in range(len(columns[0]))]
+def _along_each(transform: Callable[[Line], Line], element: Callable[[int], Register], form: Form) -> Line:
+    side = form.tile + 2
+    if form.axes == 1:
+        return transform([element(i) for i in range(side)])
+    columns = [transform([element(i * side + j) for i in range(side)]) for j in range(side)]
+    return [value for row in zip(*columns, strict=True) for value in transform(row)]
 
 
 @cache
-def _input_function(isa: InstructionSet, tile: int, ragged: bool) -> tuple[str, str]:
-    f, side = Function(4), tile + 2
+def _input_function(isa: InstructionSet, form: Form, ragged: bool) -> tuple[str, str]:
+    f = Function(4)
     pixels, channels, out, plane = f.parameters
     with f.loop(0, channels, isa.lanes) as c:
         mask = f.first_lanes(channels - c, isa.lanes) if ragged else None
 
-        def element(i: int, j: int) -> Register:
-            return (pixels.pointer(WORD)[i * side + j].pointer(FLOAT32) + c).load(isa.lanes, mask)
+        def element(point: int) -> Register:
+            return (pixels.pointer(WORD)[point].pointer(FLOAT32) + c).load(isa.lanes, mask)
 
-        for point, value in enumerate(v for line in _both_ways(_TRANSFORMS[tile][0], element, side) for v in line):
+        for point, value in enumerate(_along_each(_TRANSFORMS[form.tile][0], element, form)):
             (out.pointer(FLOAT32) + c + plane * point).store(value)
-    name = f"winograd_in_{isa.name}_{tile}_{int(ragged)}"
+    name = f"winograd_in_{isa.name}_{form.tile}_{form.axes}_{int(ragged)}"
     return name, f.text(name)
 
 
 @cache
-def _output_function(isa: InstructionSet, tile: int) -> tuple[str, str]:
-    f, side = Function(4), tile + 2
+def _output_function(isa: InstructionSet, form: Form) -> tuple[str, str]:
+    f = Function(4)
     products, plane, width, out = f.parameters
     with f.loop(0, width, isa.lanes) as c:
 
-        def element(i: int, j: int) -> Register:
-            return (products.pointer(FLOAT32) + c + plane * (i * side + j)).load(isa.lanes)
+        def element(point: int) -> Register:
+            return (products.pointer(FLOAT32) + c + plane * point).load(isa.lanes)
 
-        for pixel, value in enumerate(v for line in _both_ways(_TRANSFORMS[tile][1], element, side) for v in line):
+        for pixel, value in enumerate(_along_each(_TRANSFORMS[form.tile][1], element, form)):
             (out.pointer(FLOAT32) + c + pixel * isa.panel_width).store(value)
-    name = f"winograd_out_{isa.name}_{tile}"
+    name = f"winograd_out_{isa.name}_{form.tile}_{form.axes}"
     return name, f.text(name)
 
 
-def _transformed_weights(weights: Array, tile: int, panels: Panels) -> Buffer:
-    filters, channels = weights.shape[:2]
-    both_axes = np.kron(_WEIGHT_TRANSFORMS[tile], _WEIGHT_TRANSFORMS[tile]).astype(FLOAT32)
+def _transformed_weights(weights: Array, form: Form, depth: int, panels: Panels) -> Buffer:
+    """(point, piece, channel) by filter."""
+    (filters, channels, *kernel), rank = weights.shape, weights.ndim - 2
+    matrix = reduce(np.kron, [_WEIGHT_TRANSFORMS[form.tile]] * form.axes).astype(FLOAT32)
+    cuts = list(zip(kernel, form.per_axis(rank, 3), strict=True))
 
     def contents() -> Array:
-        taps = weights.reshape(filters, channels, 9).T.reshape(9, -1)
+        padded = np.pad(weights, [(0, 0), (0, 0), *((0, -taps % three) for taps, three in cuts)])
+        cut = padded.reshape(filters, channels, *(n for taps, three in cuts for n in (-(-taps // three), three)))
+        taps = cut.transpose(*range(3, cut.ndim, 2), *range(2, cut.ndim, 2), 1, 0).reshape(3**form.axes, -1)
         # einsum, because a BLAS call would leave its threads spinning while the model first runs.
-        return panels.pack(np.einsum("pt,tw->pw", both_axes, taps).reshape(-1, filters))
+        return panels.pack(np.einsum("pt,tw->pw", matrix, taps).reshape(-1, filters))
 
-    return Buffer(FLOAT32, (len(both_axes) * channels * panels.padded,), contents)
+    return Buffer(FLOAT32, (form.points * depth * panels.padded,), contents)
 
 
-def kernel(work: Tuned, x: View, weights: Array, window: Window, tile: int, target: Target) -> Code:
-    k, isa, side = Emitter(target), target.isa, tile + 2
-    (filters, channels), points, height = weights.shape[:2], side * side, isa.tile_rows
-    panels = Panels.of(filters, isa)
-    packed, zeros = _transformed_weights(weights, tile, panels), padding_row(channels)
-    grid = (work.out.shape[0], *(sizes.ceildiv(extent, tile) for extent in work.out.shape[2:]))
-    total = sizes.product(grid)
-    row_tiles = sizes.ceildiv(total, height)
-    # Weights that stay in cache leave little room for a block. Others need a long block to hide their fetching.
-    most = 2 if cast(int, packed.bytes) < 0.6 * isa.cache else 6
-    blocks = sizes.ceildiv(row_tiles, most)
-    blocks = sizes.minimum(sizes.round_up(blocks, sizes.ceildiv(threads, panels.count)), row_tiles)
+class _Winograd:
+    def __init__(self, work: Tuned, x: View, weights: Array, window: Window, form: Form, target: Target) -> None:
+        self.work, self.x, self.window, self.form, self.k = work, x, window, form, Emitter(target)
+        k, (filters, self.channels), extents = self.k, weights.shape[:2], work.out.shape[2:]
+        self.depth = cast(int, sizes.product(form.pieces(window))) * self.channels
+        self.panels = Panels.of(filters, k.isa)
+        self.packed = _transformed_weights(weights, form, self.depth, self.panels)
+        self.tile = form.per_axis(len(extents), form.tile)
+        self.grid = (work.out.shape[0], *form.grid(extents, window))
+        self.place = loop_variables(self.grid)
+        each = zip(self.place[1:], self.tile, window.dilations, strict=True)
+        self.corner = tuple(t if tile == 1 else t // gap * (tile * gap) + t % gap for t, tile, gap in each)
 
-    # A line of slack keeps the planes of the points out of each other's cache sets.
-    row_length, slack = cast(int, sizes.round_up(channels, isa.lanes)), CACHE_LINE // FLOAT32.itemsize
-    in_plane, out_plane = (most * height * length + slack for length in (row_length, panels.width))
-    inputs, products = k.scratch(points * in_plane), k.scratch(points * out_plane)
-    pixels, starts, results = (
-        k.f.local(WORD, points),
-        k.f.local(WORD, height),
-        k.f.local(FLOAT32, tile * tile * isa.panel_width),
-    )
+        # Weights that stay in cache leave little room for a block. Others need a long block to hide their fetching.
+        self.most = 2 if cast(int, self.packed.bytes) < 0.6 * k.isa.cache else 6
+        # A line of slack keeps the planes of the points out of each other's cache sets.
+        self.length = cast(int, sizes.round_up(self.depth + -self.channels % k.isa.lanes, k.isa.lanes))
+        rows, slack = self.most * k.isa.tile_rows, CACHE_LINE // LANE
+        self.in_plane, self.out_plane = (rows * length + slack for length in (self.length, self.panels.width))
+        self.inputs, self.products = k.scratch(form.points * self.in_plane), k.scratch(form.points * self.out_plane)
 
-    n, down, across = place = loop_variables(grid)
-    block, panel = k.task // k.size(panels.count), k.task % k.size(panels.count)
-    first, end = (((block + b) * k.size(row_tiles) // k.size(blocks) * height).at_most(k.size(total)) for b in (0, 1))
-    transformed_already = (k.previous_task >= 0) & (k.previous_task // k.size(panels.count)).equals(block)
-    with k.when(~transformed_already), k.loop(first, end) as t:
-        k.bind_all(place, t)
-        i = sizes.index("row", side)
-        with k.loop(0, side, variable=i) as row:
-            for j in range(side):
-                source = window.source((down * tile, across * tile), (i, j))
-                real = window.covers(source, x.shape[2:], overhang=True)
-                pixels[row * side + j] = row_or_padding(k, x.buffer, x.offset((n, 0, *source)), real, zeros)
-        transform = _input_function(isa, tile, channels % isa.lanes != 0)
-        k.run(transform, pixels, channels, inputs + (t - first) * row_length, in_plane)
+    def generate(self) -> Code:
+        k, height, count, total = self.k, self.k.isa.tile_rows, self.panels.count, sizes.product(self.grid)
+        row_tiles = sizes.ceildiv(total, height)
+        blocks = sizes.round_up(sizes.ceildiv(row_tiles, self.most), sizes.ceildiv(threads, count))
+        blocks = sizes.minimum(blocks, row_tiles)
+        block, panel = k.task // k.size(count), k.task % k.size(count)
+        first, end = (
+            ((block + n) * k.size(row_tiles) // k.size(blocks) * height).at_most(k.size(total)) for n in (0, 1)
+        )
+        with k.when((k.previous_task < 0) | ~(k.previous_task // k.size(count)).equals(block)), k.loop(first, end) as t:
+            k.bind_all(self.place, t)
+            self._transform_input(t - first)
 
-    def run(width: int, columns: Register | int) -> None:
-        passes = (end - first + (height - 1)) // height
-        share = ((passes + (width * FLOAT32.itemsize - 1)) // passes).at_most(CACHE_LINE)
-        with k.loop(0, points) as point, k.loop(0, end - first, height) as r:
-            b = k.pointer(packed) + (panel * (points * channels * panels.width) + point * (channels * width))
-            Tile(
-                point_at_rows(k, starts, inputs + (point * in_plane + r * row_length), row_length),
-                channels,
-                b,
-                width,
-                stream=(b + channels * width + r // height * share * channels // FLOAT32.itemsize, share),
-            ).into(
-                k, (end - first - r).at_most(height), products + (point * out_plane + r * panels.width), panels.width
-            )
-        i, j, column = sizes.index("row", tile), sizes.index("pixel", tile), sizes.index("column", filters)
-        store = work.store(n, column, down * tile + i, across * tile + j)
-        with k.loop(first, end) as t:
-            k.bind_all(place, t)
-            rows, count = (
-                k.size(sizes.minimum(e - p * tile, tile)) for e, p in zip(work.out.shape[2:], place[1:], strict=True)
-            )
-            with k.loop(0, rows, variable=i), k.loop(0, count, variable=j):
-                k.bind(column, panel * panels.width)
-                for buffer, offset in streams_of(store, column):
-                    for line in range(0, width, CACHE_LINE // buffer.dtype.itemsize):
-                        (k.pointer(buffer) + k.size(offset) + line).prefetch()
-            k.run(_output_function(isa, tile), products + (t - first) * panels.width, out_plane, width, results)
-            with k.loop(0, rows, variable=i), k.loop(0, count, variable=j):
-                finish_row(
-                    k, store, column, panel * panels.width, columns, results + k.size((i * tile + j) * isa.panel_width)
-                )
+        def run(width: int, columns: Register | int) -> None:
+            self._multiply(end - first, panel, width)
+            with k.loop(first, end) as t:
+                k.bind_all(self.place, t)
+                self._finish(t - first, panel * self.panels.width, width, columns)
 
-    panels.each_kind(k, panel, run)
-    return k.finish(blocks * panels.count, f"Winograd F({tile},3)")
+        self.panels.each_kind(k, panel, run)
+        return k.finish(blocks * count, f"Winograd F({self.form.tile},3)" + (" 1-D" if self.form.axes == 1 else ""))
+
+    def _transform_input(self, slot: Register) -> None:
+        k, x, form, rank = self.k, self.x, self.form, len(self.tile)
+        pixels, padding = k.f.local(WORD, form.points), padding_row(self.channels)
+        pieces, sides = form.pieces(self.window), form.per_axis(rank, form.tile + 2)
+        piece, line = loop_variables(pieces, "piece"), loop_variables(sides[:-1], "line")
+        with k.loops(piece):
+            with k.loops(line):
+                for last in range(sides[-1]):
+                    each = zip(piece, form.per_axis(rank, 3), (*line, last), strict=True)
+                    source = self.window.source(self.corner, tuple(p * three + i for p, three, i in each))
+                    real = self.window.covers(source, x.shape[2:], overhang=True)
+                    address = row_or_padding(k, x.buffer, x.offset((self.place[0], 0, *source)), real, padding)
+                    pixels[k.size(sizes.flatten((*line, last), sides))] = address
+            out = self.inputs + (slot * self.length + k.size(sizes.flatten(piece, pieces) * self.channels))
+            ragged = self.channels % k.isa.lanes != 0
+            k.run(_input_function(k.isa, form, ragged), pixels, self.channels, out, self.in_plane)
+
+    def _multiply(self, slots: Register, panel: Register, width: int) -> None:
+        k, height, depth, points = self.k, self.k.isa.tile_rows, self.depth, self.form.points
+        starts, tiles = k.f.local(WORD, height), (slots + (height - 1)) // height
+        share = ((tiles + (width * LANE - 1)) // tiles).at_most(CACHE_LINE)
+        with k.loop(0, points) as point, k.loop(0, slots, height) as r:
+            b = k.pointer(self.packed) + (panel * (points * depth * self.panels.width) + point * (depth * width))
+            point_at_rows(k, starts, self.inputs + (point * self.in_plane + r * self.length), self.length)
+            stream = b + (r // height * share // LANE + width) * depth, share
+            out = self.products + (point * self.out_plane + r * self.panels.width)
+            Tile(starts, depth, b, width, stream=stream).into(k, (slots - r).at_most(height), out, self.panels.width)
+
+    def _finish(self, slot: Register, first_column: Register, width: int, columns: Register | int) -> None:
+        k, results = self.k, self.k.f.local(FLOAT32, math.prod(self.tile) * self.k.isa.panel_width)
+        pixel, column = loop_variables(self.tile, "pixel"), sizes.index("column", self.panels.columns)
+        position = tuple(c + i * gap for c, i, gap in zip(self.corner, pixel, self.window.dilations, strict=True))
+        store = self.work.store(self.place[0], column, *position)
+        exists = sizes.all_of(*map(sizes.less, position, self.work.out.shape[2:]))
+        with k.loops(pixel):
+            k.bind(column, first_column)
+            for buffer, offset in streams_of(store, column):
+                for line in range(0, width, CACHE_LINE // buffer.dtype.itemsize):
+                    (k.pointer(buffer) + k.size(offset) + line).prefetch()
+        products = self.products + slot * self.panels.width
+        k.run(_output_function(k.isa, self.form), products, self.out_plane, width, results)
+        with k.loops(pixel), k.when(k.holds(exists)):
+            sums = results + k.size(sizes.flatten(pixel, self.tile) * k.isa.panel_width)
+            finish_row(k, store, column, first_column, columns, sums)
+
+
+def kernel(work: Tuned, x: View, weights: Array, window: Window, form: Form, target: Target) -> Code:
+    return _Winograd(work, x, weights, window, form, target).generate()
