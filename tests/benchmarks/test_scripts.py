@@ -3,7 +3,7 @@ import onnx
 import pytest
 from PIL import Image
 
-from benchmarks import compile_time, optimized_files, photos, scaling, suite
+from benchmarks import compile_time, optimized_files, photos, scaling, search, suite
 from tests.measure.models import parse
 
 
@@ -22,6 +22,7 @@ def models(tmp_path):
         (suite, ["tiny@3", "--seconds", "0"], "tiny, batch 3"),
         (optimized_files, ["tiny", "--seconds", "0"], "tiny"),
         (scaling, ["tiny", "--seconds", "0"], "tiny"),
+        (search, ["tiny", "--seconds", "0"], "tiny"),
         (compile_time, ["tiny", "--repeats", "1"], "tiny"),
     ],
 )

@@ -1,6 +1,8 @@
 """Every rule passes the checker, and the checker catches rules that are wrong."""
 
+import re
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -32,7 +34,7 @@ def problems(rule):
 
 
 def off_by_a_millionth(value):
-    return apply("Mul", value, 1 + 1e-6) if value.dtype == np.float64 else None
+    return apply("Mul", value, 1 + 1e-6) if value.dtype == np.float64 else value
 
 
 @pytest.mark.parametrize("name", [name for name in RULES if name != "compare_positions"])
@@ -68,3 +70,9 @@ def test_a_rule_that_never_applies_is_caught():
 def test_a_rule_that_applies_to_its_near_miss_is_caught():
     rule = RULES["merge_transposes"]
     assert problems(replace(rule, examples=(), near_misses=rule.examples)) == {"it applies to a near miss"}
+
+
+def test_the_manual_lists_every_rule_with_its_identity():
+    page = (Path(__file__).parents[2] / "docs/rewriting.md").read_text().replace("\\*", "*")
+    listed = dict(re.findall(r"^\| `(\w+)` \| .+? \| (.+) \|$", page, re.MULTILINE))
+    assert listed == {name: rule.identity for name, rule in RULES.items()}
