@@ -1,6 +1,6 @@
 """Float32 functions, and 16-bit floats, in terms of arithmetic that vectorises.
 
-The polynomials are minimax fits of relative error, by iteratively reweighted least squares. docs/operators.md states
+The polynomials are minimax fits of relative error, by iteratively reweighted least squares. docs/architecture.md states
 the errors, which tests measure against float64.
 """
 
