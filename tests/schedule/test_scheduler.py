@@ -39,3 +39,11 @@ def test_neighbouring_slices_do_not_recompute_their_input():
     )
     bounds = {"zero": [0], "one": [1], "last": [-1], "end": [99]}
     check(parse(f"g (float[40] v0) => (v24) {{ {steps} }}", **bounds), {"v0": np.abs(random(40))})
+
+
+def test_an_index_that_padding_replaces_is_never_read():
+    text = """g (float[n,20] table, int64[5] map, int64[m] ids) => (y) {
+        mapped = Gather(map, ids)  padded = Pad(mapped, pads)  y = Gather(table, padded) }"""
+    memory = np.int64([10**9, 10**9, 4, 0, 2, 10**9])
+    feeds = {"table": random(6, 20), "map": np.int64([5, 4, 3, 2, 1]), "ids": memory[2:5]}
+    check(parse(text, pads=np.int64([2, 1])), feeds)

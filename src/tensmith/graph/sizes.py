@@ -10,6 +10,7 @@ import math
 import zlib
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, reduce
+from itertools import chain
 from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
 
@@ -186,6 +187,12 @@ def index(name: str, extent: Size) -> Size:
 def data_index(source: Any, extent: Size) -> Size:
     """An index that the integer expression `source` computes from tensor data, known to lie below `extent`."""
     return _atom("data", (extent,), (0, max(bounds(extent)[1] - 1, 1)), source)
+
+
+def data_sources(size: Size) -> list[Any]:
+    """The expressions of the data indices in `size`, but not of those inside them."""
+    atoms = dict.fromkeys(atom for monomial, _ in terms(size) for atom in monomial)
+    return [s for a in atoms for s in ([a.label] if a.op == "data" else chain(*map(data_sources, a.args)))]
 
 
 def product(sizes: Iterable[Size]) -> Size:

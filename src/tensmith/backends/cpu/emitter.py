@@ -237,7 +237,7 @@ class Emitter:
             if bound and not _follows_product(e):
                 self.value(e)
             elif e.op != "when":
-                for child in (*e.args, *(v.label for i in e.indices for v in sizes.variables(i) if v.op == "data")):
+                for child in (*e.args, *(source for i in e.indices for source in sizes.data_sources(i))):
                     visit(child)
 
         for root in roots:
