@@ -8,6 +8,7 @@ import typer
 
 from tensmith.cli import options as o
 from tensmith.cli.output import number, print_json, print_table, progress_bar, say, shapes_text
+from tensmith.cli.report.quantized import write_quantized
 from tensmith.errors import InputError, quoted
 
 if TYPE_CHECKING:
@@ -47,6 +48,7 @@ def quantize(
     inputs: Timed = None,
     device: o.Device = "cpu",
     seconds: Seconds = 1.0,
+    html: o.Html = None,
     as_json: o.Json = False,
     debug: o.Debug = False,
 ) -> None:
@@ -55,7 +57,11 @@ def quantize(
 
     options = {"mode": mode, "bits": bits, "symmetric": symmetric, "aim": aim, "max_error": max_error}
     shared = _shared(calibration, mean, std, device, seconds)
-    _write(quantizing.quantize, model, inputs, options | shared, output, print_json if as_json else _print_quantized)
+    o.check_destination(html, model, output, *(calibration or ()), *(inputs or ()))
+    show = print_json if as_json else _print_quantized
+    report = _write(quantizing.quantize, model, inputs, options | shared, output, show)
+    if html:
+        write_quantized(html, model, output, report, inputs, device)
 
 
 def prune(
@@ -136,7 +142,7 @@ def _write(
     options: dict[str, Any],
     output: Path,
     show: Callable[[Report], None],
-) -> None:
+) -> Report:
     from tensmith.frontend.source import load_source
 
     o.check_destination(output, model, *(options["calibration"] or ()), *(inputs or ()))
@@ -147,6 +153,7 @@ def _write(
     show(result.report)
     if show is not print_json:
         say(f"Wrote {output}")
+    return result.report
 
 
 def _print_quantized(report: "quantizing.Report") -> None:

@@ -17,8 +17,9 @@ CALL_DEPTH_LIMIT = 40
 NESTING_LIMIT = 16
 RANK_LIMIT = 32
 TENSOR_BYTES_LIMIT = 2**40
+DENSIFIED_BYTES_LIMIT = 2**34
 # A few Concats can double a constant again and again. Real models only cast and rearrange their weights a few times.
-FOLDED_BYTES_LIMIT, FOLDED_BYTES_PER_STORED_ELEMENT = 2**30, 64
+FOLDED_BYTES_LIMIT, FOLDED_BYTES_PER_STORED_ELEMENT = 2**28, 64
 
 
 class Allowance:
@@ -41,5 +42,5 @@ class Allowance:
             self._left -= 0 if value.data is None else value.data.nbytes
             if self._left < 0:
                 raise UnsupportedError(
-                    f"the constants that the model computes are over its limit of {self._limit / 2**30:.1f} GiB"
+                    f"the constants that the model computes are over its limit of {self._limit >> 20:,} MiB"
                 )

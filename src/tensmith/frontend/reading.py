@@ -9,7 +9,7 @@ import numpy as np
 from onnx import GraphProto, SparseTensorProto
 
 from tensmith.errors import ModelError, UnsupportedError, quoted
-from tensmith.frontend.limits import FOLDED_BYTES_LIMIT, Allowance
+from tensmith.frontend.limits import DENSIFIED_BYTES_LIMIT, Allowance
 from tensmith.frontend.source import Source
 from tensmith.frontend.survey import functions_of
 from tensmith.graph import facts, sizes
@@ -45,7 +45,7 @@ def initializers(source: Source, graph: GraphProto) -> dict[str, Value]:
 
 def densified(source: Source, sparse: SparseTensorProto) -> Array:
     values, indices, shape = source.array(sparse.values), source.array(sparse.indices), tuple(sparse.dims)
-    if math.prod(shape) * values.itemsize > 16 * FOLDED_BYTES_LIMIT:
+    if math.prod(shape) * values.itemsize > DENSIFIED_BYTES_LIMIT:
         raise UnsupportedError(f"the sparse tensor {quoted(sparse.values.name)} is over the limit of 16 GiB when dense")
     try:
         dense = np.full(shape, "", object) if values.dtype == object else np.zeros(shape, values.dtype)

@@ -47,14 +47,14 @@ class _Encoder:
     def __init__(self) -> None:
         self.pieces: list[bytes | memoryview] = []
         self.length = 0
-        self._extents: dict[bytes | int, list[int]] = {}
+        self._extents: dict[bytes | tuple[int, int], list[int]] = {}
 
     def _extent(self, value: bytes | Array) -> list[int]:
-        key = value if isinstance(value, bytes) else id(value)
+        raw = np.frombuffer(value, np.uint8) if isinstance(value, bytes) else value.ravel().view(np.uint8)
+        key = value if isinstance(value, bytes) else (raw.ctypes.data, len(raw))
         if key not in self._extents:
-            raw = np.frombuffer(value, np.uint8) if isinstance(value, bytes) else value.ravel().view(np.uint8)
             padding = _padding(len(raw))
-            self._extents[key] = [self.length, len(raw), _checksum(raw, isinstance(key, int), padding)]
+            self._extents[key] = [self.length, len(raw), _checksum(raw, isinstance(key, tuple), padding)]
             self.pieces += [raw.data, padding]
             self.length += len(raw) + len(padding)
         return self._extents[key]

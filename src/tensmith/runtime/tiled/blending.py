@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tensmith.errors import InputError, quoted
-from tensmith.graph.dtypes import FLOATS, Array
+from tensmith.graph.arrays import Array
 from tensmith.runtime.feeds import check_destination
 from tensmith.runtime.tiled.limits import Tiling, with_bar
 
@@ -44,7 +44,8 @@ class _Canvas:
     """One output. It may be larger or smaller than the image, by a factor that its first tile shows."""
 
     def __init__(self, name: str, first: Any, starts: Sequence[list[int]], sides: Sequence[int], out: Any) -> None:
-        if not isinstance(first, np.ndarray) or first.dtype not in FLOATS or first.ndim < len(sides) or not first.size:
+        is_float = isinstance(first, np.ndarray) and "float" in first.dtype.name
+        if not is_float or first.ndim < len(sides) or not first.size:
             raise InputError(f"output {quoted(name)} is not an image of floats, so its tiles cannot be blended")
         self.sides, self.starts = first.shape[-len(sides) :], []
         for along, side, own in zip(starts, sides, self.sides, strict=True):

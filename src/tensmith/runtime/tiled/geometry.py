@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tensmith.graph.arithmetic import OPERATIONS
-from tensmith.graph.dtypes import Array
+from tensmith.graph.arrays import Array
 from tensmith.runtime.program import Stage
 
 # Integers of shape (2, axes, boxes): where each box starts and ends along the axes that may be cut.

@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from tensmith.graph.dtypes import Array
+from tensmith.graph.arrays import Array
 from tensmith.runtime.program import ALIGNMENT
 from tensmith.runtime.tiled.geometry import Boxes, Geometry, Grid, cut, volumes
 

@@ -1,0 +1,58 @@
+"""How compile time and memory grow with the graph: a model is chained to itself, up to ten times over."""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from benchmarks.common import model_and_feeds, parser_with_models, print_header, print_machine, print_row
+from tensmith.measure.engines import TENSMITH, Job
+from tensmith.measure.worker import Worker
+
+
+def write_chained(source: Path, copies: int, path: Path) -> int:
+    """Each copy takes the input plus the mean of the last one's output. Gives the number of nodes.
+
+    The copies read one file of external data, but under their own names, so each packs its own weights.
+    """
+    model = onnx.load(source)
+    onnx.save(model, path, save_as_external_data=True, location=f"{path.stem}.data")
+    graph = model.graph
+    first = next(port for port in graph.input if port.type.tensor_type.elem_type == onnx.TensorProto.FLOAT)
+    nodes, tensors = [], [numpy_helper.from_array(np.float32(0), "mean0")]
+    for n in range(copies):
+        copy = onnx.compose.add_prefix_graph(graph, f"{n}/")
+        nodes.append(helper.make_node("Add", [first.name, f"mean{n}"], [f"{n}/{first.name}"]))
+        nodes += [helper.make_node("Identity", [p.name], [f"{n}/{p.name}"]) for p in graph.input if p != first]
+        nodes += [*copy.node, helper.make_node("ReduceMean", [copy.output[0].name], [f"mean{n + 1}"], keepdims=0)]
+        tensors += copy.initializer
+    graph.CopyFrom(helper.make_graph(nodes, "chained", graph.input, copy.output[:1], tensors))
+    path.write_bytes(model.SerializeToString())
+    return len(nodes)
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = parser_with_models(__doc__)
+    parser.add_argument("name", nargs="?", default="vit", metavar="MODEL", help="one with a float input")
+    parser.add_argument("--copies", type=int, nargs="+", default=[1, 3, 10])
+    arguments = parser.parse_args(argv)
+    source, feeds = model_and_feeds(arguments.models, arguments.name)
+    print_header("Model", "Nodes", "Seconds to first answer", "Per copy", "Peak MB", "Per copy")
+    for copies in arguments.copies:
+        with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, TENSMITH_CACHE_MB="0"):
+            nodes = write_chained(source, copies, path := Path(folder) / "chained.onnx")
+            with Worker(Job(TENSMITH, str(path), feeds)) as worker:
+                seconds, peak = worker.startup_seconds, (worker.peak_memory() or 0) / 1e6
+        figures = f"{seconds:.1f}", f"{seconds / copies:.2f}", f"{peak:,.0f}", f"{peak / copies:,.0f}"
+        print_row(f"{arguments.name} x {copies}", f"{nodes:,}", *figures)
+    print_machine([TENSMITH])
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
