@@ -154,6 +154,23 @@ def recognise_attention(m: Match, weights: Value, v: Value) -> Result:
     return reshape(y, *m.value.shape)
 
 
+@rule(
+    "Where(lost := IsNaN(...), zero, y := MatMul(...))",
+    always=True,
+    examples=[f"Where(IsNaN(ReduceSum(p := Softmax(Where(flags(a, 1), {_QK}, -inf)), axes=(3,))), 0, p @ {_V})"],
+    near_misses=[f"Where(IsNaN(ReduceSum(p := Softmax(Where(flags(a, 1), {_QK}, -inf)), axes=(1,))), 0, p @ x(b, b))"],
+)
+def guard_weights_not_result(m: Match, lost: Value, zero: Value, y: Value) -> Result:
+    """A row of a softmax is NaN throughout or nowhere, so clearing its result is clearing its weights"""
+    (p, v), (total,) = operands(y), operands(lost)
+    if p.op != "Softmax" or total.op != "ReduceSum" or operands(total)[0] is not p or scalar(zero) != 0:
+        return None
+    along_rows = attrs(total)["axes"] == (attrs(p)["axis"] % p.rank,) == (p.rank - 1,) and attrs(total)["keepdims"]
+    if not along_rows or m.shared(y) or y.shape != m.value.shape:
+        return None
+    return apply("MatMul", apply("Where", apply("IsNaN", p), 0, p), v)
+
+
 def _without_factor(m: Match, x: Value) -> tuple[float, Value]:
     """Takes a factor out from under any views."""
     if x.op in ("Transpose", "Reshape") and not m.shared(x):

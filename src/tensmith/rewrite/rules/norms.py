@@ -169,11 +169,29 @@ def recognise_softmax(m: Match, e: Value, x: Value, total: Value) -> Result:
     axes = attrs(total)["axes"]
     if len(axes) != 1 or not attrs(total)["keepdims"]:
         return Declined("the sum is not over one axis that it keeps")
-    if x.op == "Sub":
-        logits, top = operands(x)
-        if top.op == "ReduceMax" and operands(top)[0] is logits and attrs(top) == attrs(total):
-            x = logits
-    return apply("Softmax", x, axis=axes[0] % x.rank)
+    return apply("Softmax", _before_shift(x, total), axis=axes[0] % x.rank)
+
+
+def _before_shift(x: Value, total: Value) -> Value:
+    """What `x` was before the maximum along the axes of `total` was taken off."""
+    if x.op != "Sub":
+        return x
+    logits, top = operands(x)
+    return logits if top.op == "ReduceMax" and operands(top)[0] is logits and attrs(top) == attrs(total) else x
+
+
+@rule(
+    "Sub(x, Log(total := ReduceSum(Exp(x))))",
+    always=True,
+    examples=["(d := (y := x(n, a, b)) - ReduceMax(y, axes=(1,))) - Log(ReduceSum(Exp(d), axes=(1,)))"],
+    near_misses=["(y := x(a, a)) - Log(ReduceSum(Exp(y), axes=(1,), keepdims=0))"],
+)
+def recognise_log_softmax(m: Match, x: Value, total: Value) -> Result:
+    """x - log(sum(exp(x))) is LogSoftmax"""
+    axes = attrs(total)["axes"]
+    if len(axes) != 1 or not attrs(total)["keepdims"]:
+        return Declined("the sum is not over one axis that it keeps")
+    return apply("LogSoftmax", _before_shift(x, total), axis=axes[0] % x.rank)
 
 
 _ROOT = math.sqrt(2 / math.pi)
