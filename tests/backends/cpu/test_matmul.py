@@ -87,6 +87,15 @@ def test_recurrent_layers_with_lengths(op, gates, attributes):
     )
 
 
+def test_strassen_keeps_small_columns_accurate():
+    x, w = random(128, 256), random(256, 256) * np.geomspace(1e-12, 1e12, 256, dtype=np.float32)
+    w[:, 7] = 0
+    model = compiled(one_node("MatMul", [x, w], dynamic=False)[0], RUNNABLE[0])
+    expected = x.astype(float) @ w
+    assert kinds(model) == ["MatMul Strassen"]
+    assert (np.abs(model(x) - expected).max(0) <= 2e-5 * np.abs(expected).max(0)).all()
+
+
 def test_a_recurrent_layer_in_float64_runs_as_loops():
     from tests.support import reference_outputs
 

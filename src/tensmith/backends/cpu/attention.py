@@ -20,10 +20,8 @@ from tensmith.ops.tensor import Tensor, follow, loop_variables
 from tensmith.schedule.storage import View
 from tensmith.schedule.work import COMPUTED, Tuned
 
-# Row tiles that share each panel of keys, and each stretch of values, while it is near.
+# Row tiles that share each panel of keys or values while it is near.
 QUERY_TILES = 4
-# Keys in such a stretch.
-VALUE_STRETCH = 256
 
 
 class _Attention:
@@ -100,7 +98,7 @@ class _Attention:
 
     def _multiply(
         self, rows: Register, a: Pointer, a_stride: Register, b: Pointer, depth: Register | int, width: int,
-        out: Pointer, out_stride: Register | int, resume: Register | int = 0,
+        out: Pointer, out_stride: Register | int,
     ) -> None:  # fmt: skip
         """All tiles of a block against one panel, while they fetch the panel after it."""
         k, height, share = self.k, self.k.isa.tile_rows, width * LANE // QUERY_TILES
@@ -108,7 +106,7 @@ class _Attention:
             starts = point_at_rows(k, self.starts, a + r * a_stride, a_stride)
             stream = b + (r // height * (share // LANE) + width) * depth, share
             tile = Tile(starts, depth, b, width, stream=stream)
-            tile.into(k, (rows - r).at_most(height), out + r * out_stride, out_stride, resume)
+            tile.into(k, (rows - r).at_most(height), out + r * out_stride, out_stride)
 
     def _score(self, first: Register, rows: Register) -> None:
         k, (q, stride) = self.k, self._matrix(self.q)
@@ -180,10 +178,8 @@ class _Attention:
 
     def _combine(self, first: Register, rows: Register, panel: Register, width: int, used: Register | int) -> None:
         k, panels, count = self.k, self.panels, self.k.size(self.count)
-        with k.loop(0, count.at_least(1), VALUE_STRETCH) as key:
-            values = self.packed_values + (panel * count * panels.width + key * width)
-            keys = (count - key).at_most(VALUE_STRETCH)
-            self._multiply(rows, self.scores + key, self.stride, values, keys, width, self.sums, panels.width, key)
+        values = self.packed_values + panel * count * panels.width
+        self._multiply(rows, self.scores, self.stride, values, count, width, self.sums, panels.width)
         column = sizes.index("column", panels.columns)
         with k.loop(0, rows) as r:
             k.bind(self.query, first + r)

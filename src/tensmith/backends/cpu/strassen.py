@@ -28,7 +28,7 @@ from tensmith.schedule.storage import Buffer
 # With fewer rows, fetching 7/4 as many weights takes longer than the multiplications that are saved.
 FEWEST_ROWS = 64
 # Pairs in a block: enough to hide the fetching of weights, few enough for their sums to stay in cache.
-MOST_PAIRS, FEWEST_PAIRS = 54, 24
+MOST_PAIRS, FEWEST_PAIRS = 24, 16
 # Rows pair up if their largest elements are within this many powers of two.
 MAGNITUDE_GAP = 5
 PRODUCTS, PRODUCTS_ALONE = 7, 4
@@ -43,19 +43,23 @@ def pays(p: Product, matrix: Array, target: Target) -> bool:
     overhead = 60 / columns + 50 / (taps * depth)
     if overhead > 0.5 or target.typical(sizes.product(p.rows)) < FEWEST_ROWS:
         return False
-    # Whole numbers are there to be multiplied exactly, and a column far smaller than its partner would drown.
+    # Whole numbers are there to be multiplied exactly.
+    return bool(np.isfinite(matrix).all()) and not np.array_equal(matrix[0, :16], matrix[0, :16].round())
+
+
+def _column_scales(matrix: Array) -> Array:
+    """Powers of two that bring all columns to one magnitude, so that a small one does not drown in its partner."""
     largest = np.maximum(matrix.max((0, 1)), -matrix.min((0, 1)))
-    alike = bool(np.isfinite(largest).all()) and np.quantile(largest, 0.25) * 2**MAGNITUDE_GAP > largest.max()
-    return alike and not np.array_equal(largest, largest.round())
+    scales: Array = np.ldexp(np.sign(largest), np.frexp(largest)[1] - 1)
+    return scales
 
 
-def _packed(matrix: Array, panels: Panels) -> Buffer:
+def _packed(matrix: Array, scales: Array, panels: Panels) -> Buffer:
     taps, depth, columns = matrix.shape
 
     def contents() -> Array:
-        (b11, b12), (b21, b22) = (
-            np.ascontiguousarray(matrix).reshape(taps, 2, depth // 2, 2, -1).transpose(1, 3, 0, 2, 4)
-        )
+        even = np.divide(matrix, np.where(scales, scales, 1), order="C")
+        (b11, b12), (b21, b22) = even.reshape(taps, 2, depth // 2, 2, -1).transpose(1, 3, 0, 2, 4)
         sums = np.stack([b11, b21 - b11, b12 - b22, b22, b11 + b22, b11 + b12, b21 + b22])
         return panels.pack(sums.reshape(-1, columns // 2))
 
@@ -69,7 +73,9 @@ class _Strassen:
         self.p, self.k = p, Emitter(target)
         k, (self.taps, depth, columns) = self.k, matrix.shape
         self.half, self.steps, self.panels = depth // 2, self.taps * depth // 2, Panels.of(columns // 2, target.isa)
-        self.weights = k.pointer(_packed(matrix, self.panels))
+        scales = _column_scales(matrix)
+        self.weights = k.pointer(_packed(matrix, scales, self.panels))
+        self.scales = k.pointer(Buffer(FLOAT32, scales.shape, scales.copy))
         self.rows = sizes.product(p.rows)
         self.row, self.column = sizes.index("row", self.rows), sizes.index("column", columns)
         self.stack, self.position = (0,) * len(p.stack), sizes.unflatten(self.row, p.rows)
@@ -180,7 +186,9 @@ class _Strassen:
             with k.loop(0, (top < bottom).choose(4, 2)) as n:
                 k.bind(self.row, ((n + 1) & 2).equals(0).choose(bottom, top))
                 column = first_column + n % 2 * cast(int, self.panels.columns)
-                finish_row(k, self.store, self.column, column, width, quarters + n * width)
+                sums = quarters + n * width
+                sums.store(sums.load(width) * (self.scales + column).load(width))
+                finish_row(k, self.store, self.column, column, width, sums)
 
 
 def strassen_kernel(p: Product, matrix: Array, target: Target) -> Code:
