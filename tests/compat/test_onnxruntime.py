@@ -10,6 +10,8 @@ import onnxruntime
 import pytest
 
 import tensmith.compat.onnxruntime as ours
+from tensmith.frontend.source import load_source
+from tensmith.measure.oracle import ask_oracle
 from tests.support import assert_same, parse, random
 
 X = random(3, 2)
@@ -186,6 +188,11 @@ def test_run_async_reports_results_and_failures(path):
         made.run_async(["y"], feeds, lambda *arguments: calls.put(arguments), "mine")
         results, data, error = calls.get(timeout=30)
         assert (len(results), data, bool(error)) == (bool(feeds), "mine", not feeds)
+
+
+def test_tensmith_is_never_its_own_oracle(path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", ours)
+    assert ask_oracle(load_source(path), FEEDS).engine == "onnx.reference"
 
 
 def launch(*arguments, cwd):

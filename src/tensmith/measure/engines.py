@@ -43,7 +43,10 @@ class Engine:
 
 def import_peer(name: str) -> Any:
     os.environ.update(NO_TELEMETRY)
-    return import_module(name)
+    peer = import_module(name)
+    if peer.__name__ != name:  # After install(), a check against it would compare Tensmith with itself.
+        raise ImportError(f"Tensmith stands in for {name} in this process")
+    return peer
 
 
 def open_engine(job: Job) -> Engine:
