@@ -27,11 +27,24 @@ def slimmed(path: Path, folder: Path) -> Path:
     return target
 
 
+def medians_and_outputs(jobs: list[Job], seconds: float, starts: int) -> tuple[list[float], list[dict]]:
+    """Two processes that run one file can differ by a tenth, so each file gets several, started in changing order."""
+    medians = [[] for _ in jobs]
+    for start in range(starts):
+        order = [(place + start) % len(jobs) for place in range(len(jobs))]
+        with ExitStack() as stack:
+            workers = {place: stack.enter_context(Worker(jobs[place])) for place in order}
+            for place, times in zip(order, take_turns(list(workers.values()), seconds / starts, warmup=2), strict=True):
+                medians[place].append(statistics.median(times))
+    return list(map(statistics.median, medians)), [workers[place].started.outputs for place in sorted(workers)]
+
+
 def main(argv: list[str] | None = None) -> int:
     parser = parser_with_models(__doc__)
     parser.add_argument("names", nargs="*", default=NAMES, metavar="MODEL", help=f"default: {' '.join(NAMES)}")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--seconds", type=float, default=5.0, help="about how long to time each file")
+    parser.add_argument("--starts", type=int, default=3, help="how many processes each file is timed in")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="leave the files here, and reuse onnxslim's")
     arguments = parser.parse_args(argv)
     print_header("Model", "Nodes", "Original, ms", "Tensmith's file", "onnxslim's file", "Mean squared error")
@@ -45,12 +58,9 @@ def main(argv: list[str] | None = None) -> int:
             result.save(optimized := folder / f"{name}.tensmith.onnx")
             nodes = f"{result.report.before.nodes} to {result.report.after.nodes}"
             del result
-            jobs = (
-                Job("onnxruntime", str(f), feeds, arguments.threads) for f in (path, optimized, slimmed(path, folder))
-            )
-            workers = [stack.enter_context(Worker(job)) for job in jobs]
-            original, *others = map(statistics.median, take_turns(workers, arguments.seconds))
-        expected, *found = (worker.started.outputs for worker in workers)
+            files = path, optimized, slimmed(path, folder)
+            jobs = [Job("onnxruntime", str(file), feeds, arguments.threads) for file in files]
+            (original, *others), (expected, *found) = medians_and_outputs(jobs, arguments.seconds, arguments.starts)
         ours, theirs = (compare_outputs(outputs, expected) for outputs in found)
         speedups = (
             f"{original / own:.2f}x" if all(difference.ok for difference in differences) else "wrong"

@@ -88,7 +88,7 @@ def integers(b, x):
 @step()
 def rounding(b, x):
     if b.chance(0.3):
-        scale, zero = b.constant(0.037), b.constant(b.pick(3, 120), b.pick(np.uint8, np.int8))
+        scale, zero = b.constant(b.numbers.uniform(0.02, 0.05)), b.constant(b.pick(3, 120), b.pick(np.uint8, np.int8))
         return b.op("DequantizeLinear", b.op("QuantizeLinear", x, scale, zero), scale, zero, shapes=x.shapes)
     return b.op(b.pick("Floor", "Ceil", "Round"), b.op("Add", x, 0.123))
 

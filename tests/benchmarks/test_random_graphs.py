@@ -13,6 +13,11 @@ def test_results_agree_with_the_oracle(capsys, way, count):
     assert f"{way} agreed {count}" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("seed", [933])
+def test_a_graph_that_once_failed(seed):
+    assert {verdict.kind for verdict in judge(*random_graph(seed)).values()} == {"agreed"}
+
+
 def test_graphs_are_valid_varied_and_fixed_by_their_seed():
     models = [random_graph(seed)[0] for seed in range(200)]
     for model in models:

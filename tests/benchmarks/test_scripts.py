@@ -1,9 +1,12 @@
+import shlex
+import sys
+
 import numpy as np
 import onnx
 import pytest
 from PIL import Image
 
-from benchmarks import compile_time, optimized_files, photos, scaling, search, suite
+from benchmarks import compile_time, cross, growth, optimized_files, photos, scaling, search, serving, startup, suite
 from tests.measure.models import parse
 
 
@@ -20,10 +23,14 @@ def models(tmp_path):
     ("script", "options", "label"),
     [
         (suite, ["tiny@3", "--seconds", "0"], "tiny, batch 3"),
-        (optimized_files, ["tiny", "--seconds", "0"], "tiny"),
+        (optimized_files, ["tiny", "--seconds", "0", "--starts", "1"], "tiny"),
         (scaling, ["tiny", "--seconds", "0"], "tiny"),
         (search, ["tiny", "--seconds", "0"], "tiny"),
         (compile_time, ["tiny", "--repeats", "1"], "tiny"),
+        (startup, ["tiny", "--repeats", "1"], "tiny"),
+        (growth, ["tiny", "--copies", "3"], "tiny x 3"),
+        (cross, ["tiny", "--cpu", "plain", "--python", shlex.quote(sys.executable)], "tiny"),
+        (serving, ["tiny", "--scale", "0.01"], "8 threads, 10 calls each, 8 batch sizes: answers unlike one thread's"),
     ],
 )
 def test_a_script_prints_a_full_table(models, capsys, script, options, label):

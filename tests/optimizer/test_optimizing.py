@@ -109,6 +109,25 @@ def test_inputs_that_the_original_rejects():
         tensmith.optimize(model, inputs={"x": random(15)}, seconds=0)
 
 
+def test_a_short_table_is_checked_with_smaller_indices():
+    model = parse("g (int64[n] ids) => (float[n, 3] y) { y = Gather(table, ids) }", table=random(2, 3))
+    assert tensmith.optimize(model, seconds=0).report.check.status == "passed"
+
+
+def test_an_output_that_rounding_alone_moves_gets_more_room(add_rule):
+    add_rule(
+        "respelled", "Sigmoid(x)", lambda m, x: apply("Reciprocal", apply("Add", apply("Exp", apply("Neg", x)), 1))
+    )
+    feeds = {"x": random(500)}
+    model = parse(
+        "g (float[n] x) => (float[n] y) { s = Sigmoid(x) t = Add(x, step) u = Sigmoid(t) y = Sub(u, s) }",
+        step=np.float32(1e-4),
+    )
+    assert "unstable" in tensmith.optimize(model, inputs=feeds, seconds=0).report.check.note
+    with pytest.raises(tensmith.CheckError, match="respelled"):
+        tensmith.optimize(model, inputs=feeds, tolerance=1e-6, seconds=0)
+
+
 def test_nan_and_random_outputs_do_not_fail_the_check():
     model = parse(
         "g (float[9] x) => (float[9] y, float[9] z) "

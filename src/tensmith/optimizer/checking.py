@@ -19,12 +19,19 @@ from tensmith.frontend.export.saving import INLINE_LIMIT, save_model, size_on_di
 from tensmith.frontend.export.subgraphs import all_nodes
 from tensmith.frontend.source import Source, load_source
 from tensmith.frontend.structure import needed_in_order
-from tensmith.measure.compare import Difference, compare_outputs
+from tensmith.measure.compare import FLOAT32_TOLERANCE, Difference, compare_outputs
 from tensmith.measure.engines import failure_text
 from tensmith.measure.feeds import Feeds, shapes_of
 from tensmith.measure.oracle import Oracle, RejectedError
 
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
+# The error may be this many times what rounding alone does to the original, but never more than the second figure.
+_NOISE_FACTOR, _MOST_NOISE = 8, 0.05
+# onnx.reference takes minutes over a model and inputs that are much larger.
+_REFERENCE_BYTES = 1 << 18
+
+Outputs = Mapping[str, Any]
+Excuse = tuple[Sequence[Difference], str]  # Another comparison, which passes, and why it counts.
 
 
 @dataclass(frozen=True)
@@ -76,12 +83,12 @@ class Checker:
     def check(self, candidate: Source) -> Check:
         if (complaint := checker_complaint(candidate.proto)) and not checker_complaint(self._original.proto):
             return Check("invalid", note=complaint)
-        if not self.answers:
-            why = next(iter(self.rejections.values()), "no inputs could be made up")
-            return Check("unchecked", note=f"{why}; give real inputs")
         oracle = Oracle(candidate, reference=self.engine != "onnxruntime")
         if oracle.engine != self.engine:
             return Check("invalid", note=f"{self.engine} cannot load it")
+        if not self.answers:
+            why = next(iter(self.rejections.values()), "no inputs could be made up")
+            return Check("unchecked", note=f"{why}; give real inputs")
         differences: list[Difference] = []
         check = Check("passed", self.engine, tuple(shapes_of(feeds) for feeds, _ in self.answers))
         for feeds, expected in self.answers:
@@ -92,12 +99,11 @@ class Checker:
                 return replace(check, status="failed", note=f"with {where}, {error}")
             compared = self._compare(found, expected)
             if wrong := next((difference for difference in compared if not difference.ok), None):
-                if not (compared := self._second_opinion(feeds, found)):
+                excuse = self._within_noise(feeds, found, expected) or self._second_opinion(feeds, found)
+                if excuse is None:
                     note = f"with {where}, output {quoted(wrong.name)} {wrong.problem}"
                     return replace(check, status="failed", note=note)
-                check = replace(
-                    check, note="ONNX Runtime and onnx.reference disagree on the original; it follows the latter"
-                )
+                compared, check = excuse[0], replace(check, note=excuse[1])
             differences += compared
         return replace(
             check,
@@ -105,17 +111,44 @@ class Checker:
             mean_squared_error=max((d.mean_squared_error or 0.0 for d in differences), default=0.0),
         )
 
-    def _second_opinion(self, feeds: Feeds, found: Mapping[str, Any]) -> Sequence[Difference]:
+    def _within_noise(self, feeds: Feeds, found: Outputs, expected: Outputs) -> Excuse | None:
+        """Some outputs, such as probabilities that are all nearly 0, move by more than the tolerance with any rounding."""
+        if self._tolerance is not None or self.engine != "onnxruntime":
+            return None
+        random, oracle = np.random.default_rng(0), Oracle(self._original, optimizing=True)
+
+        def nudged(x: Any) -> Any:
+            if not (isinstance(x, np.ndarray) and x.dtype.kind == "f"):
+                return x
+            moved = np.nextafter(x, random.choice([-np.inf, np.inf], x.shape).astype(x.dtype))
+            return np.where(x == np.round(x), x, moved)  # Whole numbers may be indices.
+
+        try:
+            again = [oracle.ask({name: nudged(x) for name, x in feeds.items()}).outputs for _ in range(3)]
+        except RejectedError:
+            return None
+        compared: list[Difference] = []
+        for name in expected:
+            own = [d for outputs in again for d in self._compare(outputs, {name: expected[name]})]
+            noise = max((d.relative_error or 0.0 for d in own), default=0.0)
+            allowed = min(_NOISE_FACTOR * noise, _MOST_NOISE)
+            compared += self._compare(found, {name: expected[name]}, allowed if allowed > FLOAT32_TOLERANCE else None)
+        note = "the original is unstable under rounding on these inputs, and the error is within that noise"
+        return (compared, note) if all(difference.ok for difference in compared) else None
+
+    def _second_opinion(self, feeds: Feeds, found: Outputs) -> Excuse | None:
         """ONNX Runtime departs from the specification in a few corners, which the new model may not have."""
-        if self.engine == "onnxruntime":
+        size = size_on_disk(self._original.proto) + sum(getattr(x, "nbytes", 0) for x in feeds.values())
+        if self.engine == "onnxruntime" and size <= _REFERENCE_BYTES:
             with suppress(RejectedError):
                 compared = self._compare(found, Oracle(self._original, reference=True).ask(feeds).outputs)
-                return compared if all(difference.ok for difference in compared) else ()
-        return ()
+                if all(difference.ok for difference in compared):
+                    return compared, "ONNX Runtime and onnx.reference disagree on the original; it follows the latter"
+        return None
 
-    def _compare(self, found: Mapping[str, Any], expected: Mapping[str, Any]) -> Sequence[Difference]:
-        settled = [name for name in expected if name not in self._random_outputs]
-        return compare_where_defined({n: found[n] for n in settled}, {n: expected[n] for n in settled}, self._tolerance)
+    def _compare(self, found: Outputs, expected: Outputs, tolerance: float | None = None) -> Sequence[Difference]:
+        settled = {name: value for name, value in expected.items() if name not in self._random_outputs}
+        return compare_where_defined(found, settled, tolerance or self._tolerance)
 
     @cached_property
     def _random_outputs(self) -> set[str]:

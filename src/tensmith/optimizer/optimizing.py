@@ -23,7 +23,7 @@ from tensmith.optimizer.attempts import Attempt, Progress, best_attempt
 from tensmith.optimizer.checking import Check, Checker, loadable
 from tensmith.optimizer.figures import Figures, figures_of
 from tensmith.optimizer.result import Result
-from tensmith.optimizer.trials import trial_inputs
+from tensmith.optimizer.trials import trial_inputs, with_small_indices
 from tensmith.rewrite.rewriter import MERGE
 from tensmith.rewrite.rule import RULES
 
@@ -80,6 +80,10 @@ def optimize(
         runnable = model if model.path else stack.enter_context(loadable(model.proto))
         facts = Facts() if isinstance(original, str) else original.graph.facts
         checker = Checker(runnable, [] if feeds is None else trial_inputs(ports(model)[0], feeds, facts), tolerance)
+        if inputs is None and feeds and not checker.answers:
+            modest = with_small_indices(feeds)
+            if (again := Checker(runnable, trial_inputs(ports(model)[0], modest, facts), tolerance)).answers:
+                checker, feeds = again, modest
         if inputs is not None and 0 in checker.rejections:
             raise InputError(f"the original model does not run on these inputs: {checker.rejections[0]}")
         typical = shapes_of(feeds or {})

@@ -53,6 +53,11 @@ def trial_inputs(ports: Sequence[Port], first: Feeds, facts: Facts) -> list[Feed
     return list(trials.values())
 
 
+def with_small_indices(feeds: Feeds) -> Feeds:
+    """For a model whose tables are too short for the usual made-up indices."""
+    return {name: np.asarray(x % 2) if x.dtype.kind in "iu" else x for name, x in feeds.items()}
+
+
 def _resized(ports: Sequence[Port], feeds: Feeds, resize: Resize) -> dict[str, Any]:
     """Elements are repeated or left out, so that indices among them stay valid."""
     shared, changed = shared_axis_names(ports), dict(feeds)

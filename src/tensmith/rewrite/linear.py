@@ -54,9 +54,9 @@ class Layer:
 
     def weights_times(self, gain: Value, *, side: str) -> Value:
         """Scaled for each channel of the "input" or of the "result"."""
-        op, groups, channels = self.product.op, self.groups, (self.x if side == "input" else self.product).shape
+        op, groups = self.product.op, self.groups
         on_first_axis = (side == "input") == (op != "Conv")
-        count = channels[self.axis]
+        count = self.weights.shape[0] if on_first_axis else self.weights.shape[1] * groups  # x's may be symbolic.
 
         def scaled(w: Array, g: Array) -> Array:
             grouped = w.reshape(groups, w.shape[0] // groups, w.shape[1], -1) if w.size and w.ndim > 2 else w

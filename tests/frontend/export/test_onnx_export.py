@@ -184,6 +184,11 @@ def test_operators_that_the_rules_cannot_improve_go_back_as_they_came():
     assert operators(round_trip(model, {"x": random(5, 2, 4)})) == operators(model)
 
 
+def test_a_transposed_operand_goes_into_gemm():
+    model = parse("g (float[k, n] x) => (float[n, 2] y) { t = Transpose(x) y = MatMul(t, w) }", w=random(3, 2))
+    assert operators(round_trip(model, {"x": random(3, 5)})) == {"Gemm": 1}
+
+
 def test_a_subgraph_reads_what_became_of_the_values_around_it():
     model = parse(
         """g (float[n] x, bool c) => (float[n] y) {

@@ -71,8 +71,11 @@ class Writer:
 
     def only_use(self, value: Value, op: str) -> Node | None:
         """The node behind `value`, if it is an `op` that nothing else reads, so that its reader may take it in."""
-        is_free = value.op == op and value not in self._given
-        return value.node if is_free and len(self.graph.consumers.get(value, ())) <= 1 else None
+        return self.made_by(value, op) if len(self.graph.consumers.get(value, ())) <= 1 else None
+
+    def made_by(self, value: Value, op: str) -> Node | None:
+        """The node behind `value`, if it is an `op` of this graph."""
+        return value.node if value.op == op and value not in self._given else None
 
     def name(self, operand: Operand) -> str:
         """Writes whatever the operand needs that is not yet written."""

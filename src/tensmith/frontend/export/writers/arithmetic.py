@@ -35,7 +35,7 @@ def write_transposed_product(writer: Writer, node: Node) -> Written | None:
 
 def _gemm(writer: Writer, product: Node, term: Value | None) -> str:
     (a, flip_a), (b, flip_b) = (
-        (v.node.operands[0], 1) if v.node and v.op == "Transpose" and v.node.attrs["perm"] == (1, 0) else (v, 0)
+        (flip.operands[0], 1) if (flip := writer.made_by(v, "Transpose")) and flip.attrs["perm"] == (1, 0) else (v, 0)
         for v in product.operands
     )
     return writer.emit("Gemm", a, b, term, transA=flip_a, transB=flip_b)

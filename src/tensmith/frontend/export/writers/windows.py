@@ -27,7 +27,8 @@ def write_biased_convolution(writer: Writer, node: Node) -> Written | None:
     for product, term in (node.operands, node.operands[::-1]):
         inner = writer.only_use(product, "Conv") or writer.only_use(product, "ConvTranspose")
         # A bias that is computed at run time would keep a runtime from repacking the weights.
-        is_stored = term.array is not None or (term.op == "Reshape" and term.node and term.node.operands[0].rank == 1)
+        view = writer.made_by(term, "Reshape")
+        is_stored = term.array is not None or (view and view.operands[0].rank == 1)
         if inner and is_stored and product.type == node.outputs[0].type and (bias := along_channels(term, product)):
             writer.take_over(inner)
             return write_window(writer, inner, bias)
