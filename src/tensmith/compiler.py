@@ -33,7 +33,7 @@ from tensmith.runtime.tiled.blending import checked_tile
 from tensmith.runtime.tiled.limits import in_bytes
 from tensmith.schedule.lowering import lower
 from tensmith.schedule.scheduler import schedule
-from tensmith.tiling.stages import tiled_schedule
+from tensmith.tiling.calls import tiled_schedule
 
 Shapes = Mapping[str, Sequence[int]]
 

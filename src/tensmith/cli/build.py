@@ -26,6 +26,7 @@ def build(
     ] = None,
     threads: Annotated[int | None, typer.Option(min=1, help="The typical number; any will work.")] = None,
     strict: o.Strict = False,
+    memory_limit: o.MemoryLimit = None,
     as_json: o.Json = False,
     debug: o.Debug = False,
 ) -> None:
@@ -44,7 +45,7 @@ def build(
     o.check_destination(output, *source.stamps)
     shapes = o.parse_shapes(shape, source)
     with progress_bar() as progress:
-        options = replace(checked_options(source, threads, shapes, strict), isa=isa)
+        options = replace(checked_options(source, threads, shapes, strict, memory_limit), isa=isa)
         programs = programs_for_file(source, options, progress, hinted=bool(shapes))
     built.write(output, programs)
     summary = summary_of(output, programs)

@@ -20,6 +20,10 @@ def run(
     device: o.Device = "cpu",
     precision: o.Precision = "fp32",
     strict: o.Strict = False,
+    memory_limit: o.MemoryLimit = None,
+    blended_tiles: Annotated[
+        int | None, typer.Option(metavar="PIXELS", help="Blend overlapping tiles of this size. Approximate.")
+    ] = None,
     as_json: o.Json = False,
     debug: o.Debug = False,
 ) -> None:
@@ -31,13 +35,29 @@ def run(
     source = open_model(model)
     o.check_destination(output, source.path)
     feeds = o.feeds_for(source, inputs, shape, batch, seed)
-    compiled = compile_with_bar(source, threads=threads, device=device, precision=precision, strict=strict)
+    compiled = compile_with_bar(
+        source,
+        threads=threads,
+        device=device,
+        precision=precision,
+        strict=strict,
+        memory_limit=memory_limit,
+        blended_tiles=blended_tiles,
+    )
     results = compiled.run(feeds)
     if output:
         write_outputs(output, results)
     rows = [_summary(name, array) for name, array in flattened(results)]
     if as_json:
-        print_json({"shapes": shapes_of(feeds), "outputs": rows, "fallbacks": compiled.fallbacks, "saved": output})
+        print_json(
+            {
+                "shapes": shapes_of(feeds),
+                "outputs": rows,
+                "fallbacks": compiled.fallbacks,
+                "tiling": compiled.tiling,
+                "saved": output,
+            }
+        )
         return
     say(f"{'Inputs' if inputs else f'Made-up inputs (seed {seed})'}: {shapes_text(shapes_of(feeds))}")
     print_table(
@@ -45,6 +65,8 @@ def run(
         ((r["name"], r["dtype"], r["shape"], *(number(r[key], ".5g") for key in ("min", "mean", "max"))) for r in rows),
         left=(0, 1, 2),
     )
+    if compiled.tiling:
+        say(f"Tiling is {compiled.tiling}")
     if output:
         say(f"Saved {output}")
 

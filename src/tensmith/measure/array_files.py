@@ -14,6 +14,8 @@ from tensmith.files import atomic_write, quoted_path
 from tensmith.measure.feeds import Feeds
 from tensmith.runtime.program import Port
 
+_SMALLEST_MAPPED = 1 << 26
+
 
 def read_feeds(arguments: Sequence[str], ports: Sequence[Port]) -> dict[str, NDArray[Any]]:
     """Reads `FILE.npz`, `NAME=FILE.npy` and `FILE.npy`. Arrays without a name go to the remaining inputs in order."""
@@ -85,7 +87,9 @@ def _storable(array: NDArray[Any]) -> NDArray[Any]:
 def _read(path: str) -> dict[str, NDArray[Any]]:
     try:
         with open(path, "rb") as file:
-            loaded = np.load(file, allow_pickle=False)
+            # A large image is mapped, so that under a memory limit it is read as its tiles need it.
+            is_large = path.lower().endswith(".npy") and Path(path).stat().st_size >= _SMALLEST_MAPPED
+            loaded = np.load(path, "c", allow_pickle=False) if is_large else np.load(file, allow_pickle=False)
             arrays = {"": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
         if all(isinstance(array, np.ndarray) for array in arrays.values()):
             return arrays

@@ -15,7 +15,7 @@ from tensmith.runtime.linker import Library
 from tensmith.runtime.pool import shared_pool
 from tensmith.runtime.program import THREADS, Bind, HostCall, Program, Routine, Segment
 from tensmith.runtime.segment import Engine, LoadedSegment, Plan
-from tensmith.runtime.tiled.runner import check_untiled, tiled_call
+from tensmith.runtime.tiled.runner import check_untiled, tiled_calls
 
 
 def kernel_ready(array: Array) -> Array:
@@ -48,7 +48,7 @@ class Executor:
         self.segments = dict(zip(map(id, segments), self._loaded(segments), strict=True))
         bodies = (body for step in steps if isinstance(step, HostCall) for body in step.bodies.values())
         self._finished = {id(routine): _last_uses(routine) for routine in (program.main, *bodies)}
-        self.tiled = tiled_call(program, self.segments)
+        self.tiled = tiled_calls(program, self.segments)
         # The profiler times these two.
         self.run_segment: Callable[[LoadedSegment, Plan, Sequence[Array]], None] = _run_segment
         self.run_host = run_host
@@ -88,8 +88,8 @@ class Executor:
         for step, finished in zip(routine.steps, self._finished[id(routine)], strict=True):
             if isinstance(step, Segment):
                 self._segment(self.segments[id(step)], slots, symbols, out)
-            elif self.tiled and step is self.tiled.call:
-                self.tiled.run(slots, symbols, out or {})
+            elif id(step) in self.tiled:
+                self.tiled[id(step)].run(slots, symbols, out or {})
             elif isinstance(step, Bind):
                 shape = np.shape(slots[step.slot])
                 numbers = np.asarray(slots[step.slot]).ravel().tolist() if step.from_elements else shape

@@ -24,6 +24,7 @@ from tensmith.runtime.segment import KEPT_PLANS, BrokenAssumption, LoadedSegment
 from tensmith.runtime.system import after_fork, release_freed_memory, release_llvm_pages
 from tensmith.runtime.tiled.blending import run_blended
 from tensmith.runtime.tiled.limits import Tiling
+from tensmith.runtime.tiled.runner import busiest
 
 # Programs kept for inputs that the first cannot run. Each holds its own weights.
 KEPT_PROGRAMS = 8
@@ -145,8 +146,8 @@ class Model:
         main = executor.program.main
         fresh = {result.slot for step in main.steps if isinstance(step, Segment) for result in step.results}
         if executor.tiled:
-            self.tiling = executor.tiled.report
-            fresh.update(executor.tiled.call.outputs)
+            self.tiling = busiest(executor.tiled.values())
+            fresh.update(slot for each in executor.tiled.values() for slot in each.call.outputs)
         outputs = {}
         for port, slot, value in zip(self.outputs, main.outputs, values, strict=True):
             unshared = slot in fresh and main.outputs.count(slot) == 1

@@ -18,62 +18,17 @@ from tensmith.graph.sizes import Size
 from tensmith.ops.build import flops_of, meaning_of
 from tensmith.ops.registry import Update
 from tensmith.ops.tensor import Tensor, loop_variables, placeholder
-from tensmith.runtime.program import TILED, Stage
+from tensmith.runtime.program import Stage
 from tensmith.runtime.segment import WORK_OF_A_BYTE
 from tensmith.runtime.tiled.geometry import held_symbols, tile_symbols
 from tensmith.schedule.fusion import fusion_groups
 from tensmith.schedule.layout import choose_orders
-from tensmith.schedule.lowering import CONVOLUTIONS, is_tuned, kind_of, lower
-from tensmith.schedule.scheduler import schedule
+from tensmith.schedule.lowering import CONVOLUTIONS, is_tuned
 from tensmith.schedule.storage import Buffer, View, allocate, whole
-from tensmith.schedule.work import HostWork, Kernel, Loops, Schedule, Tuned, computed, filling
+from tensmith.schedule.work import Kernel, Loops, Schedule, Tuned, computed, filling
 from tensmith.tiling.axes import tiled_axes
-from tensmith.tiling.folds import FOLD, accumulating, with_folds
+from tensmith.tiling.folds import FOLD, accumulating
 from tensmith.tiling.regions import Box, Span, clamped, everything, reads, union, window, with_span
-
-
-def tiled_schedule(graph: Graph, typical: Mapping[str, int]) -> tuple[Schedule, dict[str, int]]:
-    """The schedule, and typical values that include its new symbols.
-
-    What Python runs, and all that it depends on, runs whole. The rest becomes one step with a body for each stage.
-    """
-    with graph.facts.active():
-        graph = lower(graph)
-        hosted = [node.outputs[0] for node in graph.nodes if kind_of(node) is None]
-        before = {v for node in ancestors([*hosted, *(d.value for d in graph.definitions)]) for v in node.outputs}
-        wanted = list(dict.fromkeys(v for v in graph.outputs if v.node and v not in before))
-        if not wanted:
-            return schedule(graph), dict(typical)
-        rest, given = _cut_loose(wanted, before)
-        inputs = tuple(given.values())
-        nodes = list(ancestors(rest))
-        stager = _Stager(Graph(inputs, tuple(with_folds(nodes, rest, tiled_axes(inputs, nodes)))), graph.facts, typical)
-        results = [stager.add_output(value) for value in stager.graph.outputs]
-    attrs = {
-        "stages": tuple(stager.stages),
-        "results": tuple(results),
-        "intermediate": tuple(value not in graph.inputs for value in given),
-    }
-    made = dict(zip(wanted, Node(TILED, list(given), attrs, [v.type for v in wanted]).outputs, strict=True))
-    outer = schedule(replace(graph, outputs=tuple(made.get(v, v) for v in graph.outputs)))
-    steps = tuple(
-        replace(step, bodies=stager.bodies) if isinstance(step, HostWork) and step.node.op == TILED else step
-        for step in outer.steps
-    )
-    return replace(outer, steps=steps), stager.typical
-
-
-def _cut_loose(outputs: Sequence[Value], before: set[Value]) -> tuple[list[Value], dict[Value, Value]]:
-    """The outputs as functions of new inputs, and which value each of those stands for."""
-    given: dict[Value, Value] = {}
-    new: dict[Value, Value] = {}
-    for node in ancestors(outputs, stop=before):
-        for value in node.operands:
-            if value not in new and value.data is None:
-                new[value] = given[value] = Value(value.type, name=value.name)
-        inputs = [v and new.get(v, v) for v in node.inputs]
-        new[node.outputs[0]] = Node(node.op, inputs, node.attrs, [node.outputs[0].type], node.origins).outputs[0]
-    return [new[value] for value in outputs], given
 
 
 def _narrowed(view: View, box: Box) -> View:
@@ -82,11 +37,12 @@ def _narrowed(view: View, box: Box) -> View:
     return view
 
 
-class _Stager:
+class Stager:
     def __init__(self, graph: Graph, facts: Facts, typical: Mapping[str, int]) -> None:
         self.graph, self.facts, self.typical = graph, Facts(parent=facts, closed=True), dict(typical)
         self.axes, self.orders = tiled_axes(graph.inputs, graph.nodes), choose_orders(graph)
         fusion = fusion_groups(graph)
+        self.anchors = fusion.anchors
         self.tuned = {value: node for value, node in fusion.anchors.items() if is_tuned(node)}
         for value, node in self.tuned.items():  # A register tile stores along its own fastest axis.
             made = self.orders.get(node.outputs[0], tuple(range(value.rank)))
@@ -150,7 +106,7 @@ class _Stager:
         into = self._view(value, number)
         works = self._works(value, box, self._reader(members, views), into)
 
-        main = self.tuned.get(value, node)
+        main = self.anchors.get(value, node)
         origins = tuple(dict.fromkeys(origin for member in (main, *members) for origin in member.origins))
         kernels = tuple(Kernel(work, main.op, origins, 0) for work in works)
         self.bodies[str(number)] = Schedule((into.buffer, *(v.buffer for v in views.values())), kernels, (), self.facts)

@@ -26,7 +26,7 @@ class DeviceExecutor(Executor):
         self.device = device
         with device.active():
             super().__init__(program, threads)
-        self.tiled = self.tiled and DeviceTiledCall(self.tiled, self.segments, device)
+        self.tiled = {key: DeviceTiledCall(t.call, self.segments, program, device) for key, t in self.tiled.items()}
         self.program = replace(program, weights=np.empty(0, np.uint8))  # The device has the only copy.
 
     def _loaded(self, segments: Sequence[Segment]) -> list[Any]:

@@ -10,13 +10,13 @@ import numpy as np
 from tensmith.graph.dtypes import Array, DType
 from tensmith.runtime.device.device import Device, DeviceArray
 from tensmith.runtime.device.kernels import pointee
-from tensmith.runtime.program import ALIGNMENT
+from tensmith.runtime.program import ALIGNMENT, HostCall, Program
 from tensmith.runtime.tiled.runner import TiledCall
 
 
 class DeviceTiledCall(TiledCall):
-    def __init__(self, like: TiledCall, segments: Mapping[int, Any], device: Device) -> None:
-        super().__init__(like.call, segments, like.limit)
+    def __init__(self, call: HostCall, segments: Mapping[int, Any], program: Program, device: Device) -> None:
+        super().__init__(call, segments, program)
         self._device = device
 
     def run(self, slots: list[Any], symbols: Mapping[str, int], out: Mapping[int, Array]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -108,15 +109,23 @@ def cut(boxes: Boxes, grid: Array, places: Array) -> Boxes:
 class Geometry:
     def __init__(self, stages: Sequence[Stage], results: Sequence[int], symbols: Mapping[str, int]) -> None:
         self.stages, self.results = [Sized(stage, symbols) for stage in stages], results
+        self.wholes = {number: stage.whole[..., 0].tolist() for number, stage in enumerate(self.stages)}
 
-    def needed(self, wanted: Mapping[int, Boxes], members: Collection[int]) -> dict[int, Boxes]:
-        """The boxes that each of `members` must go through, for the `wanted` boxes of some of them."""
+    def needed(
+        self, wanted: Mapping[int, Boxes], members: Collection[int], inside: Callable[[int], Boxes] | None = None
+    ) -> dict[int, Boxes]:
+        """The boxes that each of `members` must go through, for the `wanted` boxes of some of them.
+
+        Boxes are bounds, and can be loose. `inside` cuts them down to those for which all that they read exists.
+        """
         found = dict(wanted)
         for number in sorted(members, reverse=True):
             stage = self.stages[number]
             boxes = found.get(number, np.zeros((2, stage.axes, next(iter(wanted.values())).shape[2]), np.int64))
             boxes = np.stack([np.minimum(*boxes), boxes[1]])
             found[number] = stage.domain(boxes) if boxes.shape[1] == stage.axes else boxes
+            if inside:
+                found[number] = np.clip(found[number], *inside(number))
             for source, read in stage.reads(number, found[number]):
                 if source in found:
                     read = np.stack([np.minimum(read[0], found[source][0]), np.maximum(read[1], found[source][1])])
@@ -148,4 +157,5 @@ class Geometry:
             numbers = np.arange(first, min(first + _SLAB, parts.stop * each))
             part, *places = np.unravel_index(numbers, (parts.stop, *grid))
             chosen = np.array(places, np.int64).reshape(len(grid), len(numbers))
-            yield self.needed({n: cut(regions[n][..., part], counts, chosen) for n in targets}, members)
+            region = partial(lambda part, number: regions[number][..., part], part)
+            yield self.needed({number: cut(region(number), counts, chosen) for number in targets}, members, region)

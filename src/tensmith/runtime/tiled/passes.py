@@ -45,13 +45,13 @@ def packed(tenancies: Mapping[int, Tenancy], taken: Sequence[tuple[int, int]] = 
     return offsets, top
 
 
-def _grids(extents: Sequence[int]) -> Iterator[Grid]:
+def _grids(extents: Sequence[int], most: float) -> Iterator[Grid]:
     """Ever finer: square tiles, which overlap least, and strips, for operators that read whole rows or columns."""
     long = [axis for axis, extent in enumerate(extents) if extent > 1]
     yield (1,) * len(extents)
     for axes in (long, *([axis] for axis in long if len(long) > 1)):
         grid = [1] * len(extents)
-        while axes and math.prod(grid) < min(math.prod(extents) / _FEWEST_POSITIONS, _MOST_TILES):
+        while axes and math.prod(grid) < most:
             axis = max(axes, key=lambda axis: extents[axis] / grid[axis])
             if grid[axis] == extents[axis]:
                 break
@@ -117,7 +117,8 @@ class Pass:
     def all_options(self) -> Options:
         regions = {number: self.part.regions[number] for number in self.targets}
         extents = np.max([box[1, :, 0] - box[0, :, 0] for box in regions.values()], axis=0).tolist()
-        grids = list(dict.fromkeys(_grids(extents)))
+        most = min(max(self.part.positions[number] for number in self.members) / _FEWEST_POSITIONS, _MOST_TILES)
+        grids = list(dict.fromkeys(_grids(extents, most)))
         counts = np.array(grids, np.int64).reshape(len(grids), -1).T.repeat(_SAMPLES, axis=1)
         places = ((counts - 1) // 2 + np.arange(counts.shape[1]) % _SAMPLES) % counts
         boxes = self.part.geometry.needed({n: cut(box, counts, places) for n, box in regions.items()}, self.members)

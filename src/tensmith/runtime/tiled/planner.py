@@ -11,6 +11,7 @@ from functools import cache
 
 import numpy as np
 
+from tensmith.runtime.program import ALIGNMENT
 from tensmith.runtime.tiled.geometry import Boxes, Geometry, Grid, volumes
 from tensmith.runtime.tiled.passes import WORKSPACE, Part, Pass, Workspace, packed
 
@@ -39,14 +40,14 @@ class Sweep:
 
 @dataclass(frozen=True)
 class Layout:
-    """All working memory is one block of `bytes`. `offsets` and `regions` are those of the kept values."""
+    """All working memory is one block of `bytes`. `offsets` are those of the kept values."""
 
     parts: int
     regions: dict[int, Boxes]
     offsets: dict[int, int]
     sweeps: list[Sweep]
     bytes: int
-    fullest: int  # The stage whose pass takes the most memory.
+    fullest: int  # The stage to blame for the most memory.
     work: float  # As a multiple of the work without a limit.
 
 
@@ -77,6 +78,7 @@ class _Search:
             last[self.stages[number].axes].append(number)
         self._last = [tuple(group) for group in last.values()]
         self._ends = set(self.results) - read
+        self._read_whole_by: dict[int, int] = {}
         self._passes: dict[tuple[tuple[int, ...], int], Pass] = {}
         self._work = cache(lambda members: sum(part.work[number] for number in _numbers(members)))
 
@@ -89,6 +91,7 @@ class _Search:
             for source, read in self.stages[number].reads(number, np.stack([middle, np.minimum(middle + 1, box[1])])):
                 if 2 * volumes(np.maximum(read, read[0]))[0] * self.stages[source].cell > self.part.bytes[source]:
                     kept.add(source)
+                    self._read_whole_by.setdefault(source, number)
         return frozenset(kept.intersection(self.made))
 
     def steps(self, kept: Kept) -> tuple[list[_Step], dict[int, tuple[int, int]]]:
@@ -188,13 +191,13 @@ class _Search:
     def layout(self, kept: Kept, limit: int) -> Layout:
         """Exact, where the search has estimates. It is over the limit if no grid fits."""
         parts, (steps, lives) = self.part.parts, self.steps(kept)
-        regions = {n: boxes for n, boxes in self.part.geometry.regions(parts, range(parts)).items() if n in kept}
+        regions = self.part.geometry.regions(parts, range(parts))
         sizes = {n: int(volumes(regions[n][:, : self.stages[n].axes]).max()) * self.stages[n].cell for n in lives}
         offsets = packed({number: (sizes[number], *life) for number, life in lives.items()})[0]
         sweeps, tops, work = [], [], 0.0
         for moment, step in enumerate(steps):
-            live = (number for number, (first, last) in lives.items() if first <= moment <= last)
-            taken = [(offsets[number], offsets[number] + sizes[number] + -sizes[number] % 64) for number in live]
+            live = [number for number, (first, last) in lives.items() if first <= moment <= last]
+            taken = [(offsets[number], offsets[number] + sizes[number] + -sizes[number] % ALIGNMENT) for number in live]
             each, room = self._pass(step), float(limit - step.held)
             while True:
                 options = each.options(room)
@@ -205,10 +208,11 @@ class _Search:
                     break
                 room = 0.95 * options.memory[chosen] - 1
             sweeps.append(Sweep(each.targets, each.members, options.grids[chosen], places, tenancies[WORKSPACE][0]))
-            tops.append((top, step.held, step.targets[0]))
+            largest = max(live, key=sizes.__getitem__) if 2 * step.held > top else step.targets[0]
+            tops.append((top, self._read_whole_by.get(largest, largest) if 2 * step.held > top else largest))
             work += options.work[chosen]
         once = self._pass(_Step(tuple(self.made), sum(1 << number for number in self.made), 0)).options(np.inf).work[0]
-        return Layout(parts, regions, offsets, sweeps, max(tops)[0], max(tops)[2], work / once)
+        return Layout(parts, regions, offsets, sweeps, *max(tops), work / once)
 
 
 def lay_out(geometry: Geometry, given: Collection[int], workspace: Workspace, limit: int) -> Layout:

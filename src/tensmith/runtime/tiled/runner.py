@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,14 +36,13 @@ def _limit_for(count: int) -> int:
 
 
 def check_untiled(limit: int, loaded: LoadedSegment, plan: Plan) -> None:
-    """For kernels that come before a step of Python's, and so run whole."""
+    """For the kernels of a branch or a loop, which run whole."""
     needed = plan.arena + sum(math.prod(shape) * dtype.itemsize for shape, dtype in plan.results)
     if loaded.segment.launches and needed > _usable(limit):
         largest = max(loaded.segment.launches, key=lambda launch: plan.registers[launch.bytes])
         raise InputError(
-            f"node {quoted(next(iter(largest.nodes), ''))} does not fit in a memory limit of {shown(limit)}. It comes "
-            "before a fallback, control flow or a size that depends on data, so it runs whole and needs at least "
-            f"{shown(_limit_for(needed))}."
+            f"node {quoted(next(iter(largest.nodes), ''))} does not fit in a memory limit of {shown(limit)}. It is "
+            f"inside a branch or a loop, so it runs whole and needs at least {shown(_limit_for(needed))}."
         )
 
 
@@ -65,32 +65,40 @@ class _Prepared:
 
 
 class TiledCall:
-    def __init__(self, call: HostCall, segments: Mapping[int, LoadedSegment], limit: int) -> None:
-        self.call, self.limit = call, limit
+    def __init__(self, call: HostCall, segments: Mapping[int, LoadedSegment], program: Program) -> None:
+        self.call, self.limit, main = call, program.memory_limit or 0, program.main
+        self._uncounted = {*range(len(program.inputs)), *main.outputs, *main.constants}  # Slots.
+        self._is_alone = len(_calls(program)) == 1
         self.report: Tiling | None = None
         steps = ((int(name), step) for name, body in call.bodies.items() for step in body.steps)
         self._kernels = {number: segments[id(step)] for number, step in steps if isinstance(step, Segment)}
         self._prepared: dict[Any, _Prepared] = {}
         self._idle: list[Array] = []
 
-    def _plan(self, geometry: Geometry, symbols: Mapping[str, int], number: int, box: Any, held: Any) -> Plan:
+    def _plan(
+        self, geometry: Geometry, symbols: Mapping[str, int], number: int, box: Any, held: Mapping[int, Any]
+    ) -> Plan:
         values = {**symbols, **bound(tile_symbols, number, box)}
         for each in (number, *geometry.stages[number].sources):
-            values |= bound(held_symbols, each, held(each))
+            values |= bound(held_symbols, each, held[each])
         loaded = self._kernels[number]
         return loaded.new_plan(tuple([values[name] for name in loaded.segment.tape.symbols]))
 
-    def _prepare(self, symbols: dict[str, int], arguments: Sequence[Array], given: list[int]) -> _Prepared:
+    def _prepare(self, symbols: dict[str, int], given: list[int], earlier: int) -> _Prepared:
         attrs = self.call.attrs
         geometry = Geometry(attrs["stages"], attrs["results"], symbols)
 
         def workspace(number: int, box: Boxes) -> int:
             if number not in self._kernels:
                 return 0
-            whole = lambda each: geometry.stages[each].whole[..., 0].tolist()  # noqa: E731
-            return self._plan(geometry, symbols, number, box.tolist(), whole).arena
+            return self._plan(geometry, symbols, number, box.tolist(), geometry.wholes).arena
 
-        earlier = sum(x.nbytes for x, counts in zip(arguments, attrs["intermediate"], strict=True) if counts)
+        results = (
+            geometry.stages[n]
+            for n, slot in zip(geometry.results, self.call.outputs, strict=True)
+            if slot not in self._uncounted
+        )
+        earlier += sum(math.prod(stage.shape) * stage.stage.dtype.itemsize for stage in results)
         layout = lay_out(geometry, given, workspace, _usable(self.limit) - earlier)
         if (memory := layout.bytes + earlier) > _usable(self.limit):
             raise InputError(
@@ -104,36 +112,36 @@ class TiledCall:
 
     def _launches(self, prepared: _Prepared) -> Iterator[_Launch]:
         geometry, layout = prepared.geometry, prepared.layout
-        outside = {n: geometry.stages[n].whole[..., 0].tolist() for n in (*prepared.given, *geometry.results)}
-        for part in range(layout.parts):
-            held = {number: layout.regions[number][..., part].tolist() for number in layout.offsets} | outside
-            for sweep in layout.sweeps:
-                for slab in geometry.tiles(
-                    layout.regions, range(part, part + 1), sweep.targets, sweep.members, sweep.grid
-                ):
-                    for tile in range(slab[sweep.targets[0]].shape[2]):
-                        boxes = {number: slab[number][..., tile].tolist() for number in sweep.members}
-                        memory = boxes | held
-                        for number, box in boxes.items():
-                            if any(
-                                a == b for a, b in zip(box[0][: geometry.stages[number].axes], box[1], strict=False)
-                            ):
-                                continue
-                            if number in self._kernels:
-                                plan = self._plan(geometry, prepared.symbols, number, box, memory.__getitem__)
-                                yield _Launch(number, sweep, plan, box)
-                            elif number < len(self.call.inputs):
-                                yield _Launch(number, sweep, None, box)
+        outside = {number: geometry.wholes[number] for number in (*prepared.given, *geometry.results)}
+        for part, sweep in itertools.product(range(layout.parts), layout.sweeps):
+            kept = {number: layout.regions[number][..., part].tolist() for number in layout.offsets} | outside
+            for slab in geometry.tiles(layout.regions, range(part, part + 1), sweep.targets, sweep.members, sweep.grid):
+                for tile in range(slab[sweep.targets[0]].shape[2]):
+                    boxes = {number: slab[number][..., tile].tolist() for number in sweep.members}
+                    yield from self._tile(prepared, sweep, boxes, boxes | kept)
+
+    def _tile(
+        self, prepared: _Prepared, sweep: Sweep, boxes: Mapping[int, Any], held: Mapping[int, Any]
+    ) -> Iterator[_Launch]:
+        for number, box in boxes.items():
+            if any(box[0][axis] == box[1][axis] for axis in range(prepared.geometry.stages[number].axes)):
+                continue
+            if number in self._kernels:
+                yield _Launch(number, sweep, self._plan(prepared.geometry, prepared.symbols, number, box, held), box)
+            elif number < len(self.call.inputs):
+                yield _Launch(number, sweep, None, box)
 
     def run(self, slots: list[Any], symbols: Mapping[str, int], out: Mapping[int, Array]) -> None:
         """Fills the slots of the call's outputs, with the arrays that `out` has for them if those fit."""
         arguments = [self._argument(slots[slot]) for slot in self.call.inputs if slot is not None]
         given = [n for n, x in enumerate(arguments) if self._is_readable(x)]
-        key = (*symbols.items(), *given)
+        waiting = (x for slot, x in enumerate(slots) if slot not in self._uncounted and hasattr(x, "shape"))
+        earlier = sum(math.prod(x.shape) * x.dtype.itemsize for x in waiting)
+        key = (*symbols.items(), *given, earlier)
         if (prepared := self._prepared.get(key)) is None:
             if len(self._prepared) >= _KEPT_LAYOUTS:
                 self._prepared.clear()
-            prepared = self._prepared[key] = self._prepare(dict(symbols), arguments, given)
+            prepared = self._prepared[key] = self._prepare(dict(symbols), given, earlier)
         stages, layout = prepared.geometry.stages, prepared.layout
         total = layout.parts * sum(math.prod(sweep.grid) * len(sweep.members) for sweep in layout.sweeps)
         if total <= _KEPT_LAUNCHES and prepared.launches is None:
@@ -156,7 +164,8 @@ class TiledCall:
             else:
                 loaded, workspace = self._kernels[launch.stage], block[offsets[WORKSPACE] :][: launch.sweep.workspace]
                 loaded.run(launch.plan, [ports[passed.slot] for passed in loaded.segment.inputs], workspace)
-        self._idle.append(block)
+        if self._is_alone:
+            self._idle.append(block)
         self.report = prepared.report
 
     # A device does the rest in its own way.
@@ -186,6 +195,14 @@ class TiledCall:
         return block
 
 
-def tiled_call(program: Program, segments: Mapping[int, LoadedSegment]) -> TiledCall | None:
-    call = next((step for step in program.main.steps if isinstance(step, HostCall) and step.op == TILED), None)
-    return TiledCall(call, segments, program.memory_limit) if call and program.memory_limit else None
+def _calls(program: Program) -> list[HostCall]:
+    return [step for step in program.main.steps if isinstance(step, HostCall) and step.op == TILED]
+
+
+def tiled_calls(program: Program, segments: Mapping[int, LoadedSegment]) -> dict[int, TiledCall]:
+    """By the identity of their steps."""
+    return {id(call): TiledCall(call, segments, program) for call in _calls(program)}
+
+
+def busiest(calls: Iterable[TiledCall]) -> Tiling | None:
+    return max((call.report for call in calls if call.report), key=lambda r: (r.tiles, r.memory), default=None)
