@@ -130,7 +130,7 @@ def test_grouped_dilated_convolution_with_weights_given_at_run_time():
 
 def test_empty_tensors_give_empty_sums():
     model = parse(
-        "g (float[a, b] x, float[b, c] w) => (float[a, c] y, float[a, 1] s) { y = MatMul(x, w) s = ReduceL1 <axes = [1]> (x) }"
+        "g (float[a, b] x, float[b, c] w) => (y, s) { y = MatMul(x, w)  s = ReduceL1 <axes = [1]> (x) }"
     )
     product, sums = outputs(model, {"x": normal(3, 0), "w": normal(0, 2)})
     assert_same(product, np.zeros((3, 2), np.float32))
