@@ -15,7 +15,11 @@ def measure_device_peak(device: Device) -> tuple[float, float]:
     dtype = {"fp32": torch.float32, "bf16": torch.bfloat16}.get(device.precision, torch.float16)
 
     def seconds(call: Callable[[], object]) -> float:
-        return min(timeit.repeat(lambda: (call(), device.synchronize()), repeat=5, number=1))
+        def finish() -> None:
+            call()
+            device.synchronize()
+
+        return min(timeit.repeat(finish, repeat=5, number=1))
 
     with device.active():
         matrix, halves = (
