@@ -23,7 +23,7 @@ def first_answer(job: Job) -> tuple[float, float, dict]:
 def main(argv: list[str] | None = None) -> int:
     parser = parser_with_models(__doc__)
     parser.add_argument("names", nargs="*", default=["resnet50"], metavar="MODEL")
-    parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args(argv)
     print_header("Model", "Start", "Seconds", "Against ONNX Runtime", "Peak MB", "Against ONNX Runtime")
     for name in arguments.names:

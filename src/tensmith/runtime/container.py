@@ -9,6 +9,7 @@ import os
 import struct
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -25,7 +26,7 @@ FORMAT = 1
 
 # The signature, the format, the plan's checksum, the plan's length and the file's length.
 _HEADER = struct.Struct("<8sIIQQ")
-_PAGE = 4096
+_PAGE, _STRETCH = 4096, 1 << 25
 # A map holds a file descriptor, and a server may load thousands of small models.
 _SMALLEST_MAPPED = 1 << 20
 # The only classes that a file can name.
@@ -36,11 +37,18 @@ def _padding(length: int) -> bytes:
     return bytes(-length % ALIGNMENT)
 
 
-def _checksum(raw: Array, is_array: bool, padding: bytes) -> int:
+def _checksum(raw: Array, is_array: bool, padding: bytes, mapping: object = None) -> int:
     """Each whole page of an array counts as the sum of its words, which is seven times as fast as CRC-32 alone."""
     whole = len(raw) // _PAGE * _PAGE if is_array else 0
-    sums = raw[:whole].view("<u8").reshape(-1, _PAGE // 8).sum(axis=1)
-    return zlib.crc32(padding, zlib.crc32(raw[whole:].data, zlib.crc32(sums.data)))
+    checksum = 0
+    for start in range(0, whole, _STRETCH):
+        sums = raw[:whole][start : start + _STRETCH].view("<u8").reshape(-1, _PAGE // 8).sum(axis=1)
+        checksum = zlib.crc32(sums.data, checksum)
+        # Only what calls read should be resident: not the weights packed for other shapes, nor a table's unused rows.
+        if isinstance(mapping, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+            with suppress(OSError):  # The process has locked its memory.
+                mapping.madvise(mmap.MADV_DONTNEED)
+    return zlib.crc32(padding, zlib.crc32(raw[whole:].data, checksum))
 
 
 class _Encoder:
@@ -120,14 +128,14 @@ def _dtype(name: str) -> DType:
 
 
 class _Decoder:
-    def __init__(self, data: Array, name: str) -> None:
-        self._data, self._name = data, name
+    def __init__(self, data: Array, name: str, mapping: object) -> None:
+        self._data, self._name, self._mapping = data, name, mapping
         self._checked: set[tuple[int, ...]] = set()
 
     def _raw(self, extent: tuple[int, ...], is_array: bool) -> Array:
         start, length, checksum = extent
         raw, padding = self._data[start : start + length], self._data[start + length :][: len(_padding(length))]
-        if extent not in self._checked and _checksum(raw, is_array, padding.tobytes()) != checksum:
+        if extent not in self._checked and _checksum(raw, is_array, padding.tobytes(), self._mapping) != checksum:
             what = "weights" if is_array else "code"
             raise ModelError(f"{self._name} is damaged: the checksum of its {what} is wrong; copy or build it again")
         self._checked.add(extent)
@@ -169,7 +177,8 @@ def decoded(data: Array, name: str) -> Any:
     plan = data[_HEADER.size :][:plan_length].tobytes()
     if zlib.crc32(plan) != checksum:
         raise ModelError(f"{name} is damaged: the checksum of its plan is wrong; copy or build it again")
+    decoder = _Decoder(data[_HEADER.size + plan_length :], name, getattr(data.base, "obj", None))
     try:
-        return _tuples(json.loads(plan, object_hook=_Decoder(data[_HEADER.size + plan_length :], name).decode))
+        return _tuples(json.loads(plan, object_hook=decoder.decode))
     except (KeyError, TypeError) as error:
         raise ModelError(f"{name} needs a newer release of Tensmith: {quoted(str(error))}") from error

@@ -116,7 +116,7 @@ class LoadedSegment:
         self._arithmetic = Arithmetic(segment)
         self._plans: dict[tuple[int, ...], Plan] = {}
         # A table is this template, with the registers' values put in at `_places`.
-        template, places, registers = [0] * layout.FIRST_LAUNCH, [], []
+        template, places, registers = [0] * layout.FIRST_LAUNCH, list[int](), []
         self._starts = []
         for number, launch in enumerate(segment.launches):
             self._starts.append(len(template))
