@@ -91,8 +91,9 @@ class Executor:
             elif id(step) in self.tiled:
                 self.tiled[id(step)].run(slots, symbols, out or {})
             elif isinstance(step, Bind):
-                shape = np.shape(slots[step.slot])
-                numbers = np.asarray(slots[step.slot]).ravel().tolist() if step.from_elements else shape
+                bound: Any = slots[step.slot]
+                shape = np.shape(bound)
+                numbers = np.asarray(bound).ravel().tolist() if step.from_elements else shape
                 if len(numbers) != len(step.symbols):
                     raise InputError(f"a value has shape {shape}, which is not what the model declares for it")
                 symbols.update((name, int(n)) for name, n in zip(step.symbols, numbers, strict=True) if name)

@@ -48,8 +48,8 @@ class Pool:
         self.threads, self._growing = 1, threading.Lock()
         words = self._words
         words[:] = 0
-        words[layout.WAIT] = ctypes.cast(_python.PyThread_acquire_lock, ctypes.c_void_p).value
-        words[layout.WAKE] = ctypes.cast(_python.PyThread_release_lock, ctypes.c_void_p).value
+        words[layout.WAIT] = ctypes.cast(_python.PyThread_acquire_lock, ctypes.c_void_p).value or 0
+        words[layout.WAKE] = ctypes.cast(_python.PyThread_release_lock, ctypes.c_void_p).value or 0
         words[layout.YIELD] = yield_function()
         # Generated code reads each array's address itself: asking from Python takes a microsecond apiece.
         words[layout.TUPLE_ITEMS], words[layout.ARRAY_DATA] = (
