@@ -16,7 +16,7 @@ from tensmith.tiling.stages import Stager
 
 
 def _runs(graph: Graph) -> Iterator[list[Node]]:
-    """Each node that Python runs, alone, and before it only what it needs. The rest stays together as long as it can."""
+    """Each node that Python runs, alone, and before it only what it needs. The rest stays together."""
     done: set[Value] = set()
 
     def up_to(values: Sequence[Value]) -> Iterator[list[Node]]:

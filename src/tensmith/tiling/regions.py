@@ -77,7 +77,7 @@ def _extremes(size: Size, moving: Mapping[Atom, Span]) -> tuple[Size, Size]:
         least, most = (int(max(min(n, sizes.LARGEST_DIMENSION), -sizes.LARGEST_DIMENSION)) for n in atom.bounds)
         return least, most
 
-    terms = [reduce(times, map(of_atom, monomial), (scale, scale)) for monomial, scale in sizes.terms(size)]
+    terms = [reduce(times, [(scale, scale), *map(of_atom, monomial)]) for monomial, scale in sizes.terms(size)]
     return sizes.total(low for low, _ in terms), sizes.total(high for _, high in terms)
 
 

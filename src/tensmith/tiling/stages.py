@@ -133,7 +133,7 @@ class Stager:
                 return whole(self.weights.setdefault(value, Buffer(value.dtype, value.shape, lambda: data))).tensor
             if value in views:
                 return views[value].tensor
-            if value.node not in members:  # Its reader's index map never reaches it.
+            if value.node is None or value.node not in members:  # Its reader's index map never reaches it.
                 return placeholder(value)
             if is_tuned(value.node):
                 return Tensor(value.shape, value.dtype, lambda *i: computed(value.dtype))

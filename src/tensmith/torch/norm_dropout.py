@@ -108,7 +108,7 @@ class InstanceNormDropout(nn.InstanceNorm2d):  # type: ignore[misc]
         if not isinstance(num_features, numbers.Integral) or num_features < 1:
             raise InputError(f"num_features must be a positive whole number, not {quoted(repr(num_features))[1:-1]}")
         super().__init__(num_features, eps, momentum, affine, track_running_stats, device=device, dtype=dtype)
-        self.dropout_p = _checked_probability(dropout_p)
+        self.dropout_p: float = _checked_probability(dropout_p)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, dropout_p={self.dropout_p}"
@@ -153,7 +153,7 @@ class InstanceNormDropout(nn.InstanceNorm2d):  # type: ignore[misc]
         like = {"dtype": torch.promote_types(x.dtype, torch.float32), "device": x.device}
         weight = torch.ones(variant.channels, **like) if self.weight is None else self.weight.to(**like)
         bias = torch.zeros(variant.channels, **like) if self.bias is None else self.bias.to(**like)
-        rest = {}
+        rest: dict[str, Tensor] = {}
         if variant.dropping:
             # Drawn from PyTorch's generator, the key follows manual_seed, and checkpointing replays it.
             key = torch.empty(2, dtype=torch.int64, device="cpu").random_()

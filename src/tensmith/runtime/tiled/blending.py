@@ -65,7 +65,8 @@ class _Canvas:
         )
         for fade in np.ix_(*(along[n] for along, n in zip(self.fades, place, strict=True))):
             tile *= fade
-        self.array[(..., *spans)] += tile
+        box: Any = (..., *spans)
+        self.array[box] += tile
 
 
 def run_blended(
@@ -88,7 +89,10 @@ def run_blended(
     report = Tiling(1, count, 1, None, round(count * math.prod(sides) / max(math.prod(extents), 1), 2), True)
     canvases: dict[str, _Canvas] = {}
     for place in with_bar(itertools.product(*(range(len(along)) for along in starts)), count, str(report)):
-        spans = (..., *(slice(along[n], along[n] + side) for along, n, side in zip(starts, place, sides, strict=True)))
+        spans: Any = (
+            ...,
+            *(slice(along[n], along[n] + side) for along, n, side in zip(starts, place, sides, strict=True)),
+        )
         for name, tile in run({**feeds, **{n: x[spans] for n, x in arrays.items() if x.shape[2:] == extents}}).items():
             if name not in canvases:
                 canvases[name] = _Canvas(name, tile, starts, sides, out.get(name))

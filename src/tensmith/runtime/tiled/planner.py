@@ -106,7 +106,7 @@ class _Search:
                     members[number] |= members[source]
                     reads[number] |= reads[source]
         groups = [*((number,) for number in sorted(kept - self._ends)), *self._last]
-        lives, joined = {}, []
+        lives, joined = dict[int, tuple[int, int]](), list[int]()
         for moment, targets in enumerate(groups):
             lives |= dict.fromkeys(targets, (moment, moment))
             joined.append(0)
