@@ -112,7 +112,7 @@ class Checker:
         )
 
     def _within_noise(self, feeds: Feeds, found: Outputs, expected: Outputs) -> Excuse | None:
-        """Some outputs, such as probabilities that are all nearly 0, move by more than the tolerance with any rounding."""
+        """Any rounding moves some outputs by more than the tolerance: probabilities that are all nearly 0, say."""
         if self._tolerance is not None or self.engine != "onnxruntime":
             return None
         random, oracle = np.random.default_rng(0), Oracle(self._original, optimizing=True)

@@ -183,7 +183,7 @@ def _attribute(formal: OpSchema.Attribute, value: Any) -> list[AttributeProto]:
     elif value == ():
         return []
     try:
-        made = helper.make_attribute(formal.name, value, attr_type=formal.type.value)
+        made = helper.make_attribute(formal.name, value, attr_type=formal.type.value)  # type: ignore[attr-defined]
     except (TypeError, ValueError):
         raise UnwritableError(f"{formal.name!r} must be known before run time") from None
     return [] if made == formal.default_value else [made]
