@@ -18,6 +18,7 @@ WEIGHTS = {
     "stem": random(C, 2, 3, 3) / 4,
     "line": random(C, C, 7) / 7,
     "m": random(C, C) / 3,
+    "columns": random(67, 21) / 8,
     "s": random(C),
     "twice": np.float32([1, 1, 2, 2]),
     "odd": np.float32([1, 1, 1.7, 0.6]),
@@ -56,6 +57,7 @@ MODELS = {
         t = Transpose<perm = [0, 2, 1]>(c) q = MatMul(t, m) scores = MatMul(q, c) p = Softmax(scores) d = MatMul(p, t)
         e = Transpose<perm = [0, 2, 1]>(d) small = Shape(b) f = Reshape(e, small) size = Shape(a)
         g = Resize<mode = "nearest">(f, , , size) y = Add(g, a)""",
+    "a product whose columns are then convolved": f"a = MatMul(x, columns) b = Relu(a) y = {SAME}(b, v)",
     "a softmax along rows": f"a = {SAME}(x, w) b = Softmax<axis = 3>(a) y = {SAME}(b, v)",
 }
 

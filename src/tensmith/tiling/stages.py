@@ -44,7 +44,9 @@ class Stager:
         fusion = fusion_groups(graph)
         self.anchors = fusion.anchors
         self.tuned = {value: node for value, node in fusion.anchors.items() if is_tuned(node)}
-        for value, node in self.tuned.items():  # A register tile stores along its own fastest axis.
+        for value, node in self.tuned.items():
+            # An epilogue is cut as its product is, and a register tile stores along its own fastest axis.
+            self.axes[value] = tuple(axis for axis in self.axes[value] if axis in self.axes[node.outputs[0]])
             made = self.orders.get(node.outputs[0], tuple(range(value.rank)))
             if self.orders.get(value, (value.rank - 1,))[-1] != made[-1]:
                 self.orders[value] = made
