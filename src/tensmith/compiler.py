@@ -117,7 +117,9 @@ def _tuned(source: Source, options: Options, progress: Progress) -> Options:
 
     best = tuned(
         import_graph(source),
-        Choice(options.isa, options.search, options.device and (options.device.hardware, options.device.precision)),
+        Choice(
+            options.isa, options.search, (device.hardware, device.precision) if (device := options.device) else None
+        ),
         lambda choice: build_model(source, having(choice)),
         typical=options.typical,
         threads=options.threads,

@@ -160,7 +160,7 @@ class Assembler(ABC, Generic[Code]):
                 ready(*part.inputs)
                 node, bodies = part.node, {name: self.routine(body) for name, body in part.bodies.items()}
                 attrs = {name: a for name, a in node.attrs.items() if name not in bodies}
-                inputs = tuple(held and slot(held) for held in part.inputs)
+                inputs = tuple(slot(held) if held else None for held in part.inputs)
                 steps.append(
                     HostCall(
                         node.op, next(iter(node.origins), ""), inputs, tuple(map(slot, part.outputs)), attrs, bodies
@@ -178,7 +178,7 @@ class Assembler(ABC, Generic[Code]):
         passed = {buffer: layout.FIRST_ARRAY + n for n, buffer in enumerate((*inputs, *results))}
         uses = [[b for b in _buffers(code) if b.contents is None and b not in passed] for _, code in stretch.codes]
         cells, cell_bytes = plan_arena(uses, self.typical)
-        starts = list(accumulate(cell_bytes, lambda a, b: a + b, initial=0))
+        starts = list(accumulate([0, *cell_bytes]))
 
         def words(argument: Size | Buffer) -> tuple[Size, ...]:
             if not isinstance(argument, Buffer):

@@ -92,7 +92,7 @@ class Cell:
 def next_state(
     operands: Sequence[Tensor | None], history: Tensor, stage: Stage, position: Shape, fed_back: Part
 ) -> dict[int, Expr]:
-    """The rows that a stage writes for one (step, example, unit). Beyond its length, an example's state stands still."""
+    """The rows that a stage writes for one (step, example, unit). Past its length, an example stands still."""
     (given, _, _, extra, running), (t, b, j) = operands, position
     assert given and extra and running
     unit = Unit(

@@ -129,9 +129,7 @@ def test_grouped_dilated_convolution_with_weights_given_at_run_time():
 
 
 def test_empty_tensors_give_empty_sums():
-    model = parse(
-        "g (float[a, b] x, float[b, c] w) => (y, s) { y = MatMul(x, w)  s = ReduceL1 <axes = [1]> (x) }"
-    )
+    model = parse("g (float[a, b] x, float[b, c] w) => (y, s) { y = MatMul(x, w)  s = ReduceL1 <axes = [1]> (x) }")
     product, sums = outputs(model, {"x": normal(3, 0), "w": normal(0, 2)})
     assert_same(product, np.zeros((3, 2), np.float32))
     assert_same(sums, np.zeros((3, 1), np.float32))
