@@ -42,7 +42,7 @@ def main(argv: list[str] | None = None) -> int:
         with tempfile.TemporaryDirectory() as folder:
             built, saved = Path(folder) / "model.tsm", Path(folder) / "outputs.npz"
             build = [sys.executable, "-m", "tensmith", "build", path, "-o", built, "--cpu", arguments.cpu]
-            subprocess.run(build, check=True, stdout=sys.stderr)
+            subprocess.run(build, check=True, stdout=subprocess.DEVNULL)
             run = [*shlex.split(arguments.python), "-c", _RUN, built, path.with_suffix(".npz"), saved]
             environment = os.environ | {"PYTHONPATH": os.pathsep.join(search)}
             machine = subprocess.run(run, check=True, stdout=subprocess.PIPE, text=True, env=environment).stdout
