@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tensmith
-from tests.support import assert_same, onnxruntime_outputs, random
+from tests.support import assert_same, onnxruntime_outputs, parse, random
 from tests.tiling.models import MODELS, SAME, WEIGHTS, C, check_tiled, model_of, smallest_limit
 
 
@@ -54,3 +54,13 @@ def test_other_sizes_run_on_the_same_program():
     for shape in ((1, C, 1, 301), (3, C, 2, 2), (0, C, 9, 9), (1, C, 130, 17)):
         x = random(*shape)
         assert_same(compiled(x), onnxruntime_outputs(model, {"x": x})[0] if x.size else x, atol=1e-3)
+
+
+def test_integer_convolutions_are_padded_with_their_zero_point_only_at_the_edges():
+    model = parse(
+        f"g (uint8[n, {C}, h, wide] x) => (int32[?, ?, ?, ?] y) {{ a = ConvInteger<pads = [1, 1, 1, 1]>(x, w, zero) "
+        "b = Cast<to = 2>(a) y = ConvInteger<pads = [1, 1, 1, 1], strides = [2, 2]>(b, w, zero) }",
+        w=random(C, C, 3, 3, dtype=np.int8),
+        zero=np.uint8(3),
+    )
+    assert check_tiled(model, {"x": random(1, C, 45, 50, dtype=np.uint8)}).tiling.tiles > 1
