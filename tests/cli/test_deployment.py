@@ -105,6 +105,15 @@ def test_a_write_that_fails_midway_keeps_the_old_file(tensmith):
     assert Path("m.tsm").read_text() == "old" and len(os.listdir()) == 3
 
 
+def test_a_report_of_quantizing_has_each_layers_error(tensmith):
+    model = parse("g (float[n, 64] x) => (float[n, 64] y) { y = MatMul(x, w) }", w=np.resize(WEIGHT, (64, 64)))
+    onnx.save(model, "wide.onnx")
+    np.save("rows.npy", np.resize(X, (16, 64)))
+    report = json.loads(tensmith("quantize wide.onnx -o q.onnx -c rows.npy --seconds 0 --html q.html --json").out)
+    (layer,) = report["layers"]
+    assert 0 < layer["harm"] < 0.1 and f"{layer['harm']:.2g}" in Parsed("q.html").text
+
+
 class Parsed(HTMLParser):
     def __init__(self, path):
         super().__init__()

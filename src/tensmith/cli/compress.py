@@ -59,7 +59,7 @@ def quantize(
     shared = _shared(calibration, mean, std, device, seconds)
     o.check_destination(html, model, output, *(calibration or ()), *(inputs or ()))
     show = print_json if as_json else _print_quantized
-    report = _write(quantizing.quantize, model, inputs, options | shared, output, show)
+    report = _write(quantizing.quantize, model, inputs, options | shared | {"rank_layers": bool(html)}, output, show)
     if html:
         write_quantized(html, model, output, report, inputs, device)
 

@@ -34,7 +34,7 @@ def guarded(scheme: Scheme, judge: Judge, budget: Budget, first: Trial) -> Guard
     """`first` has all of the scheme's layers quantized."""
     if budget.holds(first.accuracy):
         return Guarded(first, {}, ())
-    harms = _harms(scheme, judge)
+    harms = harms_of(scheme, judge)
     ranked = list(harms)
 
     def without(count: int) -> Trial:
@@ -59,7 +59,7 @@ def guarded(scheme: Scheme, judge: Judge, budget: Budget, first: Trial) -> Guard
     return Guarded(best, harms, ranked[:count])
 
 
-def _harms(scheme: Scheme, judge: Judge) -> dict[Layer, float]:
+def harms_of(scheme: Scheme, judge: Judge) -> dict[Layer, float]:
     """The error in the model's outputs when only that layer is quantized.
 
     Compiling takes far longer than running, so one model holds every layer in both forms, and an input chooses.

@@ -8,7 +8,7 @@ from typing import Any
 
 import onnx
 
-from tensmith.compress.guard import Guarded, guarded
+from tensmith.compress.guard import Guarded, guarded, harms_of
 from tensmith.compress.half import half_scheme
 from tensmith.compress.judging import Accuracy, Budget, Figures, Judge, Metric, budget_of
 from tensmith.compress.sample_files import Normalization
@@ -87,6 +87,7 @@ def quantize(
     max_error: float | None = None,
     metric: Metric | None = None,
     max_drop: float | None = None,
+    rank_layers: bool = False,
     mean: float | Sequence[float] | None = None,
     std: float | Sequence[float] | None = None,
     inputs: Feeds | None = None,
@@ -103,7 +104,8 @@ def quantize(
 
     `calibration` is an iterable of input dicts, or the path of a .npz or of a folder of arrays or photos; photos need
     `mean` and `std`. A quarter is held out. Layers return to float32 until the relative error on those samples is at
-    most `max_error`, or `metric(compiled_model)` has fallen by at most `max_drop`.
+    most `max_error`, or `metric(compiled_model)` has fallen by at most `max_drop`. With `rank_layers`, the report
+    has each layer's harm even if the budget holds at once.
 
     Both models are timed on `device` for about `seconds`, on `inputs` or else on a sample.
     """
@@ -118,6 +120,8 @@ def quantize(
     scheme = recipe.scheme(judge)
     trial = judge.trial(scheme.network.export(scheme.graph(scheme.layers)))
     outcome = guarded(scheme, judge, budget, trial) if judge.has_data else Guarded(trial, {}, ())
+    if rank_layers and scheme.layers and not outcome.harms and trial.accuracy.error is not None:
+        outcome = Guarded(trial, harms_of(scheme, judge), ())
     notes = [*scheme.network.notes, *judge.notes]
     if len(outcome.returned) == len(scheme.layers):
         way_out = "allow a larger error" if outcome.returned else 'try another mode, or aim="size"'

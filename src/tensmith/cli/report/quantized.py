@@ -38,7 +38,7 @@ def write_quantized(
         ("", "before", "after"), (sizes, ("ms", *(number(side.milliseconds, ".4g") for side in (before, after))))
     )
 
-    page.heading("Error per layer", "The most harmful layers come first.")
+    page.heading("Error per layer", "A layer's harm is the error in the outputs when it alone is quantized.")
     layers = sorted(report.layers, key=lambda layer: -(layer.harm or 0))
     page.table(
         ("layer", "kind", "weights", "precision", "why", "harm"),
