@@ -75,7 +75,7 @@ class CompiledKernel:
         # Otherwise Triton would compile again for sizes that are 1, or multiples of 16.
         integers = [name for name, dtype in source.parameters.items() if not dtype]
         self._function = triton.jit(_function(source, wide, names), do_not_specialize=integers)
-        self._options = {"num_warps": source.warps, "num_stages": source.stages}
+        self._options = {"num_warps": source.warps, "num_stages": source.stages, "enable_fp_fusion": True}
         self._parameters, self._too_large = source.parameters, triton.OutOfResources
 
     def prepare(self) -> Any:
