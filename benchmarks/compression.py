@@ -33,11 +33,11 @@ class Task:
     feeds: Callable[[object], dict[str, np.ndarray]]
 
     def split(self, count: int | None = None) -> tuple["Task", "Task"]:
-        """For calibration, and up to `count` others for scoring."""
-        shuffled = [self.items[place] for place in np.random.default_rng(0).permutation(len(self.items))]
-        return Task(shuffled[:CALIBRATION_SAMPLES], self.feeds), Task(
-            shuffled[CALIBRATION_SAMPLES:][:count], self.feeds
-        )
+        """Evenly spaced ones for calibration, and up to `count` of the others for scoring."""
+        places = range(len(self.items))
+        chosen = places[:: max(len(places) // CALIBRATION_SAMPLES, 1)][:CALIBRATION_SAMPLES]
+        others = np.random.default_rng(0).permutation([place for place in places if place not in chosen])[:count]
+        return tuple(Task([self.items[place] for place in part], self.feeds) for part in (chosen, others))
 
     def __iter__(self):
         return (self.feeds(item) for item, _ in self.items)

@@ -22,7 +22,7 @@ from tensmith.frontend.source import SourceLike, load_source
 from tensmith.measure.feeds import Feeds
 from tensmith.optimizer.attempts import Progress
 from tensmith.optimizer.result import Result
-from tensmith.units import byte_count
+from tensmith.runtime.tiled.limits import in_bytes
 
 _RECIPES = {
     "static int8": Recipe("static"),
@@ -92,7 +92,7 @@ def fit(
     Every way to quantize is tried, on the model as it is and with more and more channels removed. If none keeps both
     the size and the accuracy, CheckError says how close they came. The other options are as in `quantize`.
     """
-    limit = None if max_size is None else byte_count(max_size, "max_size")
+    limit = None if max_size is None else in_bytes(max_size, "max_size")
     budget = budget_of(max_error, metric, max_drop)
     model = load_source(source, example_inputs)
     judge = Judge(model, calibration, Normalization(mean, std), inputs, metric, device, seconds, progress)

@@ -34,9 +34,7 @@ def half_scheme(network: Network, samples: Iterable[Feeds]) -> Scheme:
     extreme: set[Value] = set()
     for node in graph.nodes:
         y = node.outputs[0]
-        if node.op == "Cast" and y.type.dtype == FLOAT32:
-            exact.add(y)  # Integers beyond 2048 are no float16.
-        if node.op == KEPT or y in exact or node.op in _NEED_PRECISION or node.op == "Cast":
+        if y in exact or node.op in (KEPT, "Cast", *_NEED_PRECISION):
             scheme.wide.add(node)
         why = None
         if any(value in extreme or _is_extreme(value) for value in node.operands):

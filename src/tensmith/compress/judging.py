@@ -30,7 +30,7 @@ from tensmith.runtime.model import Model
 Metric: TypeAlias = Callable[[Model], float]
 Run: TypeAlias = Callable[[Feeds], Mapping[str, Any]]
 
-# Classifiers keep their accuracy up to about here, and sentence embeddings a cosine of 0.99 with the original's.
+# A well-quantized deep classifier has about half this error in its logits. For an embedding it is a cosine of 0.99.
 DEFAULT_MAX_ERROR = 0.15
 DEFAULT_MAX_DROP = 0.01
 _FEWEST_RUNS, _MOST_RUNS = 3, 200

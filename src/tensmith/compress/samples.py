@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import pickle
 import tempfile
@@ -63,7 +64,7 @@ class Samples:
 
 def gather_samples(calibration: Calibration, ports: Sequence[Port], normalization: Normalization) -> Samples:
     given = _checked(_items(calibration, ports, normalization), ports)
-    head = list(islice(given, _FEWEST_BATCHES))
+    head = [copy.deepcopy(feeds) for feeds in islice(given, _FEWEST_BATCHES)]  # A loader may reuse its buffers.
     if not head:
         raise InputError("the calibration data is empty (an iterator can be read only once)")
     cuts = -(-_FEWEST_BATCHES // len(head))

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+
+import numpy as np
 
 from tensmith.compress import forms
 from tensmith.compress.equalizing import equalized
@@ -12,7 +14,7 @@ from tensmith.compress.network import Network
 from tensmith.compress.rounding import pack_product
 from tensmith.compress.samples import Spool
 from tensmith.compress.schemes import IntegerScheme, Scheme, gains_from_int8
-from tensmith.compress.statistics import Grid, Histogram, moments_of, observe
+from tensmith.compress.statistics import Grid, Histogram, moments_of
 from tensmith.graph.nodes import Graph, Node, Value, ancestors
 
 
@@ -22,7 +24,12 @@ def static_scheme(network: Network, samples: Spool, for_size: bool, symmetric: b
     scheme.choose(network.products, for_size, symmetric)
     carried = _carried_in_bytes(network.graph, scheme.integer)
     histograms = {value: Histogram() for value in (*(layer.input for layer in scheme.integer), *carried)}
-    observe(network, samples, histograms)
+    partners, probe = _rectified_terms(network.graph, carried), network.probe(histograms)
+    for feeds in samples:
+        seen = probe(feeds)
+        for value, histogram in histograms.items():
+            x = seen[value]
+            histogram.add(np.maximum(x, -np.maximum(seen[partners[value]], 0)) if value in partners else x)
     scheme.grids = {value: seen.grid(symmetric) for value, seen in histograms.items() if seen.is_finite}
     for value, node in carried.items():
         if node.op == "MaxPool" and node.operands[0] in scheme.grids:  # With one grid, it can compare the bytes.
@@ -60,6 +67,16 @@ def _carried_in_bytes(graph: Graph, layers: Sequence[Layer]) -> dict[Value, Node
             if value not in graph.outputs:
                 carried[value] = node
     return carried
+
+
+def _rectified_terms(graph: Graph, carried: Mapping[Value, Node]) -> dict[Value, Value]:
+    """The values that are read only by a Relu(a + b), each with the other term.
+
+    Below minus the other term, one makes no difference. A residual branch goes far below, and would spend its range.
+    """
+    sums = (node for value, node in carried.items() if value.op == "Relu" and node.op == "Add")
+    pairs = (pair for node in sums for pair in (node.operands, node.operands[::-1]))
+    return {a: b for a, b in pairs if a in carried and b in carried and only_reader(graph, a)}
 
 
 @dataclass
