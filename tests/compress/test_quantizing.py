@@ -4,7 +4,7 @@ import pytest
 
 import tensmith
 from tests.compress.models import answer, error, images, mlp, residual, rows, sentences, stored, transformer, weight
-from tests.support import parse, random
+from tests.support import onnxruntime_outputs, parse, random
 
 
 def quantize(model, mode="static", calibration=None, **options):
@@ -162,7 +162,10 @@ def test_the_guard_returns_the_most_harmful_layer_to_float():
     assert result.report.layers[0].name == "second"
     harms = [row.harm for row in result.report.layers]
     assert harms == sorted(harms, reverse=True)
-    assert error(result.model, fragile(), rows(64)) == pytest.approx(result.report.accuracy.error, rel=0.01)
+    # Without ONNX Runtime's fusions, which round the activations of such layers too.
+    found, expected = (onnxruntime_outputs(model, rows(64))[0] for model in (result.model, fragile()))
+    measured = np.linalg.norm(found - expected) / np.linalg.norm(expected)
+    assert measured == pytest.approx(result.report.accuracy.error, rel=0.01)
     assert result.report.accuracy.error <= 0.3
 
 
