@@ -91,6 +91,5 @@ def prune(
         others = "prune less" if samples else "prune less, or give calibration data so that the weights are refitted"
         notes.append(f"the pruned model is outside the budget and needs retraining; or else {others}")
     rows = tuple(LayerRow(layer.name, layer.weight.size, count) for layer, count in kept.items())
-    figures = judge.figures(trial)
-    verdict = trial.accuracy, budget, needs_retraining
-    return Result(trial.model, Report(mode, amount, bool(samples), judge.shapes, *figures, *verdict, rows, (*notes,)))
+    figures = (*judge.figures(trial), trial.accuracy, budget, needs_retraining)
+    return Result(trial.model, Report(mode, amount, bool(samples), judge.shapes, *figures, rows, (*notes,)))
