@@ -87,6 +87,15 @@ def write_mish(writer: Writer, node: Node) -> Written | None:
     return None if writer.has("Mish") else apply("Mul", x, apply("Tanh", apply("Softplus", x)))
 
 
+@writes("PRelu")
+def write_prelu(writer: Writer, node: Node) -> Written | None:
+    """ONNX's broadcasts only its slope."""
+    x, slope = node.operands
+    if x.shape == node.outputs[0].shape:
+        return None
+    return apply("Where", apply("Less", x, 0), apply("Mul", x, slope), x)
+
+
 @writes("Clip")
 def write_clip(writer: Writer, node: Node) -> Written | None:
     """ONNX's bounds are scalars."""
