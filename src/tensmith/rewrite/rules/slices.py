@@ -100,6 +100,10 @@ def _cropped_convolution(y: Value, axis: int, cut: Cut) -> Value | None:
     before, after = place, place + x.rank - 2
     if not isinstance(step, int) or step < 1 or not isinstance(span, int):
         return None
+    # Other runtimes refuse to convolve an empty axis, which the cut may make of a small input.
+    smallest = [sizes.evaluate(size, lambda _: 1) for size in (count, y.shape[axis])]
+    if smallest[0] < min(smallest[1], 1):
+        return None
     if span == 1 and pads[before] == pads[after] == 0:
         chosen = narrow(x, axis, start * stride, count, step * stride)
         return redo(y, chosen, weights, strides=replaced(window["strides"], place, 1))
