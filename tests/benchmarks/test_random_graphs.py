@@ -13,7 +13,7 @@ def test_results_agree_with_the_oracle(capsys, way, count):
     assert f"{way} agreed {count}" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("seed", [933, 2482, 6129])
+@pytest.mark.parametrize("seed", [933, 2482, 6129, 6521])
 def test_a_graph_that_once_failed(seed):
     assert {verdict.kind for verdict in judge(*random_graph(seed)).values()} == {"agreed"}
 

@@ -165,10 +165,10 @@ def _shifted(layer: Layer, shift: Value) -> Value | Declined:
     product, groups = layer.product, layer.groups
     if product.op == "ConvTranspose" or (product.op == "Conv" and set(attrs(product)["pads"]) != {0}):
         return Declined("the padding would be shifted too")
-    channels, filters = layer.x.shape[layer.axis], product.shape[layer.axis]
+    filters = product.shape[layer.axis]
 
     def response(w: Array, s: Array) -> Array:
-        each = np.broadcast_to(s.ravel(), channels)  # type: ignore[arg-type]
+        each = np.broadcast_to(s.ravel(), len(w) if w.ndim == 2 else w.shape[1] * groups)
         if w.ndim == 2:
             return np.asarray(each @ w)
         taps = w.reshape(groups, w.shape[0] // groups, w.shape[1], -1).sum(-1)
