@@ -5,7 +5,8 @@ from tests.compress.models import error, mlp, rows
 
 
 def test_fit_gives_the_fastest_that_keeps_both_limits():
-    result = tensmith.fit(mlp(), "20kB", rows(128), max_error=0.02, seconds=0.01)
+    # Any recipe may win the timing, and static ranges need this many rows to hold on new ones.
+    result = tensmith.fit(mlp(), "20kB", rows(1024), max_error=0.02, seconds=0.01)
     assert result.model.ByteSize() <= 20_000 and error(result.model, mlp(), rows(64, seed=3)) < 0.03
     tried = result.report.tried
     fitting = [attempt for attempt in tried if attempt.bytes <= 20_000 and attempt.accuracy.error <= 0.02]
