@@ -56,7 +56,7 @@ class Emitter(Indexer):
             if e.op == "reduce" and all(v.op != "index" or v in self.known for v in e.variables):
                 self.value(e)
             elif e.op != "when":
-                for child in (*e.args, *(v.label for i in e.indices for v in sizes.variables(i) if v.op == "data")):
+                for child in (*e.args, *(source for i in e.indices for source in sizes.data_sources(i))):
                     visit(child)
 
         for root in roots:
