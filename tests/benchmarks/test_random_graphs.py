@@ -18,6 +18,12 @@ def test_a_graph_that_once_failed(seed):
     assert {verdict.kind for verdict in judge(*random_graph(seed)).values()} == {"agreed"}
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("seed", [4397, 4663, 8505, 9988])
+def test_a_graph_on_which_onnxruntime_gives_noise_or_crashes_is_optimized(seed):
+    assert judge(*random_graph(seed), ["optimized"])["optimized"].kind == "agreed"
+
+
 def test_graphs_are_valid_varied_and_fixed_by_their_seed():
     models = [random_graph(seed)[0] for seed in range(200)]
     for model in models:

@@ -192,7 +192,8 @@ def test_run_async_reports_results_and_failures(path):
 
 def test_tensmith_is_never_its_own_oracle(path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", ours)
-    assert ask_oracle(load_source(path), FEEDS).engine == "onnx.reference"
+    monkeypatch.setattr(ours.InferenceSession, "run", None)
+    assert ask_oracle(load_source(path), FEEDS).engine == "onnxruntime"
 
 
 def launch(*arguments, cwd):

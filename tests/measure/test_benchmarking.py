@@ -6,8 +6,9 @@ import pytest
 
 import tensmith
 from tensmith.measure import benchmarking
+from tensmith.measure.child import EngineError
 from tensmith.measure.engines import Job
-from tensmith.measure.worker import EngineError, Worker, take_turns
+from tensmith.measure.worker import Worker, take_turns
 from tests.measure.models import dense
 
 
@@ -49,7 +50,7 @@ def test_bad_options_are_refused(options):
 def test_an_engine_that_dies_is_reported(tmp_path):
     onnx.save(dense(), tmp_path / "m.onnx")
     with Worker(Job("onnxruntime", str(tmp_path / "m.onnx"), {"x": np.ones((1, 7), np.float32)}, 1)) as worker:
-        worker._process.kill()
+        worker._child._process.kill()
         with pytest.raises(EngineError, match="onnxruntime's process ended"):
             worker.time_calls(0, 1)
 

@@ -8,9 +8,11 @@ import pytest
 import tensmith
 from tensmith.cli.main import main
 from tensmith.frontend.export import saving
+from tensmith.measure.sessions import Sessions
 from tensmith.ops.build import apply
 from tensmith.optimizer import checking
 from tensmith.rewrite import rule as rules
+from tests.measure import crashes
 from tests.support import assert_same, onnxruntime_outputs, parse, random
 
 
@@ -107,6 +109,30 @@ def test_inputs_that_the_original_rejects():
     assert tensmith.optimize(model, inputs={"x": random(14)}, seconds=0).report.check.status == "passed"
     with pytest.raises(tensmith.InputError, match="does not run on these inputs"):
         tensmith.optimize(model, inputs={"x": random(15)}, seconds=0)
+
+
+@pytest.mark.parametrize(("size", "status"), [(5, "passed"), (100_000, "unchecked")])
+def test_an_original_that_crashes_onnxruntime(monkeypatch, size, status):
+    monkeypatch.setattr(Sessions, "run", crashes.die)
+    monkeypatch.setattr(Sessions, "seconds", crashes.die)
+    model = parse(f"g (float[{size}] x) => (float[{size}] y) {{ n = Neg(x) m = Neg(n) y = Relu(m) }}")
+    report = tensmith.optimize(model, inputs={"x": random(size)}, seconds=0.01).report
+    assert report.check.status == status and "signal 9" in report.check.note
+    assert report.after.nodes == 1 and report.after.milliseconds is None
+
+
+def test_a_rule_whose_result_crashes_onnxruntime_is_declined(add_rule, monkeypatch):
+    monkeypatch.setattr(Sessions, "load", crashes.die_loading_sinh)
+    add_rule("sound", "Tanh(x)", lambda m, x: apply("Div", apply("Sinh", x), apply("Cosh", x)))
+    result = tensmith.optimize(parse("g (float[2] x) => (float[2] y) { y = Tanh(x) }"), seconds=0)
+    assert "sound" in result.report.declined and [node.op_type for node in result.model.graph.node] == ["Tanh"]
+
+
+def test_an_output_that_is_only_rounding_error_still_shows_a_wrong_rule(add_rule):
+    add_rule("wrong", "Sub(x, y)", lambda m, x, y: apply("Add", x, apply("Mul", y, -0.99)))
+    model = parse("g (float[50] x) => (float[1] y) { m = ReduceMean(x) c = Sub(x, m) y = ReduceSum(c) }")
+    with pytest.raises(tensmith.CheckError, match='"wrong"'):
+        tensmith.optimize(model, seconds=0)
 
 
 def test_a_short_table_is_checked_with_smaller_indices():

@@ -10,6 +10,8 @@ from torch import nn
 
 import tensmith
 from examples import resnet
+from tensmith.measure.sessions import Sessions
+from tests.measure import crashes
 from tests.support import assert_same, onnxruntime_outputs
 
 
@@ -124,3 +126,10 @@ def test_bad_arguments(example, options, words):
 def test_the_resnet_example(capsys):
     assert resnet.main(["--depth", "26", "--width", "2", "--size", "32"]) == 0
     assert "the check passed" in capsys.readouterr().out
+
+
+def test_an_export_that_crashes_onnxruntime_is_written_with_a_warning(tmp_path, monkeypatch):
+    monkeypatch.setattr(Sessions, "run", crashes.die)
+    with pytest.warns(UserWarning, match="signal 9"):
+        tensmith.export(torch.nn.Linear(3, 2), torch.randn(2, 3), tmp_path / "m.onnx", opset=13)
+    assert (tmp_path / "m.onnx").exists()

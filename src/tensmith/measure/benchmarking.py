@@ -13,11 +13,12 @@ import numpy as np
 
 from tensmith.errors import InputError, quoted
 from tensmith.frontend.source import SourceLike
+from tensmith.measure.child import EngineError
 from tensmith.measure.compare import check_tolerance, compare_outputs
 from tensmith.measure.engines import PEERS, TENSMITH, Job
 from tensmith.measure.feeds import Feeds, Shapes, given_or_made_up, shapes_of
 from tensmith.measure.opening import Built, input_ports, open_model
-from tensmith.measure.worker import EngineError, Worker, take_turns
+from tensmith.measure.worker import Worker, take_turns
 from tensmith.runtime.device.vendors import TOLERANCES
 
 

@@ -12,7 +12,7 @@ from tensmith.frontend.source import Source, SourceLike, is_module, load_source
 from tensmith.measure.compare import Difference, check_tolerance, compare_outputs, compare_values
 from tensmith.measure.feeds import Feeds, Shapes, given_or_made_up, shapes_of
 from tensmith.measure.opening import Built, Opened, input_ports, load_with, open_model
-from tensmith.measure.oracle import RejectedError, ask_oracle, with_outputs
+from tensmith.measure.oracle import CrashedError, RejectedError, ask_oracle, with_outputs
 from tensmith.runtime.model import Model
 
 
@@ -101,14 +101,16 @@ def verify_compiled(
     try:
         answer = ask_oracle(theirs, _renamed(feeds, ours, theirs))
     except RejectedError as error:
-        advice = "; the inputs were made up, so give real ones" if made_up else ""
+        advice = (
+            "; the inputs were made up, so give real ones" if made_up and not isinstance(error, CrashedError) else ""
+        )
         return Verification("unchecked", None, shapes_of(feeds), note=f"{error}{advice}")
     if found is None:
         found = model.run(feeds)
     against = answer.engine if theirs is ours else f"the second model in {answer.engine}"
     differences = compare_outputs(found, answer.outputs, tolerance)
     if all(difference.ok for difference in differences):
-        return Verification("passed", against, shapes_of(feeds), differences)
+        return Verification("passed", against, shapes_of(feeds), differences, note=answer.crash)
     if isinstance(ours, Built):
         return Verification("failed", against, shapes_of(feeds), differences)
     try:

@@ -11,8 +11,9 @@ from tensmith.errors import TensmithError
 from tensmith.frontend.export.saving import size_on_disk
 from tensmith.frontend.export.subgraphs import all_nodes
 from tensmith.frontend.source import Source
+from tensmith.measure.child import EngineError
 from tensmith.measure.feeds import Feeds, shapes_of
-from tensmith.measure.oracle import Oracle, RejectedError
+from tensmith.measure.oracle import open_session
 
 _FEWEST_RUNS, _MOST_RUNS = 3, 200
 
@@ -43,17 +44,14 @@ def _flops(source: Source, feeds: Feeds | None) -> int | None:
 
 def _medians(sources: Sequence[Source], feeds: Feeds, seconds: float) -> tuple[float, ...] | None:
     """The models take turns, so that a machine that speeds up or slows down does so for all."""
-    oracles = [Oracle(source, optimizing=True) for source in sources]
-    if any(oracle.engine != "onnxruntime" for oracle in oracles):
-        return None
-    times: list[list[float]] = [[] for _ in oracles]
-    end = time.perf_counter() + seconds
-    while len(times[0]) <= _FEWEST_RUNS or (len(times[0]) < _MOST_RUNS and time.perf_counter() < end):
-        for oracle, own in zip(oracles, times, strict=True):
-            began = time.perf_counter()
-            try:
-                oracle.ask(feeds)
-            except RejectedError:
-                return None
-            own.append(time.perf_counter() - began)
-    return tuple(1e3 * statistics.median(own[1:]) for own in times)
+    with suppress(EngineError):
+        sessions = [session for source in sources if (session := open_session(source, optimizing=True))]
+        if len(sessions) == len(sources):
+            for session in sessions:
+                session.seconds(feeds)  # The first run allocates.
+            rounds: list[list[float]] = []
+            end = time.perf_counter() + seconds
+            while len(rounds) < _FEWEST_RUNS or (len(rounds) < _MOST_RUNS and time.perf_counter() < end):
+                rounds.append([session.seconds(feeds) for session in sessions])
+            return tuple(1e3 * statistics.median(own) for own in zip(*rounds, strict=True))
+    return None

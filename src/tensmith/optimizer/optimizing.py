@@ -19,6 +19,7 @@ from tensmith.frontend.source import Source, SourceLike, load_source
 from tensmith.graph.facts import Facts
 from tensmith.measure.compare import check_tolerance
 from tensmith.measure.feeds import Feeds, Shapes, choose_shapes, given_or_made_up, shapes_of
+from tensmith.measure.oracle import CrashedError
 from tensmith.optimizer.attempts import Attempt, Progress, best_attempt
 from tensmith.optimizer.checking import Check, Checker, loadable
 from tensmith.optimizer.figures import Figures, figures_of
@@ -84,8 +85,8 @@ def optimize(
             modest = with_small_indices(feeds)
             if (again := Checker(runnable, trial_inputs(ports(model)[0], modest, facts), tolerance)).answers:
                 checker, feeds = again, modest
-        if inputs is not None and 0 in checker.rejections:
-            raise InputError(f"the original model does not run on these inputs: {checker.rejections[0]}")
+        if inputs is not None and (why := checker.rejections.get(0)) and not isinstance(why, CrashedError):
+            raise InputError(f"the original model does not run on these inputs: {why}")
         typical = shapes_of(feeds or {})
         best = (
             original

@@ -13,7 +13,7 @@ from tensmith.frontend import pytorch
 from tensmith.frontend.export.saving import save_model
 from tensmith.frontend.source import is_module
 from tensmith.measure.compare import check_tolerance
-from tensmith.measure.oracle import Oracle, RejectedError
+from tensmith.measure.oracle import CrashedError, Oracle, RejectedError
 from tensmith.optimizer.checking import compare_where_defined, loadable
 
 DynamicAxes = Mapping[str, Mapping[int, str] | Sequence[int]]
@@ -85,11 +85,16 @@ def _check(
                 expected = dict(zip(names, map(pytorch.to_numpy, flat.results(trial).values()), strict=True))
                 where = ", ".join(f"{quoted(name)} {tuple(x.shape)}" for name, x in trial.items())
                 try:
-                    found = oracle.ask({n: pytorch.to_numpy(x) for n, x in trial.items() if n in read}).outputs
-                    compared = compare_where_defined(found, expected, tolerance)
+                    found = oracle.ask({n: pytorch.to_numpy(x) for n, x in trial.items() if n in read})
+                    if found.crash:
+                        warnings.warn(f"on the exported model with {where}, {found.crash}", stacklevel=3)
+                    compared = compare_where_defined(found.outputs, expected, tolerance)
                     problem = next((f"output {quoted(d.name)} {d.problem}" for d in compared if not d.ok), None)
                 except RejectedError as error:
-                    if trial is flat.examples and oracle.engine != "onnxruntime":
+                    if isinstance(error, CrashedError):
+                        warnings.warn(f"the exported model is unchecked with {where}: {error}", stacklevel=3)
+                        continue
+                    if trial is flat.examples and not oracle.loads_in_onnxruntime():
                         warnings.warn(f"the exported model is unchecked: {error}", stacklevel=3)
                         return
                     problem = str(error)
