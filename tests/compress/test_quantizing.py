@@ -39,15 +39,17 @@ def test_static_leaves_in_float_only_the_layer_that_would_not_gain(static):
     assert [(row.name, row.precision) for row in static.report.layers if row.why] == [("stem", "float32")]
 
 
-def test_onnxruntime_fuses_every_static_layer_into_an_integer_kernel(static, tmp_path):
+@pytest.mark.parametrize(("aim", "counts"), [("speed", [4, 0, 1]), ("portability", [5, 1, 1])])
+def test_onnxruntime_fuses_every_layer_whose_result_is_rounded(static, tmp_path, aim, counts):
     import onnxruntime
 
+    model = (static if aim == "speed" else quantize(residual(), "static", images(8), aim=aim)).model
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
     options.optimized_model_filepath = str(tmp_path / "fused.onnx")
-    onnxruntime.InferenceSession(static.model.SerializeToString(), options)
+    onnxruntime.InferenceSession(model.SerializeToString(), options)
     fused = operators(onnx.load(tmp_path / "fused.onnx"))
-    assert [fused.count(op) for op in ("QLinearConv", "QLinearAdd", "QGemm")] == [5, 1, 1]
+    assert [fused.count(op) for op in ("QLinearConv", "QLinearAdd", "QGemm")] == counts
 
 
 @pytest.mark.parametrize("calibration", [None, rows(40)])
@@ -87,6 +89,24 @@ def test_what_a_relu_removes_from_a_residual_sum_takes_none_of_the_range():
     assert error(quantize(model, "static", images(16), max_error=10).model, model, images(1, 99)[0]) < 0.01
 
 
+def test_channels_that_were_quiet_in_calibration_are_not_clipped_later():
+    """Each hidden unit answers to a rare feature, as the last layers of a classifier do."""
+    text = "g (float[n, 256] x) => (float[n, 16] y) { a = MatMul(x, w1)  h = Relu(a)  y = MatMul(h, w2) }"
+    model = parse(text, w1=np.eye(256, dtype=np.float32), w2=weight(256, 16))
+
+    def features(count, seed):
+        generator = np.random.default_rng(seed)
+        return {"x": (generator.random((count, 256)) / 20 + (generator.random((count, 256)) < 0.02)).astype(np.float32)}
+
+    assert error(quantize(model, "static", features(60, 0), max_error=10).model, model, features(500, 1)) < 0.03
+
+
+@pytest.mark.parametrize("count", [60, 128])
+def test_the_held_out_error_of_a_few_rows_holds_on_new_ones(count):
+    result = quantize(mlp(), "static", rows(count))
+    assert error(result.model, mlp(), rows(2000, seed=3)) < 1.25 * result.report.accuracy.error
+
+
 def test_a_huge_bias_beside_tiny_weights_does_not_overflow_int32():
     w2 = weight(96, 64)
     w2[:, 0] *= 1e-9
@@ -114,6 +134,22 @@ def test_every_integer_mode_covers_the_table_too(mode, bits, smaller, most_error
     assert transformer().ByteSize() / result.model.ByteSize() > smaller
     assert error(result.model, transformer(), sentences(1, seed=5)[0]) < most_error
     assert any("raised from 17 to 21" in note for note in result.report.notes) == (bits == 4)
+
+
+def test_convolutions_of_whole_blocks_are_stored_in_int4():
+    result, feeds = quantize(residual(), "weights", images(16), bits=4), images(1, 99)[0]
+    narrow = [name for name, precision in precisions(result).items() if precision == "int4 weights"]
+    assert narrow == ["expand", "grouped", "project", "classifier"]
+    expected = onnxruntime_outputs(result.model, feeds)[0]
+    np.testing.assert_allclose(tensmith.compile(result.model, strict=True).run(feeds)["y"], expected, atol=1e-5)
+    assert error(result.model, residual(), feeds) < 0.03
+
+
+def test_the_default_budget_is_tighter_for_scores_with_a_large_offset():
+    plain, shifted = (quantize(mlp(b3=np.full(10, b, np.float32)), "weights", rows(32)) for b in (0, -2))
+    scores = answer(mlp(b3=np.full(10, -2, np.float32)), rows(500))
+    assert plain.report.budget.max_error == 0.15
+    assert shifted.report.budget.max_error == pytest.approx(0.2 * scores.std() / np.sqrt(np.mean(scores**2)), rel=0.3)
 
 
 def test_calibration_makes_rounded_weights_more_accurate():

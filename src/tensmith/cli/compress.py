@@ -26,7 +26,10 @@ Calibration = Annotated[
 ]
 Mean = Annotated[str | None, typer.Option(metavar="R,G,B", help="For photos: subtracted from pixels of 0 to 1.")]
 Std = Annotated[str | None, typer.Option(metavar="R,G,B", help="For photos: what they are then divided by.")]
-MaxError = Annotated[float | None, typer.Option(help="The relative error allowed in the outputs. Default: 0.15.")]
+MaxError = Annotated[
+    float | None,
+    typer.Option(help="The relative error allowed in the outputs. Default: 0.02 to 0.15, by their spread."),
+]
 Timed = Annotated[
     list[str] | None,
     typer.Option("--input", "-i", metavar="FILE", help="The inputs to time. Default: a calibration sample, or noise."),
@@ -44,7 +47,10 @@ def quantize(
     max_error: MaxError = None,
     bits: Annotated[int, typer.Option(help="8, or 4 in the mode weights.")] = 8,
     symmetric: Annotated[bool, typer.Option("--symmetric", help="One scale per tensor, and no zero points.")] = False,
-    aim: Annotated[str, typer.Option(help="speed, or size to quantize layers that get no faster.")] = "speed",
+    aim: Annotated[
+        str,
+        typer.Option(help="speed; size, to quantize layers that get no faster; or portability, for other runtimes."),
+    ] = "speed",
     inputs: Timed = None,
     device: o.Device = "cpu",
     seconds: Seconds = 1.0,

@@ -60,11 +60,15 @@ def _best_gains(
     per_tensor: bool,
     worthwhile: float,
 ) -> Array:
-    """`gains` with new values for the labels of `family`. `readers` gives the label of each input of each layer."""
+    """`gains` with new values for the labels of `family`. `readers` gives the label of each input of each layer.
+
+    Gains come from half of the samples, and are judged on all. A channel that answers to a rare feature is quiet on
+    most, and gains fitted to every sample would raise it until it is clipped whenever that feature does appear.
+    """
     activations, weights = np.zeros((2, len(gains)))
     magnitudes = {layer: np.abs(layer.matrix) for layer in readers}
     for layer, labels in readers.items():
-        peak, sizes = spreads[layer.input].peak, magnitudes[layer]
+        peak, sizes = spreads[layer.input].half_peak, magnitudes[layer]
         np.maximum.at(activations, labels, peak / (peak.max() or 1))
         shares = sizes / np.maximum(sizes.max(None if per_tensor else 1, keepdims=True), 1e-30)
         np.maximum.at(weights, labels, layer.by_input(shares).max(1))

@@ -5,22 +5,20 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Unpack
 
 import onnx
 
 from tensmith.compress.guard import guarded
-from tensmith.compress.judging import Accuracy, Budget, Figures, Judge, Metric, Trial, budget_of
+from tensmith.compress.judging import Accuracy, Budget, Figures, Judge, Options, Trial
+from tensmith.compress.narrowing import narrowed
 from tensmith.compress.network import Network
-from tensmith.compress.pruning import PRUNERS
 from tensmith.compress.quantizing import Recipe
-from tensmith.compress.sample_files import Normalization
 from tensmith.compress.samples import Calibration
+from tensmith.compress.sparsifying import sparsified
 from tensmith.errors import CheckError, InputError, UnsupportedError
 from tensmith.frontend.export.saving import size_on_disk
-from tensmith.frontend.source import SourceLike, load_source
-from tensmith.measure.feeds import Feeds
-from tensmith.optimizer.attempts import Progress
+from tensmith.frontend.source import SourceLike
 from tensmith.optimizer.result import Result
 from tensmith.runtime.tiled.limits import in_bytes
 
@@ -75,17 +73,7 @@ def fit(
     source: SourceLike,
     max_size: int | str | None = None,
     calibration: Calibration | None = None,
-    *,
-    max_error: float | None = None,
-    metric: Metric | None = None,
-    max_drop: float | None = None,
-    mean: float | Sequence[float] | None = None,
-    std: float | Sequence[float] | None = None,
-    inputs: Feeds | None = None,
-    device: str = "cpu",
-    seconds: float = 0.5,
-    example_inputs: Any = None,
-    progress: Progress | None = None,
+    **options: Unpack[Options],
 ) -> Result[Report]:
     """The model that is fastest on `device`, among those whose file is at most `max_size` (bytes, or "30MB").
 
@@ -93,15 +81,13 @@ def fit(
     the size and the accuracy, CheckError says how close they came. The other options are as in `quantize`.
     """
     limit = None if max_size is None else in_bytes(max_size, "max_size")
-    budget = budget_of(max_error, metric, max_drop)
-    model = load_source(source, example_inputs)
-    judge = Judge(model, calibration, Normalization(mean, std), inputs, metric, device, seconds, progress)
-    if not judge.questions and metric is None:
+    judge = Judge(source, calibration, **options)
+    if not judge.questions and options.get("metric") is None:
         raise InputError("the model rejects made-up inputs, so no error can be measured; give calibration data")
-    search = _Search(judge, limit, budget)
+    search = _Search(judge, limit)
     search.run()
     if search.best is None:
-        raise NoFitError(_how_close(search.tried, budget), search.tried)
+        raise NoFitError(_how_close(search.tried, judge.budget), search.tried)
     notes = [*search.best.report.notes, *judge.notes, *dict.fromkeys(search.skipped)]
     if not judge.has_data:
         notes.append("the error was measured on made-up inputs; calibration data makes it real and allows static int8")
@@ -109,8 +95,8 @@ def fit(
 
 
 class _Search:
-    def __init__(self, judge: Judge, limit: int | None, budget: Budget) -> None:
-        self._judge, self._limit, self._budget = judge, limit, budget
+    def __init__(self, judge: Judge, limit: int | None) -> None:
+        self._judge, self._limit, self._budget = judge, limit, judge.budget
         self.tried: list[Attempt] = []
         self.skipped: list[str] = []
         self.best: Result[Report] | None = None
@@ -121,11 +107,11 @@ class _Search:
         samples = judge.samples.fitting if judge.samples else None
         weights = self._try_recipes("", None, network)
         if self._has_room(weights, 32):
-            sparse = network.export(PRUNERS["magnitude"](network, _SPARSITY, samples)[0])
+            sparse = network.export(sparsified(network, _SPARSITY, samples)[0])
             self._record(f"{_SPARSITY:.0%} zeros, float32", judge.trial(sparse), network)
         sizes = {sum(layer.weight.size for layer in network.products)}
         for amount in _CHANNEL_AMOUNTS:
-            graph, kept = PRUNERS["channels"](network, amount, samples)
+            graph, kept = narrowed(network, amount, samples)
             if sum(kept.values()) in sizes:
                 continue
             sizes.add(sum(kept.values()))
@@ -165,12 +151,12 @@ class _Search:
             return
         made = scheme.network.export(scheme.graph(scheme.layers))
         if not self._fits(made) and scheme.left and recipe.mode != "fp16":
-            scheme = replace(recipe, for_size=True).scheme(judge, model)
+            scheme = replace(recipe, aim="size").scheme(judge, model)
             made = scheme.network.export(scheme.graph(scheme.layers))
         trial = judge.trial(made)
         attempt = self._record(prefix + name, trial, origin, scheme.network)
         if attempt.within_size and not attempt.within_budget and guard:
-            outcome = guarded(scheme, judge, self._budget, trial)
+            outcome = guarded(scheme, judge, trial)
             if len(outcome.returned) < len(scheme.layers):
                 label = f"{prefix}{name}, {len(outcome.returned)} layer(s) in float32"
                 self._record(label, outcome.trial, origin, scheme.network)

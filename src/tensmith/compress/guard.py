@@ -8,7 +8,7 @@ from itertools import islice
 
 import numpy as np
 
-from tensmith.compress.judging import Budget, Judge, Trial, differences
+from tensmith.compress.judging import Judge, Trial, differences
 from tensmith.compress.layers import Current, Layer, with_layers
 from tensmith.compress.network import compiled
 from tensmith.compress.schemes import Scheme
@@ -30,8 +30,9 @@ class Guarded:
     returned: Sequence[Layer]
 
 
-def guarded(scheme: Scheme, judge: Judge, budget: Budget, first: Trial) -> Guarded:
+def guarded(scheme: Scheme, judge: Judge, first: Trial) -> Guarded:
     """`first` has all of the scheme's layers quantized."""
+    budget = judge.budget
     if budget.holds(first.accuracy):
         return Guarded(first, {}, ())
     harms = harms_of(scheme, judge)

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 import statistics
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, TypedDict
 
 import numpy as np
 import onnx
@@ -16,10 +16,11 @@ import onnx
 from tensmith.compress.network import Network, compiled, open_network, refuse_quantized
 from tensmith.compress.sample_files import Normalization
 from tensmith.compress.samples import Calibration, Samples, Spool, gather_samples
+from tensmith.compress.statistics import Spread
 from tensmith.errors import InputError, ModelError, quoted
 from tensmith.frontend.export.saving import size_on_disk
 from tensmith.frontend.onnx_import import ports
-from tensmith.frontend.source import Source
+from tensmith.frontend.source import Source, SourceLike, load_source
 from tensmith.graph.facts import Facts
 from tensmith.measure.array_files import flattened
 from tensmith.measure.feeds import Feeds, given_or_made_up, shapes_of
@@ -28,12 +29,30 @@ from tensmith.optimizer.trials import trial_inputs
 from tensmith.runtime.model import Model
 
 Metric: TypeAlias = Callable[[Model], float]
-Run: TypeAlias = Callable[[Feeds], Mapping[str, Any]]
 
-# A well-quantized deep classifier has about half this error in its logits. For an embedding it is a cosine of 0.99.
-DEFAULT_MAX_ERROR = 0.15
-DEFAULT_MAX_DROP = 0.01
+# By default, the error may be this share of an output's standard deviation. An offset that all scores have in common
+# would hide it: ResNet-50's logits lie about -10, and at a relative error of 0.065 it loses 2.5 points.
+_SHARE_OF_DEVIATION = 0.2
+# The default stays between int8's own noise and what, for an embedding, is a cosine of 0.99.
+_LEAST_DEFAULT_ERROR, _MOST_DEFAULT_ERROR = 0.02, 0.15
+_DEFAULT_MAX_DROP = 0.01  # One point of accuracy.
+# Enough for a median, and no more than it needs.
 _FEWEST_RUNS, _MOST_RUNS = 3, 200
+
+
+class Options(TypedDict, total=False):
+    """What `quantize`, `prune` and `fit` all take. `Judge` has the defaults."""
+
+    max_error: float | None
+    metric: Metric | None
+    max_drop: float | None
+    mean: float | Sequence[float] | None
+    std: float | Sequence[float] | None
+    inputs: Feeds | None
+    device: str
+    seconds: float
+    example_inputs: Any
+    progress: Progress | None
 
 
 @dataclass(frozen=True)
@@ -85,17 +104,24 @@ def is_number(value: object) -> bool:
     return isinstance(value, int | float | np.number)
 
 
-def budget_of(max_error: float | None, metric: Metric | None, max_drop: float | None) -> Budget:
+def _check_limits(max_error: float | None, metric: Metric | None, max_drop: float | None) -> None:
     for name, limit in (("max_error", max_error), ("max_drop", max_drop)):
         if limit is not None and not (is_number(limit) and limit >= 0):
             raise InputError(f"{name} must be a number of at least 0, not {quoted(str(limit))}")
-    if metric is None:
-        if max_drop is not None:
-            raise InputError("max_drop limits the fall of a metric; give metric too, or use max_error")
-        return Budget(DEFAULT_MAX_ERROR if max_error is None else max_error, None)
-    if not callable(metric):
+    if metric is None and max_drop is not None:
+        raise InputError("max_drop limits the fall of a metric; give metric too, or use max_error")
+    if metric is not None and not callable(metric):
         raise InputError("metric must be a function from a compiled model to a score, where higher is better")
-    return Budget(max_error, DEFAULT_MAX_DROP if max_drop is None else max_drop)
+
+
+def _default_error(answers: Iterable[Feeds]) -> float:
+    spreads: dict[str, Spread] = {}
+    for name, array in (entry for answer in answers for entry in flattened(answer) if entry[1].dtype.kind == "f"):
+        spreads.setdefault(name, Spread(axis=0)).add(array.astype(float).reshape(1, -1))
+    shares = (math.sqrt(spread.variance[0] / spread.power[0]) for spread in spreads.values() if spread.power[0])
+    return float(
+        f"{np.clip(_SHARE_OF_DEVIATION * min(shares, default=1), _LEAST_DEFAULT_ERROR, _MOST_DEFAULT_ERROR):.2g}"
+    )
 
 
 def differences(answers: Iterable[tuple[Feeds, Feeds]]) -> tuple[float, float | None]:
@@ -136,21 +162,28 @@ class Trial:
 
 
 class Judge:
-    """Holds the original model, the data, and the original's answers."""
+    """Holds the original model, the data, the original's answers, and the budget for differing from them."""
 
     def __init__(
         self,
-        source: Source,
+        model: SourceLike,
         calibration: Calibration | None,
-        normalization: Normalization,
-        inputs: Feeds | None,
-        metric: Metric | None,
-        device: str,
-        seconds: float,
-        progress: Progress | None,
+        *,
+        max_error: float | None = None,
+        metric: Metric | None = None,
+        max_drop: float | None = None,
+        mean: float | Sequence[float] | None = None,
+        std: float | Sequence[float] | None = None,
+        inputs: Feeds | None = None,
+        device: str = "cpu",
+        seconds: float = 0.5,
+        example_inputs: Any = None,
+        progress: Progress | None = None,
     ) -> None:
+        _check_limits(max_error, metric, max_drop)
         if not (is_number(seconds) and 0 <= seconds < math.inf):
             raise InputError("seconds must be finite and at least 0")
+        source = load_source(model, example_inputs)
         refuse_quantized(source)
         self.progress: Progress = progress or (lambda stage, done, total: None)
         self.progress("reading", 0, 1)
@@ -158,7 +191,7 @@ class Judge:
         needed = ports(source)[0]
         self.samples: Samples | None = None
         if calibration is not None:
-            self.samples = gather_samples(calibration, needed, normalization)
+            self.samples = gather_samples(calibration, needed, Normalization(mean, std))
         self.notes = list(self.samples.notes if self.samples else ())
         self._given = inputs is not None
         self.typical = next(iter(self.samples.held_out)) if self.samples and inputs is None else None
@@ -174,6 +207,10 @@ class Judge:
         self._answers = Spool()
         for feeds in self.questions:
             self._answers.append(self._original.run(feeds))
+        if metric is None:
+            self.budget = Budget(_default_error(self._answers) if max_error is None else max_error, None)
+        else:
+            self.budget = Budget(max_error, _DEFAULT_MAX_DROP if max_drop is None else max_drop)
 
     def _accepted(self) -> list[Feeds]:
         """Made-up inputs may well be rejected, and are tried at several sizes."""

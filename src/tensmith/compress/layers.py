@@ -225,10 +225,16 @@ def unchanged(node: Node, current: Current) -> Sequence[Value]:
 
 def with_layers(graph: Graph, layers: Sequence[Layer], build: Callable[[Layer, Current], Value]) -> Graph:
     """`build` gives a layer's output or, for the role "other", its weight."""
+    by_node = by_last_node(layers)
+    return remade(graph, lambda node, current: built(by_node[node], current, build) if node in by_node else None)
+
+
+def by_last_node(layers: Sequence[Layer]) -> dict[Node, list[Layer]]:
+    """A recurrent node holds two."""
     by_node: dict[Node, list[Layer]] = {}
     for layer in layers:
         by_node.setdefault(layer.last, []).append(layer)
-    return remade(graph, lambda node, current: built(by_node[node], current, build) if node in by_node else None)
+    return by_node
 
 
 def built(layers: Sequence[Layer], current: Current, build: Callable[[Layer, Current], Value]) -> Sequence[Value]:

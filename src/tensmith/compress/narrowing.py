@@ -23,7 +23,9 @@ _VECTOR = 16
 _NARROW = 64
 
 
-def narrowed(network: Network, amount: float, samples: Spool | None) -> tuple[Graph, dict[Layer, int]]:
+def narrowed(
+    network: Network, amount: float, samples: Spool | None, refit: bool = True
+) -> tuple[Graph, dict[Layer, int]]:
     """The graph, and how many weights each layer keeps."""
     channels = trace_channels(network.graph, network.products, scaling=False)
     keep = np.ones(channels.count, bool)
@@ -34,7 +36,7 @@ def narrowed(network: Network, amount: float, samples: Spool | None) -> tuple[Gr
         keep[family[np.argsort(-importance[family], kind="stable")[count:]]] = False
     readers = [layer for layer in network.products if _loses_inputs(layer, keep[channels.read_by(layer)])]
     weights = {layer: (layer.weight, layer.bias) for layer in network.products}
-    for layer, moments in moments_of(network, samples, readers) if samples else ():
+    for layer, moments in moments_of(network, samples, readers) if samples and refit else ():
         weights[layer] = _refitted(layer, keep[channels.read_by(layer)], moments)
     for layer, (weight, bias) in weights.items():
         outputs = keep[channels.tracks[layer.node.outputs[0]].labels]

@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Unpack
 
-from tensmith.compress.judging import Accuracy, Budget, Figures, Judge, Metric, budget_of, is_number
+from tensmith.compress.judging import Accuracy, Budget, Figures, Judge, Options, is_number
 from tensmith.compress.narrowing import narrowed
-from tensmith.compress.sample_files import Normalization
 from tensmith.compress.samples import Calibration
 from tensmith.compress.sparsifying import sparsified
 from tensmith.errors import InputError, quoted
-from tensmith.frontend.source import SourceLike, load_source
-from tensmith.measure.feeds import Feeds
-from tensmith.optimizer.attempts import Progress
+from tensmith.frontend.source import SourceLike
 from tensmith.optimizer.result import Result
 
-PRUNERS = {"magnitude": sparsified, "channels": narrowed}
+_PRUNERS = {"magnitude": sparsified, "channels": narrowed}
 
 
 @dataclass(frozen=True)
@@ -51,16 +47,7 @@ def prune(
     calibration: Calibration | None = None,
     *,
     refit: bool = True,
-    max_error: float | None = None,
-    metric: Metric | None = None,
-    max_drop: float | None = None,
-    mean: float | Sequence[float] | None = None,
-    std: float | Sequence[float] | None = None,
-    inputs: Feeds | None = None,
-    device: str = "cpu",
-    seconds: float = 0.5,
-    example_inputs: Any = None,
-    progress: Progress | None = None,
+    **options: Unpack[Options],
 ) -> Result[Report]:
     """A model with `amount` of each layer taken out, and the same inputs and outputs.
 
@@ -70,26 +57,25 @@ def prune(
     The amount is never reduced: `max_error`, or `metric` and `max_drop`, only decide whether the report says that the
     model needs retraining. These and the other options are as in `quantize`.
     """
-    if mode not in PRUNERS:
-        raise InputError(f"there is no mode {quoted(str(mode))}; choose from {', '.join(PRUNERS)}")
+    if mode not in _PRUNERS:
+        raise InputError(f"there is no mode {quoted(str(mode))}; choose from {', '.join(_PRUNERS)}")
     if not (is_number(amount) and 0 <= amount <= 1):
         raise InputError(f"the amount must be a share from 0 to 1, such as 0.2, not {quoted(str(amount))}")
-    budget = budget_of(max_error, metric, max_drop)
-    model = load_source(source, example_inputs)
-    judge = Judge(model, calibration, Normalization(mean, std), inputs, metric, device, seconds, progress)
+    judge = Judge(source, calibration, **options)
     network = judge.network()
-    samples = judge.samples.fitting if judge.samples and refit else None
+    samples = judge.samples.fitting if judge.samples else None
+    refitted = refit and samples is not None
     judge.progress("pruning", 0, 1)
-    graph, kept = PRUNERS[mode](network, float(amount), samples)
+    graph, kept = _PRUNERS[mode](network, float(amount), samples, refit)
     trial = judge.trial(network.export(graph))
-    is_checked = trial.accuracy.error is not None or metric is not None
-    needs_retraining = not budget.holds(trial.accuracy) if is_checked else None
+    is_checked = trial.accuracy.error is not None or trial.accuracy.score is not None
+    needs_retraining = not judge.budget.holds(trial.accuracy) if is_checked else None
     notes = [*network.notes, *judge.notes]
     if amount and all(count == layer.weight.size for layer, count in kept.items()):
         notes.append("nothing was removed: the layers are too narrow for this amount, or their channels are all needed")
     if needs_retraining:
-        others = "prune less" if samples else "prune less, or give calibration data so that the weights are refitted"
+        others = "prune less" if refitted else "prune less, or refit the weights to calibration data"
         notes.append(f"the pruned model is outside the budget and needs retraining; or else {others}")
     rows = tuple(LayerRow(layer.name, layer.weight.size, count) for layer, count in kept.items())
-    figures = (*judge.figures(trial), trial.accuracy, budget, needs_retraining)
-    return Result(trial.model, Report(mode, amount, bool(samples), judge.shapes, *figures, rows, (*notes,)))
+    figures = (*judge.figures(trial), trial.accuracy, judge.budget, needs_retraining)
+    return Result(trial.model, Report(mode, amount, refitted, judge.shapes, *figures, rows, (*notes,)))

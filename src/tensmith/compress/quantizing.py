@@ -2,26 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Unpack
 
 import onnx
 
 from tensmith.compress.guard import Guarded, guarded, harms_of
 from tensmith.compress.half import half_scheme
-from tensmith.compress.judging import Accuracy, Budget, Figures, Judge, Metric, budget_of
-from tensmith.compress.sample_files import Normalization
+from tensmith.compress.judging import Accuracy, Budget, Figures, Judge, Options
 from tensmith.compress.samples import Calibration
 from tensmith.compress.schemes import Scheme, dynamic_scheme, weights_scheme
 from tensmith.compress.static import static_scheme
 from tensmith.errors import InputError, quoted
-from tensmith.frontend.source import SourceLike, load_source
-from tensmith.measure.feeds import Feeds
-from tensmith.optimizer.attempts import Progress
+from tensmith.frontend.source import SourceLike
 from tensmith.optimizer.result import Result
 
 MODES = ("static", "dynamic", "weights", "fp16")
+_AIMS = ("speed", "size", "portability")
 # The first opsets with a scale for each channel, and with int4 in blocks.
 _PER_CHANNEL_OPSET, _INT4_OPSET = 13, 21
 
@@ -58,7 +55,7 @@ class Recipe:
     mode: str
     bits: int = 8
     symmetric: bool = False
-    for_size: bool = False
+    aim: str = "speed"
 
     def scheme(self, judge: Judge, model: onnx.ModelProto | None = None) -> Scheme:
         """For the judge's original, or for a float `model` made from it."""
@@ -66,11 +63,14 @@ class Recipe:
         network = judge.network(opset, search=True, model=model)
         samples = judge.samples.fitting if judge.samples else None
         judge.progress("calibrating" if samples else "quantizing", 0, 1)
+        for_size = self.aim == "size"
         if self.mode == "static":
             assert samples
-            return static_scheme(network, samples, self.for_size, self.symmetric)
+            return static_scheme(
+                network, samples, for_size, self.symmetric, self.symmetric or self.aim == "portability"
+            )
         if self.mode == "dynamic":
-            return dynamic_scheme(network, samples, self.for_size)
+            return dynamic_scheme(network, samples, for_size)
         if self.mode == "weights":
             return weights_scheme(network, samples, self.bits)
         return half_scheme(network, samples or judge.questions)
@@ -84,42 +84,33 @@ def quantize(
     bits: int = 8,
     symmetric: bool = False,
     aim: str = "speed",
-    max_error: float | None = None,
-    metric: Metric | None = None,
-    max_drop: float | None = None,
     rank_layers: bool = False,
-    mean: float | Sequence[float] | None = None,
-    std: float | Sequence[float] | None = None,
-    inputs: Feeds | None = None,
-    device: str = "cpu",
-    seconds: float = 0.5,
-    example_inputs: Any = None,
-    progress: Progress | None = None,
+    **options: Unpack[Options],
 ) -> Result[Report]:
     """A smaller and faster model in standard ONNX, with the same inputs and outputs.
 
     `mode` is "static" (int8 throughout; needs `calibration`), "dynamic" (int8 matrix products, scaled for each row at
     run time), "weights" (stored in `bits`, 8 or 4) or "fp16". `symmetric` gives static mode one scale for each tensor
     and zero points of 0. With `aim="size"`, layers that int8 would not speed up store their weights in it anyway.
+    With `aim="portability"`, static mode rounds both terms of a residual sum, as ONNX Runtime's integer kernels need.
 
     `calibration` is an iterable of input dicts, or the path of a .npz or of a folder of arrays or photos; photos need
     `mean` and `std`. A quarter is held out. Layers return to float32 until the relative error on those samples is at
     most `max_error`, or `metric(compiled_model)` has fallen by at most `max_drop`. With `rank_layers`, the report
     has each layer's harm even if the budget holds at once.
 
-    Both models are timed on `device` for about `seconds`, on `inputs` or else on a sample.
+    Both models are timed on `device` for about `seconds`, on `inputs` or else on a sample. A PyTorch module needs
+    `example_inputs`.
     """
     recipe = _recipe(mode, bits, symmetric, aim)
-    budget = budget_of(max_error, metric, max_drop)
     if calibration is None and mode == "static":
         raise InputError('static quantization needs calibration data, about 60 real inputs; "dynamic" needs none')
-    if calibration is None and inputs is None and max_error is not None:
+    if calibration is None and options.get("inputs") is None and options.get("max_error") is not None:
         raise InputError("max_error is measured on data; give calibration samples")
-    model = load_source(source, example_inputs)
-    judge = Judge(model, calibration, Normalization(mean, std), inputs, metric, device, seconds, progress)
+    judge = Judge(source, calibration, **options)
     scheme = recipe.scheme(judge)
     trial = judge.trial(scheme.network.export(scheme.graph(scheme.layers)))
-    outcome = guarded(scheme, judge, budget, trial) if judge.has_data else Guarded(trial, {}, ())
+    outcome = guarded(scheme, judge, trial) if judge.has_data else Guarded(trial, {}, ())
     if rank_layers and scheme.layers and not outcome.harms and trial.accuracy.error is not None:
         outcome = Guarded(trial, harms_of(scheme, judge), ())
     notes = [*scheme.network.notes, *judge.notes]
@@ -133,7 +124,7 @@ def quantize(
         dict(judge.shapes),
         *judge.figures(outcome.trial),
         outcome.trial.accuracy,
-        budget if judge.has_data else None,
+        judge.budget if judge.has_data else None,
         _rows(scheme, outcome),
         scheme.kept,
         tuple(notes),
@@ -144,13 +135,13 @@ def quantize(
 def _recipe(mode: str, bits: int, symmetric: bool, aim: str) -> Recipe:
     if mode not in MODES:
         raise InputError(f"there is no mode {quoted(str(mode))}; choose from {', '.join(MODES)}")
-    if aim not in ("speed", "size"):
-        raise InputError(f'the aim is "speed" or "size", not {quoted(str(aim))}')
+    if aim not in _AIMS:
+        raise InputError(f"there is no aim {quoted(str(aim))}; choose from {', '.join(_AIMS)}")
     if bits != 8 and (bits, mode) != (4, "weights"):
         raise InputError('bits must be 8, or 4 in the mode "weights"')
     if symmetric and mode != "static":
         raise InputError('symmetric is an option of the mode "static"')
-    return Recipe(mode, bits, symmetric, aim == "size")
+    return Recipe(mode, bits, symmetric, aim)
 
 
 def _rows(scheme: Scheme, outcome: Guarded) -> tuple[LayerRow, ...]:

@@ -20,7 +20,9 @@ BLOCK = 32  # int4 weights that share a scale.
 PAIR_LIMIT = 128
 # A row of a table gets a scale of its own from this length on, where that adds a sixteenth to its size.
 _LONG_ROW = 64
+# The errors of earlier blocks of this many rows reach a block in one matrix product, not one for each row.
 _FEEDBACK_BLOCK = 64
+# Its product with an activation's scale must still be a normal float32.
 _SMALLEST_SCALE = 1e-30
 
 
@@ -46,11 +48,13 @@ def pack_product(
 ) -> Packed:
     """With `integer_kernel`, no pair of weights can saturate one. With `input_scale`, the bias will fit in int32."""
     matrix = np.ascontiguousarray(layer.matrix)
-    if bits == 4 and layer.role == "MatMul" and layer.channels >= BLOCK:
-        scales = _block_scales(matrix[0])
-        steps = np.repeat(scales, BLOCK, 0)[None, : layer.channels]
-        integers = _rounded(matrix, steps, moments, -8, 7, paired=False)
-        return Packed(integers[0].astype(INT4), scales, 0, BLOCK, _bias(layer, moments, matrix, integers * steps))
+    # A block may not span two taps of a convolution.
+    if bits == 4 and layer.channels >= BLOCK and (layer.role == "MatMul" or layer.channels % BLOCK == 0):
+        steps = np.stack([np.repeat(_block_scales(group), BLOCK, 0)[: len(group)] for group in matrix])
+        integers, axis = _rounded(matrix, steps, moments, -8, 7, paired=False), int(layer.role == "Conv")
+        scales = layer.weight_of(steps).take(range(0, layer.channels, BLOCK), axis)
+        bias = _bias(layer, moments, matrix, integers * steps)
+        return Packed(layer.weight_of(integers).astype(INT4), scales, axis, BLOCK, bias)
     narrow = integer_kernel and not layer.is_depthwise
     # With an odd number of channels, which weights of a convolution pair up depends on how it is packed.
     paired = narrow and (layer.role == "MatMul" or layer.channels % 2 == 0)

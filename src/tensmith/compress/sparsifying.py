@@ -15,12 +15,14 @@ from tensmith.graph.nodes import Graph, Value, constant
 _TOLERANCE, _MOST_STEPS = 1e-2, 25
 
 
-def sparsified(network: Network, amount: float, samples: Spool | None) -> tuple[Graph, dict[Layer, int]]:
+def sparsified(
+    network: Network, amount: float, samples: Spool | None, refit: bool = True
+) -> tuple[Graph, dict[Layer, int]]:
     """The graph, and how many weights of each layer are not 0."""
     layers = [layer for layer in network.layers if layer.node.op in ("Conv", "ConvTranspose", "MatMul")]
     weights = {layer: np.where(_largest(layer.weight, amount), layer.weight, 0) for layer in layers}
     biases = {layer: layer.bias for layer in network.products}
-    for layer, moments in moments_of(network, samples, network.products) if samples and amount else ():
+    for layer, moments in moments_of(network, samples, network.products) if samples and refit and amount else ():
         matrix = np.ascontiguousarray(layer.matrix)
         fitted = _refitted(matrix, layer.matrix_of(weights[layer]) != 0, moments.covariance())
         weights[layer], biases[layer] = layer.weight_of(fitted), layer.bias + moments.bias_shift(matrix, fitted)

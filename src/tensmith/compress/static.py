@@ -9,7 +9,7 @@ import numpy as np
 
 from tensmith.compress import forms
 from tensmith.compress.equalizing import equalized
-from tensmith.compress.layers import Current, Layer, built, only_reader, remade, unchanged
+from tensmith.compress.layers import Current, Layer, built, by_last_node, only_reader, remade, unchanged
 from tensmith.compress.network import Network
 from tensmith.compress.rounding import pack_product
 from tensmith.compress.samples import Spool
@@ -18,13 +18,14 @@ from tensmith.compress.statistics import Grid, Histogram, moments_of
 from tensmith.graph.nodes import Graph, Node, Value, ancestors
 
 
-def static_scheme(network: Network, samples: Spool, for_size: bool, symmetric: bool) -> Scheme:
+def static_scheme(network: Network, samples: Spool, for_size: bool, symmetric: bool, integers_only: bool) -> Scheme:
     network = equalized(network, samples, list(filter(gains_from_int8, network.products)), symmetric)
-    scheme = _Static(network)
+    scheme = _Static(network, integers_only=integers_only)
     scheme.choose(network.products, for_size, symmetric)
-    carried = _carried_in_bytes(network.graph, scheme.integer)
+    carried = _carried_in_bytes(network.graph, scheme.integer, integers_only)
     histograms = {value: Histogram() for value in (*(layer.input for layer in scheme.integer), *carried)}
-    partners, probe = _rectified_terms(network.graph, carried), network.probe(histograms)
+    partners = _rectified_terms(network.graph, carried)
+    probe = network.probe([*histograms, *partners.values()])
     for feeds in samples:
         seen = probe(feeds)
         for value, histogram in histograms.items():
@@ -52,12 +53,14 @@ def _activated(graph: Graph, value: Value) -> Value:
     return reader.outputs[0] if reader and is_clamp else value
 
 
-def _carried_in_bytes(graph: Graph, layers: Sequence[Layer]) -> dict[Value, Node]:
+def _carried_in_bytes(graph: Graph, layers: Sequence[Layer], integers_only: bool) -> dict[Value, Node]:
     """The values that every reader gets rounded, each with the convolution, residual sum or pool that makes it.
 
     Runtimes have an integer convolution only with a quantized result. What leads to no more integer layers is spared.
+    So is one term of a sum, unless `integers_only`: it can be added where it is made, and rounding it as well as the
+    sum is where a residual network gets most of its noise.
     """
-    convolutions = {layer.last for layer in layers if layer.role == "Conv"}
+    convolutions = {layer.last: layer for layer in layers if layer.role == "Conv"}
     early = set(ancestors(layer.input for layer in layers))
     carried: dict[Value, Node] = {}
     for node in graph.nodes:
@@ -66,6 +69,10 @@ def _carried_in_bytes(graph: Graph, layers: Sequence[Layer]) -> dict[Value, Node
             value = node.outputs[0] if node.op == "MaxPool" else _activated(graph, node.outputs[0])
             if value not in graph.outputs:
                 carried[value] = node
+    for node in [node for node in carried.values() if node not in convolutions and node.op == "Add"]:
+        terms = [convolutions[v.node] for v in node.operands if v.node in convolutions and only_reader(graph, v)]
+        if terms and not integers_only:  # The smaller layer, since ONNX Runtime will run it in float.
+            del carried[min(terms, key=lambda layer: layer.weight.size).output]
     return carried
 
 
@@ -76,19 +83,18 @@ def _rectified_terms(graph: Graph, carried: Mapping[Value, Node]) -> dict[Value,
     """
     sums = (node for value, node in carried.items() if value.op == "Relu" and node.op == "Add")
     pairs = (pair for node in sums for pair in (node.operands, node.operands[::-1]))
-    return {a: b for a, b in pairs if a in carried and b in carried and only_reader(graph, a)}
+    return {a: b for a, b in pairs if a in carried and only_reader(graph, a)}
 
 
 @dataclass
 class _Static(IntegerScheme):
     grids: dict[Value, Grid] = field(default_factory=dict)
+    integers_only: bool = False
 
     def graph(self, layers: Sequence[Layer]) -> Graph:
         integer = [layer for layer in layers if layer in self.integer]
-        carried = _carried_in_bytes(self.network.graph, integer).keys() & self.grids.keys()
-        by_node: dict[Node, list[Layer]] = {}
-        for layer in layers:
-            by_node.setdefault(layer.last, []).append(layer)
+        carried = _carried_in_bytes(self.network.graph, integer, self.integers_only).keys() & self.grids.keys()
+        by_node = by_last_node(layers)
         floating = {layer.node for layer in self.network.products if layer not in integer}
         exact: dict[Value, Value] = {}
         rounded: dict[Value, Value] = {}

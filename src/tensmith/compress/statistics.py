@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,7 +16,12 @@ from tensmith.compress.samples import Spool
 from tensmith.graph.dtypes import FLOAT32, INT8, UINT8, Array, DType
 from tensmith.graph.nodes import Value
 
+# Half are for each sign and half of those may be empty, which leaves eight for each step of a grid.
 _BINS = 8192
+# A range should hold for this many times the data that it saw, but is widened by at most the second factor: one bit.
+_FORESIGHT, _MOST_HEADROOM = 6, 2
+# Rounding errors cancel in the sums and means that follow. Clipping errors all have one sign, so they add up.
+_CLIPPING_HARM = 8
 # The covariances that are gathered in one pass over the data may take this much memory.
 _COVARIANCE_BYTES = 1 << 30
 # A covariance is estimated from about this many rows for each of its own, and at least the second number.
@@ -24,11 +30,12 @@ _ROWS_PER_UPDATE = 1024
 
 
 class Spread:
-    """The peak, the mean and the mean square of each channel."""
+    """The peak, the mean and the mean square of each channel. `half_peak` is over every other batch."""
 
     def __init__(self, axis: int) -> None:
-        self._axis, self._count = axis, 0
+        self._axis, self._count, self._batches = axis, 0, 0
         self.peak: Array = np.zeros(1)
+        self.half_peak: Array = np.zeros(1)
         self._sum: Array = np.zeros(1)
         self._squares: Array = np.zeros(1)
 
@@ -38,6 +45,9 @@ class Spread:
             x = np.nan_to_num(x, posinf=0, neginf=0)
             peak = np.abs(x).max((0, 2))
         self.peak = np.maximum(self.peak, peak)
+        if self._batches % 2 == 0:
+            self.half_peak = np.maximum(self.half_peak, peak)
+        self._batches += 1
         self._sum = self._sum + x.sum((0, 2))
         self._squares = self._squares + np.einsum("ncs,ncs->c", x, x)
         self._count += x.shape[0] * x.shape[2]
@@ -64,12 +74,34 @@ class Grid:
         return np.asarray(np.clip(np.rint(x / self.scale), low, low + 255) * self.scale)
 
 
+class _Extremes:
+    """The furthest that the few furthest batches went from 0, on one side."""
+
+    def __init__(self) -> None:
+        self._largest: list[float] = []
+
+    def add(self, extreme: float) -> None:
+        self._largest = heapq.nlargest(_FORESIGHT, [*self._largest, extreme])
+
+    @property
+    def peak(self) -> float:
+        return max(self._largest, default=0)
+
+    @property
+    def headroom(self) -> float:
+        """From a k-th of the data to all of it, the peak grew from about the k-th largest. It will grow on like that.
+
+        A bounded value, such as a pixel or a Relu6, gets none.
+        """
+        return self.peak / max(self._largest[-1], self.peak / _MOST_HEADROOM) if self.peak else 1
+
+
 class Histogram:
     """Of the elements that are not 0, which every grid holds exactly. Its range doubles when it must."""
 
     def __init__(self) -> None:
         self._counts, self._reach = np.zeros(_BINS), 0.0
-        self._low = self._high = 0.0
+        self._below, self._above = _Extremes(), _Extremes()
         self.is_finite = True
 
     def add(self, x: Array) -> None:
@@ -77,7 +109,8 @@ class Histogram:
         self.is_finite &= math.isfinite(low) and math.isfinite(high)
         if not self.is_finite or max(-low, high) < 1e-20:
             return
-        self._low, self._high = min(low, self._low), max(high, self._high)
+        self._below.add(-low)
+        self._above.add(high)
         self._reach = self._reach or max(-low, high) * 1.001
         while max(-low, high) * 1.001 > self._reach:
             self._counts = np.pad(self._counts.reshape(-1, 2).sum(1), _BINS // 4)
@@ -87,27 +120,29 @@ class Histogram:
         self._counts[_BINS // 2] -= np.count_nonzero(x == 0)
 
     def grid(self, symmetric: bool) -> Grid:
-        """The one with the least squared error: rounding inside the range, against clipping outside it."""
+        """The one with the least error on data to come: rounding inside the range, against clipping outside it."""
         centres = ((np.arange(_BINS) + 0.5) / _BINS * 2 - 1) * self._reach
+        centres *= np.where(centres < 0, self._below.headroom, self._above.headroom)
+        low, high = (side.peak * side.headroom for side in (self._below, self._above))
         shares = np.geomspace(1, 0.1, 48)
 
         def outside(values: Array, ends: Array) -> Array:
-            return np.asarray(np.maximum(values - ends[:, None], 0) ** 2 @ self._counts)
+            return np.asarray(_CLIPPING_HARM * np.maximum(values - ends[:, None], 0) ** 2 @ self._counts)
 
         def rounding(span: Array) -> Array:
             return np.asarray((span / 255) ** 2 / 12 * self._counts.sum())
 
         if symmetric:
-            ends = shares * max(-self._low, self._high)
+            ends = shares * max(low, high)
             return Grid(float(ends[np.argmin(outside(abs(centres), ends) + rounding(2 * ends))]) / 127 or 1, 0, INT8)
-        lows, highs = -self._low * shares, self._high * shares
+        lows, highs = low * shares, high * shares
         errors = outside(-centres, lows)[:, None] + outside(centres, highs) + rounding(lows[:, None] + highs)
         below, above = np.unravel_index(np.argmin(errors), errors.shape)
         scale = float(lows[below] + highs[above]) / 255 or 1
         return Grid(scale, round(lows[below] / scale), UINT8)
 
 
-def observe(network: Network, samples: Spool, watchers: Mapping[Value, Spread | Histogram]) -> None:
+def observe(network: Network, samples: Spool, watchers: Mapping[Value, Spread]) -> None:
     probe = network.probe(watchers)
     for feeds in samples:
         seen = probe(feeds)
