@@ -25,6 +25,15 @@ def test_every_rule_holds_on_the_examples_of_all_the_others():
     assert list(check(list(RULES.values()), seeds=[3])) == []
 
 
+@pytest.mark.parametrize(("seed", "hidden"), [(0, 0.5), (1, 0.5), (2, 1)])
+def test_every_rule_holds_where_more_sizes_are_symbolic(seed, hidden):
+    assert list(check(list(RULES.values()), seeds=[seed], hidden=hidden)) == []
+
+
+def test_queries_are_projected_where_the_width_of_the_keys_is_symbolic():
+    assert list(check([RULES["project_queries_not_keys"]], seeds=range(30), hidden=0.25)) == []
+
+
 def test_every_family_is_in_the_table():
     assert {rule.function.__module__.rpartition(".")[2] for rule in RULES.values()} == set(rules.__all__)
 

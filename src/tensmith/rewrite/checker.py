@@ -30,36 +30,41 @@ class Fault:
     problem: str
 
 
-def check(rules: Sequence[Rule], seeds: Iterable[int], others: Sequence[Rule] = ()) -> Iterator[Fault]:
+def check(
+    rules: Sequence[Rule], seeds: Iterable[int], others: Sequence[Rule] = (), hidden: float = 0
+) -> Iterator[Fault]:
     """Each rule must apply to its examples and not to its near misses.
 
-    Wherever it applies, there or in the examples of the other rules, it must keep every output.
+    Wherever it applies, there or in the examples of the other rules, it must keep every output. Only that is
+    required if a share of the sizes is `hidden`, and so symbolic.
     """
     examples = dict.fromkeys(text for rule in (*rules, *others) for text in (*rule.examples, *rule.near_misses))
     for seed in seeds:
         for example in examples:
-            instance = instantiate(example, seed)
+            instance = instantiate(example, seed, hidden)
             expected = evaluate(instance.graph, instance)
             for rule in rules:
-                results = list(_rewritten(instance.graph, rule))
+                with instance.graph.facts.active():
+                    results = list(_rewritten(instance.graph, rule))
                 if not all(agree(evaluate(graph, instance), expected) for graph in results):
                     yield Fault(rule.name, example, seed, "it changes the result")
-                elif example in rule.examples and not results:
+                elif not hidden and example in rule.examples and not results:
                     yield Fault(rule.name, example, seed, "it does not apply to its example")
-                elif example in rule.near_misses and results:
+                elif not hidden and example in rule.near_misses and results:
                     yield Fault(rule.name, example, seed, "it applies to a near miss")
 
 
 def _rewritten(graph: Graph, rule: Rule) -> Iterator[Graph]:
-    """The graph after one application of the rule, for each place where it applies."""
+    """The graph after one application of the rule, for each target and each place where it applies."""
     if not any(next(rule.pattern.matches(node.outputs[0], {}), None) is not None for node in graph.nodes):
         return
-    draft = Draft(graph)
-    rewriter = Rewriter(draft, [rule], rule.targets[0])
-    for node in draft.nodes():
-        if edits := rewriter.attempt(rule, node):
-            yield _frozen(draft.finish())
-            draft.undo(edits)
+    for target in rule.targets:
+        draft = Draft(graph)
+        rewriter = Rewriter(draft, [rule], target)
+        for node in draft.nodes():
+            if edits := rewriter.attempt(rule, node):
+                yield _frozen(draft.finish())
+                draft.undo(edits)
 
 
 def _frozen(graph: Graph) -> Graph:

@@ -1,5 +1,6 @@
 """Constants as rules see them. New weights are only described, and computed if they end up in the result."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -38,6 +39,18 @@ def is_constant(value: Value) -> bool:
         static = all(isinstance(n, int) for numbers in node.attrs.values() for n in numbers)
         return static and is_constant(node.operands[0])
     return node.op == DEFERRED
+
+
+def fixed_shape(value: Value) -> tuple[int, ...]:
+    """That of a constant, in which no size is symbolic."""
+    shape = tuple(n for n in value.shape if isinstance(n, int))
+    assert len(shape) == value.rank, value.shape
+    return shape
+
+
+def count_of(value: Value) -> int:
+    """Of a constant's elements."""
+    return math.prod(fixed_shape(value))
 
 
 def uniform(value: Value | None) -> Any:

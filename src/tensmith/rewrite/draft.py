@@ -20,8 +20,6 @@ from tensmith.rewrite.patterns import COMMUTATIVE
 
 Inputs: TypeAlias = tuple[Value | None, ...]
 
-# Two of these on the same inputs give different results.
-_RANDOM = ("Random", "Dropout", "Bernoulli", "Multinomial")
 # Constants up to this size are compared by content, larger ones by identity.
 _COMPARED_ELEMENTS = 256
 
@@ -156,8 +154,8 @@ class Draft:
 
 
 def _key(node: Node) -> Hashable:
-    """Equal for nodes that compute the same. None for those that must never be merged."""
-    if node.op not in OPERATORS or any(word in node.op for word in _RANDOM):
+    """Equal for nodes that compute the same. None for those outside the table, as is whatever draws random numbers."""
+    if node.op not in OPERATORS:
         return None
     inputs = frozenset(node.inputs) if node.op in COMMUTATIVE else node.inputs
     return node.op, inputs, frozenset((name, _hashable(a)) for name, a in node.attrs.items())

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -21,6 +21,7 @@ import numpy as np
 
 from tensmith.graph import sizes
 from tensmith.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT64, Array
+from tensmith.graph.facts import Facts
 from tensmith.graph.nodes import Graph, Type, Value, constant
 from tensmith.graph.sizes import Size
 from tensmith.ops.build import apply, narrow, reshape, transpose
@@ -99,14 +100,23 @@ class Instance:
     symbols: Mapping[str, int]
 
 
-def instantiate(example: str, seed: int) -> Instance:
-    """`example` is code: it must come from the source of a rule or a test, never from a model."""
+def instantiate(example: str, seed: int, hidden: float = 0) -> Instance:
+    """`example` is code: it must come from the source of a rule or a test, never from a model.
+
+    The `hidden` share of the inputs' axes is symbolic too. Even seeds may assume things of those, as `compile` does.
+    """
     random = np.random.default_rng(seed)
     symbols = {"n": int(random.integers(1, 5))}
     feeds: dict[Value, Array] = {}
 
+    def hide(size: int) -> Size:
+        symbols[name := f"hidden{len(symbols)}"] = size
+        return sizes.symbol(name)
+
     def new_input(draw: Callable[[list[int]], Array], *shape: Size) -> Term:
         array = np.asarray(draw([sizes.evaluate(n, symbols.__getitem__) for n in shape]))
+        if hidden:
+            shape = tuple(hide(n) if isinstance(n, int) and random.random() < hidden else n for n in shape)
         value = Value(Type(array.dtype, shape), name=f"x{len(feeds)}")
         feeds[value] = array
         return Term(value)
@@ -120,6 +130,7 @@ def instantiate(example: str, seed: int) -> Instance:
         "w": lambda *shape: Term(constant(random.normal(0, 1, shape))),
         "gain": lambda *shape: Term(constant(random.uniform(0.5, 2, shape))),
     }
-    made = eval(example, names)
+    with Facts(example=symbols, general=bool(seed % 2)).active() as facts:
+        made = eval(example, names)
     outputs = tuple(term.value for term in (made if isinstance(made, tuple) else (made,)))
-    return Instance(Graph(tuple(feeds), outputs), feeds, symbols)
+    return Instance(Graph(tuple(feeds), outputs, facts=replace(facts, closed=True)), feeds, symbols)

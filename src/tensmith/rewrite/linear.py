@@ -11,7 +11,7 @@ from tensmith.graph.dtypes import FLOAT32, FLOAT64, Array
 from tensmith.graph.nodes import Value
 from tensmith.ops.build import apply
 from tensmith.ops.tensor import broadcast_shapes
-from tensmith.rewrite.constants import derived, is_constant
+from tensmith.rewrite.constants import count_of, derived, fixed_shape, is_constant
 from tensmith.rewrite.rule import Declined, Match, attrs, operands, redo
 
 # Rules that change the order of arithmetic keep to these. In 16 bits the rounding would show, or a weight overflow.
@@ -45,6 +45,12 @@ class Layer:
         return int(attrs(self.product).get("group", 1))
 
     @property
+    def channels(self) -> int:
+        """Of the result."""
+        shape = fixed_shape(self.weights)
+        return shape[0] if self.product.op == "Conv" else shape[1] * self.groups
+
+    @property
     def has_channel_bias(self) -> bool:
         """Or none at all."""
         return self.bias is None or varies_only_along(self.bias, self.product, self.axis)
@@ -56,11 +62,12 @@ class Layer:
         """Scaled for each channel of the "input" or of the "result"."""
         op, groups = self.product.op, self.groups
         on_first_axis = (side == "input") == (op != "Conv")
-        count = self.weights.shape[0] if on_first_axis else self.weights.shape[1] * groups  # x's may be symbolic.
+        first, second, *_ = fixed_shape(self.weights)
+        count = first if on_first_axis else second * groups  # x's may be symbolic.
 
         def scaled(w: Array, g: Array) -> Array:
             grouped = w.reshape(groups, w.shape[0] // groups, w.shape[1], -1) if w.size and w.ndim > 2 else w
-            each = np.broadcast_to(g.ravel(), count)  # type: ignore[arg-type]
+            each = np.broadcast_to(g.ravel(), count)
             if grouped.ndim == 2:
                 return np.asarray(w * (each[:, None] if on_first_axis else each))
             return np.asarray(grouped * each.reshape((groups, -1, 1, 1) if on_first_axis else (groups, 1, -1, 1)))
@@ -69,8 +76,7 @@ class Layer:
 
     def would_bloat(self, m: Match) -> bool:
         """Whether new weights would be kept beside the old. Our kernels pack a copy for each reader anyway."""
-        count = int(np.prod(self.weights.shape))  # type: ignore[arg-type]
-        return m.target == "onnx" and count > _COPIED_ELEMENTS and m.shared(self.weights)
+        return m.target == "onnx" and count_of(self.weights) > _COPIED_ELEMENTS and m.shared(self.weights)
 
 
 BLOATS = Declined("the weights are shared, and a copy would bloat the file")

@@ -6,7 +6,8 @@ from tensmith.graph.dtypes import Array
 from tensmith.graph.nodes import Value, constant
 from tensmith.ops.build import apply
 from tensmith.rewrite.algebra import unscaled
-from tensmith.rewrite.constants import derived, is_constant, scalar, uniform
+from tensmith.rewrite.axes import static
+from tensmith.rewrite.constants import count_of, derived, is_constant, scalar, uniform
 from tensmith.rewrite.linear import (
     BLOATS,
     REALS,
@@ -90,13 +91,9 @@ def shift_into_bias(m: Match, y: Value, c: Value) -> Result:
     bias = combined(np.add, layer.bias, _shift_of(m.node.op, c))
     # A runtime fuses a bias for each channel into a convolution, but no other.
     stays_fused = m.target == "kernels" or varies_only_along(bias, y, layer.axis) or not layer.has_channel_bias
-    if not stays_fused or _count(bias) > max(_count(layer.bias), _count(c)):
+    if not stays_fused or count_of(bias) > max(count_of(layer.bias), count_of(c)):
         return Declined("the sum of the two constants would cost more than they do")
     return biased(layer.product, bias)
-
-
-def _count(value: Value) -> int:
-    return int(np.prod(value.shape))  # type: ignore[arg-type]
 
 
 @rule(
@@ -145,14 +142,13 @@ def affine_into_norm(m: Match, y: Value, c: Value) -> Result:
     if m.shared(y):
         return SHARED
     if "axis" in attrs(y):  # Its scale spans the last axes. That of the others is for each channel.
-        shape = y.shape[attrs(y)["axis"] :]
-        fits = set(c.shape[: -len(shape)]) <= {1} and all(isinstance(n, int) for n in shape)
-        own = c.array.reshape(c.array.shape[-len(shape) :]) if fits else None
+        shape = static(*y.shape[attrs(y)["axis"] :])
+        own = c.array.reshape(c.array.shape[-len(shape) :]) if shape and set(c.shape[: -len(shape)]) <= {1} else None
     else:
-        shape, own = scale.shape, c.array.ravel() if varies_only_along(c, y, 1) else None
-    if own is None:
+        shape, own = static(*scale.shape), c.array.ravel() if varies_only_along(c, y, 1) else None
+    if own is None or shape is None:
         return Declined("the constant varies along an axis that the norm's own do not")
-    number = constant(np.broadcast_to(own, shape))  # type: ignore[arg-type]
+    number = constant(np.broadcast_to(own, shape))
     if not scales:
         return redo(y, x, scale, summed(bias, _shift_of(m.node.op, number)))
     if (gain := _gain_of(m.node.op, number)) is None:
@@ -165,7 +161,6 @@ def _shifted(layer: Layer, shift: Value) -> Value | Declined:
     product, groups = layer.product, layer.groups
     if product.op == "ConvTranspose" or (product.op == "Conv" and set(attrs(product)["pads"]) != {0}):
         return Declined("the padding would be shifted too")
-    filters = product.shape[layer.axis]
 
     def response(w: Array, s: Array) -> Array:
         each = np.broadcast_to(s.ravel(), len(w) if w.ndim == 2 else w.shape[1] * groups)
@@ -174,7 +169,7 @@ def _shifted(layer: Layer, shift: Value) -> Value | Declined:
         taps = w.reshape(groups, w.shape[0] // groups, w.shape[1], -1).sum(-1)
         return np.asarray(taps @ each.reshape(groups, -1, 1))
 
-    return derived((filters, *(1,) * (product.rank - 1 - layer.axis)), response, layer.weights, shift)
+    return derived((layer.channels, *(1,) * (product.rank - 1 - layer.axis)), response, layer.weights, shift)
 
 
 @rule(

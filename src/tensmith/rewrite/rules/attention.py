@@ -18,6 +18,8 @@ from tensmith.rewrite.rule import SHARED, Declined, Match, Result, attrs, operan
 
 # More steps than any exporter puts between the product and the softmax.
 _DEPTH = 8
+# A score filled with this or less weighs exactly nothing beside any real one, as if it were -inf.
+_MASKED = -1e30
 
 
 @dataclass(frozen=True)
@@ -280,14 +282,14 @@ def project_queries_not_keys(m: Match, q: Value, k: Value, v: Value) -> Result:
         return None
     heads, queries, _, width = numbers
     # The keys' bias shifts each row of scores as a whole, and softmax ignores that, unless some are filled in.
-    if keys.bias and masks[1:] and m.attrs["fill"] > -1e30:
+    if keys.bias and masks[1:] and m.attrs["fill"] > _MASKED:
         return Declined("the masked scores are finite, so the bias of the keys matters")
     batch, inner, x, table = q.shape[0], keys.x.shape[-1], values.x, values.weights
     bias = values.bias and derived((heads * width,), lambda b: np.broadcast_to(b.ravel(), heads * width), values.bias)
     # The values' bias comes out whole if the weights sum to 1. Where they may all be 0, a column of ones sums them.
     if bias and (m.attrs["nan_to_zero"] or sizes.bounds(x.shape[1])[0] < 1):
         x = apply("Pad", x, 1, pads=(0, 0, 0, 0, 0, 1))
-        table, bias = derived((x.shape[-1], heads * width), lambda w, b: np.vstack([w, b]), table, bias), None
+        table, bias = derived((table.shape[0] + 1, heads * width), lambda w, b: np.vstack([w, b]), table, bias), None
 
     def by_head(weights: Value, *order: int) -> Value:
         shape = (weights.shape[0], heads, weights.shape[1] // heads)

@@ -140,9 +140,9 @@ def recognise_group_norm(m: Match, norm: Value, grouped: Value, x: Value, scale:
     shape = next((s for s in ends if isinstance(s[1], int) and s[1] % groups == 0), None)
     if shape is None:
         return Declined("the groups do not hold whole channels")
-    (channels,), width = static(shape[1]) or [], shape[1] // groups
+    (channels,) = static(shape[1]) or []
     if norm.op == "InstanceNormalization":
-        gain, bias = (derived((channels,), lambda v: np.repeat(v, width), v) for v in operands(norm)[1:])  # type: ignore[arg-type]
+        gain, bias = (derived((channels,), lambda v: np.repeat(v, channels // groups), v) for v in operands(norm)[1:])
     elif attrs(norm)["axis"] % norm.rank == 2 and len(operands(norm)) == 2 and uniform(scale) == 1:
         gain, bias = filled(1, x, channels), filled(0, x, channels)
     else:

@@ -208,16 +208,16 @@ def merge_siblings(m: Match, x: Value) -> Result:
     if any(layer.would_bloat(m) for layer in layers):
         return BLOATS
     axis, stacked = layers[0].axis, 1 if m.node.op == "MatMul" else 0
-    widths = [product.shape[axis] for product in products]
-    shape = replaced(layers[0].weights.shape, stacked, sizes.total(widths))
+    widths = [layer.channels for layer in layers]
+    shape = replaced(layers[0].weights.shape, stacked, sum(widths))
     weights = derived(shape, lambda *parts: np.concatenate(parts, stacked), *(layer.weights for layer in layers))
 
     def joined_biases(*given: Array) -> Array:
         remaining = iter(given)
         each = (next(remaining).ravel() if layer.bias else 0 for layer in layers)
-        return np.concatenate([np.broadcast_to(b, width) for b, width in zip(each, widths, strict=True)])  # type: ignore[arg-type]
+        return np.concatenate([np.broadcast_to(b, width) for b, width in zip(each, widths, strict=True)])
 
     biases = [layer.bias for layer in layers if layer.bias]
     bias = derived((shape[stacked], *(1,) * (x.rank - 1 - axis)), joined_biases, *biases) if biases else None
     y = biased(redo(m.value, x, weights), bias)
-    return {layer.result: narrow(y, axis, sizes.total(widths[:n]), widths[n]) for n, layer in enumerate(layers)}
+    return {layer.result: narrow(y, axis, sum(widths[:n]), widths[n]) for n, layer in enumerate(layers)}

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from tensmith.graph.dtypes import Array
@@ -10,7 +12,7 @@ from tensmith.ops.build import apply, expand, reshape
 from tensmith.ops.resize import element_of
 from tensmith.ops.tensor import replaced
 from tensmith.rewrite.axes import static
-from tensmith.rewrite.constants import derived, scalar
+from tensmith.rewrite.constants import derived, fixed_shape, scalar
 from tensmith.rewrite.linear import (
     BLOATS,
     Layer,
@@ -141,7 +143,7 @@ def upsampling_as_transposed_convolution(m: Match, y: Value, x: Value, weights: 
     if repeated.op != "Repeat" or operands(repeated)[0] is not x or attrs(repeated)["repeats"][:2] != (1, 1):
         return Declined("the Resize does not just repeat pixels")
     factors, group = attrs(repeated)["repeats"][2:], m.attrs["group"]
-    (filters, depth, *kernel), pads = static(*weights.shape) or [], static(*m.attrs["pads"])
+    (filters, depth, *kernel), pads = fixed_shape(weights), static(*m.attrs["pads"])
     if pads is None or any(not 0 <= pad < k for pad, k in zip(pads, kernel * 2, strict=True)):
         return None
     if Layer(m.value, m.value).would_bloat(m):
@@ -152,9 +154,8 @@ def upsampling_as_transposed_convolution(m: Match, y: Value, x: Value, weights: 
     def widened(w: Array) -> Array:
         w = w.reshape(group, -1, depth, *kernel).swapaxes(1, 2).reshape(group * depth, -1, *kernel)
         for axis, (r, zeros) in enumerate(zip(factors, spare, strict=True), 2):
-            others = [(0, 0)] * w.ndim
-            shifts = (replaced(others, axis, (shift, r - 1 - shift + zeros)) for shift in range(r))  # type: ignore[arg-type]
-            w = np.sum([np.pad(np.flip(w, axis), widths) for widths in shifts], 0)  # type: ignore[arg-type]
+            shifts = ([(n, r - 1 - n + zeros) if a == axis else (0, 0) for a in range(w.ndim)] for n in range(r))
+            w = np.sum([np.pad(np.flip(w, axis), widths) for widths in shifts], 0)
         return w
 
     taps = (k + r - 1 + zeros for k, r, zeros in zip(kernel, factors, spare, strict=True))
@@ -186,11 +187,10 @@ def transposed_convolution_by_phases(m: Match, x: Value, weights: Value) -> Resu
     if layer.would_bloat(m):
         return BLOATS
     if layer.bias:  # Each group's filters come once for every phase.
-        each = (layer.groups, 1, weights.shape[1])
-        phases = y.shape[1] // m.value.shape[1]
+        phases = math.prod(m.attrs["strides"])
 
         def for_phases(b: Array) -> Array:
-            return np.broadcast_to(b.ravel(), m.value.shape[1]).reshape(each).repeat(phases, 1)  # type: ignore[arg-type]
+            return np.broadcast_to(b.ravel(), layer.channels).reshape(layer.groups, 1, -1).repeat(phases, 1)
 
         y = biased(y, derived((y.shape[1], *(1,) * (y.rank - 2)), for_phases, layer.bias))
     for view in reversed(views):

@@ -26,7 +26,7 @@ from tensmith.rewrite.linear import (
 )
 from tensmith.rewrite.rule import SHARED, Match, Result, attrs, operands, redo, rule
 
-_DEPTH = 3
+_DEPTH = 3  # Of nested Adds. Every pair of their terms is tried, and RepVGG's block has only six.
 
 
 def _terms(m: Match, total: Value, depth: int = _DEPTH) -> list[Value]:
