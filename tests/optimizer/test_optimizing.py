@@ -164,6 +164,42 @@ def test_nan_and_random_outputs_do_not_fail_the_check():
     assert [node.op_type for node in result.model.graph.node].count("RandomNormalLike") == 2
 
 
+def calling(*bodies):
+    """A model that is one call of the function f0. Each body is that of the next function, from `a` to `b`."""
+    opsets = 'opset_import: ["": 17, "own": 1]'
+    functions = (f'<domain: "own", {opsets}> f{n} (a) => (b) {{ {body} }}' for n, body in enumerate(bodies))
+    graph = f"<ir_version: 8, {opsets}> g (float[2] x) => (float[2] y) {{ y = own.f0(x) }}"
+    return onnx.parser.parse_model("\n".join([graph, *functions]))
+
+
+def test_random_numbers_from_a_function_do_not_fail_the_check():
+    model = calling("b = own.f1(a)", "r = RandomNormalLike(a) b = Add(r, a)")
+    assert tensmith.optimize(model, seconds=0).report.check.status == "passed"
+
+
+def test_functions_that_never_end_are_refused_before_they_are_inlined():
+    with pytest.raises(tensmith.ModelError, match="calls itself"):
+        tensmith.optimize(calling("b = own.f0(a)"))
+    doubling = (f"c = own.f{n + 1}(a) b = own.f{n + 1}(c)" for n in range(21))
+    with pytest.raises(tensmith.UnsupportedError, match="once its functions are inlined"):
+        tensmith.optimize(calling(*doubling, "b = Neg(a)"))
+
+
+def test_metadata_that_is_not_utf8_is_carried_over_as_far_as_it_can_be_read():
+    model = first_token()
+    model.producer_name = "cafX"
+    result = tensmith.optimize(model.SerializeToString().replace(b"cafX", b"caf\xe9"), seconds=0)
+    assert result.model.producer_name == "caf\ufffd" and result.report.fired
+
+
+@pytest.mark.parametrize("name", [b"given", b"inner", b"label"])
+def test_a_model_with_a_name_that_is_not_utf8_is_returned_as_it_is(name):
+    model = parse("g (float[n] given) => (float[n] y) { [label] inner = Neg(given) y = Neg(inner) }")
+    data = model.SerializeToString().replace(name, name[:-1] + b"\xe9")
+    assert "not UTF-8" in tensmith.optimize(data, seconds=0).report.notes[0]
+    assert tensmith.verify(data).status != "failed"
+
+
 def test_large_weights_go_into_a_second_file_and_leave_the_earlier_one_whole(tmp_path, monkeypatch):
     onnx.save(first_token(), tmp_path / "in.onnx", save_as_external_data=True, location="in.data")
     for module in (saving, checking):

@@ -66,7 +66,7 @@ class Tensor:
             raise InputError(
                 f"{quoted(self._name)} has shape {self._array.shape}, not {given.shape}; set_input changes it"
             )
-        self._stored = given.copy()
+        self._stored = given.astype(self._dtype)
 
     def copyout_numpy(self) -> Array:
         return self._array.copy()

@@ -10,7 +10,8 @@ from tensmith.errors import ModelError, quoted
 
 
 def name_of(node: NodeProto) -> str:
-    return node.name or f"{node.op_type}:{next(filter(None, node.output), '')}"
+    name: str | bytes = node.name or f"{node.op_type}:{next(filter(None, node.output), '')}"
+    return name.decode(errors="replace") if isinstance(name, bytes) else name  # As protobuf gives what is not UTF-8.
 
 
 def domain_of(name: str) -> str:

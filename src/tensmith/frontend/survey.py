@@ -55,23 +55,32 @@ def surveyed(source: Source) -> Source:
             f"the model uses opset {opset}, but the installed onnx package knows them only up to {newest}; "
             "upgrade onnx, or export the model with an older opset"
         )
-    if len(source.proto.graph.node) > NODE_LIMIT:
-        raise UnsupportedError(f"the model has {len(source.proto.graph.node):,} nodes, and the limit is {NODE_LIMIT:,}")
-    if any(_nesting(owner.node) > NESTING_LIMIT for owner in (source.proto.graph, *source.proto.functions)):
-        raise UnsupportedError(f"the model's subgraphs are nested more than {NESTING_LIMIT} deep")
+    _check_size(source.proto)
     if opset < OLDEST_OPSET:
         source = _upgraded(source, opset)
-    model, survey = source.proto, _Survey(source.proto)
-    count = survey.count(model.graph.node, (o.name for o in model.graph.output), opsets_of(model.opset_import), ())
-    if survey.unknown:
-        listed = ", ".join(f"{name} ({n} node{'s' * (n > 1)})" for name, n in sorted(survey.unknown.items()))
+    if unknown := unknown_operators(source.proto):
+        listed = ", ".join(f"{name} ({n} node{'s' * (n > 1)})" for name, n in sorted(unknown.items()))
         raise UnsupportedError(
             f"the model uses operators that neither Tensmith nor onnx.reference knows: {listed}; "
             "export it with standard ONNX operators only"
         )
+    return source
+
+
+def unknown_operators(model: ModelProto) -> Counter[str]:
+    """Raises if the model's functions call themselves, or would be too large or too deep once inlined."""
+    survey = _Survey(model)
+    count = survey.count(model.graph.node, (o.name for o in model.graph.output), opsets_of(model.opset_import), ())
     if count > NODE_LIMIT:
         raise UnsupportedError(f"the model has more than {NODE_LIMIT:,} nodes once its functions are inlined")
-    return source
+    return survey.unknown
+
+
+def _check_size(model: ModelProto) -> None:
+    if len(model.graph.node) > NODE_LIMIT:
+        raise UnsupportedError(f"the model has {len(model.graph.node):,} nodes, and the limit is {NODE_LIMIT:,}")
+    if any(_nesting(owner.node) > NESTING_LIMIT for owner in (model.graph, *model.functions)):
+        raise UnsupportedError(f"the model's subgraphs are nested more than {NESTING_LIMIT} deep")
 
 
 def _nesting(nodes: Iterable[NodeProto]) -> int:

@@ -14,7 +14,7 @@ from tensmith.files import atomic_write, quoted_path
 from tensmith.measure.feeds import Feeds
 from tensmith.runtime.program import Port
 
-_SMALLEST_MAPPED = 1 << 26
+_SMALLEST_MAPPED = 1 << 26  # Below this, reading a file whole costs less than any useful memory limit.
 
 
 def read_feeds(arguments: Sequence[str], ports: Sequence[Port]) -> dict[str, NDArray[Any]]:

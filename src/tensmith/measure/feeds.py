@@ -64,7 +64,7 @@ def make_feeds(
                 f"cannot make up input {quoted(port.name)}, which is no tensor of known rank; give its value or shape"
             )
         try:
-            values = _values(port.name.lower(), port.dtype, chosen[port.name], random)
+            values = _values(str(port.name).lower(), port.dtype, chosen[port.name], random)
             feeds[port.name] = np.asarray(values, port.dtype, order="C")
         except (MemoryError, ValueError, OverflowError) as error:
             raise InputError(f"input {quoted(port.name)} of shape {chosen[port.name]} is too large to make") from error

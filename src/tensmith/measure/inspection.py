@@ -2,16 +2,17 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import onnx
 
 from tensmith.compiler import count_flops
 from tensmith.errors import InputError, UnsupportedError
+from tensmith.frontend.export.subgraphs import all_nodes
 from tensmith.frontend.external_data import all_tensors, bits_per_element
 from tensmith.frontend.onnx_import import ports
 from tensmith.frontend.source import SourceLike, load_source
+from tensmith.frontend.structure import domain_of
 from tensmith.measure.feeds import Shapes, choose_shapes
 from tensmith.runtime.program import Port
 
@@ -48,7 +49,7 @@ def inspect(source: SourceLike, shapes: Shapes | None = None, batch: int | None 
         opsets={opset.domain or "ai.onnx": opset.version for opset in proto.opset_import},
         inputs=tuple(inputs),
         outputs=tuple(outputs),
-        operators=dict(Counter(_operators(proto.graph.node)).most_common()),
+        operators=dict(Counter(map(_operator_of, all_nodes(proto.graph.node))).most_common()),
         parameters=sum(math.prod(tensor.dims) for tensor in tensors),
         megabytes=sum(math.prod(tensor.dims) * bits_per_element(tensor) for tensor in tensors) / 8e6,
         shapes=chosen,
@@ -57,8 +58,5 @@ def inspect(source: SourceLike, shapes: Shapes | None = None, batch: int | None 
     )
 
 
-def _operators(nodes: Iterable[onnx.NodeProto]) -> Iterator[str]:
-    for node in nodes:
-        yield f"{node.op_type}" if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
-        for attribute in node.attribute:
-            yield from _operators(attribute.g.node)
+def _operator_of(node: onnx.NodeProto) -> str:
+    return f"{node.domain}.{node.op_type}" if domain_of(node.domain) else f"{node.op_type}"

@@ -1,14 +1,12 @@
 """Checking Tensmith's outputs against an oracle, and finding the node at which they part."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
-
-import onnx
 
 import tensmith
 from tensmith.errors import InputError, TensmithError, quoted
 from tensmith.frontend.source import Source, SourceLike, is_module, load_source
+from tensmith.frontend.structure import needed_in_order
 from tensmith.measure.compare import Difference, check_tolerance, compare_outputs, compare_values
 from tensmith.measure.feeds import Feeds, Shapes, given_or_made_up, shapes_of
 from tensmith.measure.opening import Built, Opened, input_ports, load_with, open_model
@@ -133,7 +131,8 @@ def _first_parting(
     ours: Source, theirs: Source, feeds: Feeds, tolerance: float | None, options: dict[str, Any]
 ) -> tuple[Parting | None, str | None]:
     known = {name for node in theirs.proto.graph.node for name in node.output if name}
-    nodes = _live_nodes(ours.proto.graph)
+    graph = ours.proto.graph
+    nodes = [graph.node[place] for place in needed_in_order(graph.node, (o.name for o in graph.output))[0]]
     shared = [name for node in nodes for name in node.output if name in known]
     if not shared:
         return None, "the models have no value names in common, so no node can be blamed"
@@ -147,18 +146,3 @@ def _first_parting(
     if ours is theirs:
         return None, "no node differs once every value is an output, which points to a fusion or a rewrite"
     return None, "no value that both models name differs"
-
-
-def _live_nodes(graph: onnx.GraphProto) -> Sequence[onnx.NodeProto]:
-    """The nodes that the outputs depend on, in order."""
-    needed, live = {output.name for output in graph.output}, []
-    for node in reversed(graph.node):
-        if needed.intersection(node.output):
-            live.append(node)
-            needed |= _names_read(node)
-    return live[::-1]
-
-
-def _names_read(node: onnx.NodeProto) -> set[str]:
-    inner = (inner for attribute in node.attribute for inner in attribute.g.node)
-    return set(filter(None, node.input)).union(*map(_names_read, inner))

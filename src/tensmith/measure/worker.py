@@ -11,7 +11,7 @@ from tensmith.measure.child import Child
 from tensmith.measure.engines import Job, open_engine
 
 _TURN_SECONDS = 0.25  # short beside the drift of a shared machine's speed, long beside a refill of the caches
-_FEWEST_TURNS = 5
+_FEWEST_TURNS = 5  # so that two disturbed turns do not move a median
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from tensmith.graph.nodes import Value
 from tensmith.graph.sizes import Shape, Size
 from tensmith.ops.registry import Kind, operator
 from tensmith.ops.tensor import Tensor
-from tensmith.ops.window import Window
+from tensmith.ops.window import Steps, Window
 
 
 def _flops(y: Value, x: Value, w: Value, **attrs: Any) -> Size:
@@ -17,16 +17,12 @@ def _flops(y: Value, x: Value, w: Value, **attrs: Any) -> Size:
 
 
 @operator("Conv", Kind.REDUCTION, flops=_flops)
-def conv(
-    x: Tensor, w: Tensor, *, strides: tuple[int, ...], dilations: tuple[int, ...], pads: Shape, group: int = 1
-) -> Tensor:
+def conv(x: Tensor, w: Tensor, *, strides: Steps, dilations: Steps, pads: Shape, group: int = 1) -> Tensor:
     """Padding is explicit, and a bias is an Add of its own."""
     return convolved(x, w, strides, dilations, pads, group, 0)
 
 
-def convolved(
-    x: Tensor, w: Tensor, strides: tuple[int, ...], dilations: tuple[int, ...], pads: Shape, group: int, fill: int
-) -> Tensor:
+def convolved(x: Tensor, w: Tensor, strides: Steps, dilations: Steps, pads: Shape, group: int, fill: int) -> Tensor:
     if x.dtype != w.dtype or x.rank != w.rank or x.rank < 3 or group < 1:
         raise ModelError(f"it cannot convolve {x.dtype} of rank {x.rank} with {w.dtype} of rank {w.rank}")
     filters, depth = w.shape[:2]

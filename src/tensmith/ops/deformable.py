@@ -15,9 +15,7 @@ from tensmith.ops.interpolation import filter_weight, whole
 from tensmith.ops.registry import Kind, composite, operator
 from tensmith.ops.tensor import Tensor
 from tensmith.ops.transposed import with_bias
-from tensmith.ops.window import Window
-
-Steps = tuple[int, ...]
+from tensmith.ops.window import Steps, Window
 
 
 @operator("DeformedPatches", Kind.REDUCTION)

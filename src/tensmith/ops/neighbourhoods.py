@@ -12,9 +12,7 @@ from tensmith.ops.build import apply, cast
 from tensmith.ops.movement import inside
 from tensmith.ops.registry import Kind, composite, operator
 from tensmith.ops.tensor import Tensor
-from tensmith.ops.window import Window
-
-Steps = tuple[int, ...]
+from tensmith.ops.window import Steps, Window
 
 
 def _powers(x: Value, p: int) -> Value:

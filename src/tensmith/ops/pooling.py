@@ -10,9 +10,7 @@ from tensmith.graph.sizes import Shape, Size
 from tensmith.ops.build import apply
 from tensmith.ops.registry import Kind, alias, operator
 from tensmith.ops.tensor import Tensor
-from tensmith.ops.window import Window
-
-Steps = tuple[int, ...]
+from tensmith.ops.window import Steps, Window
 
 
 def _flops(y: Value, x: Value, kernel_shape: Shape, **attrs: Any) -> Size:

@@ -18,9 +18,7 @@ from tensmith.ops.build import apply, cast, narrow, per_channel, reshape, transp
 from tensmith.ops.registry import Kind, composite, operator
 from tensmith.ops.tensor import NotNative, Tensor, replaced, resolve_axis
 from tensmith.ops.transposed import with_bias
-from tensmith.ops.window import Window
-
-Steps = tuple[int, ...]
+from tensmith.ops.window import Steps, Window
 
 # Every integer up to this is a float32.
 EXACT_IN_FLOAT32 = 2**24

@@ -9,9 +9,7 @@ from tensmith.ops.build import apply, narrow, per_channel, reshape, transpose
 from tensmith.ops.movement import inside
 from tensmith.ops.registry import Kind, composite, operator
 from tensmith.ops.tensor import Tensor
-from tensmith.ops.window import Window
-
-Steps = tuple[int, ...]
+from tensmith.ops.window import Steps, Window
 
 
 def with_bias(y: Value, bias: Value | None) -> Value:

@@ -9,12 +9,14 @@ from tensmith.errors import ModelError
 from tensmith.graph import facts, sizes
 from tensmith.graph.sizes import Shape, Size
 
+Steps = tuple[int, ...]  # One for each spatial axis, and never symbolic.
+
 
 @dataclass(frozen=True)
 class Window:
     kernel: Shape
-    strides: tuple[int, ...]
-    dilations: tuple[int, ...]
+    strides: Steps
+    dilations: Steps
     pads: Shape  # The start of every spatial axis, then the end of every one.
 
     def __post_init__(self) -> None:

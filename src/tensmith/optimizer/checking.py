@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -21,12 +21,13 @@ from tensmith.frontend.export.saving import INLINE_LIMIT, save_model, size_on_di
 from tensmith.frontend.export.subgraphs import all_nodes
 from tensmith.frontend.source import Source, load_source
 from tensmith.frontend.structure import needed_in_order
+from tensmith.frontend.survey import FunctionKey, function_key, functions_of
 from tensmith.measure.compare import FLOAT32_TOLERANCE, Difference, compare_outputs
 from tensmith.measure.engines import failure_text
 from tensmith.measure.feeds import Feeds, shapes_of
 from tensmith.measure.oracle import ONNXRUNTIME, REFERENCE, Answer, CrashedError, Oracle, RejectedError
+from tensmith.runtime.meanings import RANDOM
 
-_RANDOM = ("Random", "Bernoulli", "Multinomial")
 # The error may be this many times what rounding alone does to the original, but never more than the second figure.
 _NOISE_FACTOR, _MOST_NOISE = 8, 0.05
 _NUDGES = 3  # One alone may happen to leave a small output as it was.
@@ -192,15 +193,24 @@ class Checker:
 
     @cached_property
     def _random_outputs(self) -> set[str]:
-        graph = self._original.proto.graph
+        graph, functions = self._original.proto.graph, functions_of(self._original.proto)
 
-        def is_random(node: onnx.NodeProto) -> bool:
-            return node.op_type.startswith(_RANDOM) or (node.op_type == "Dropout" and len(node.input) > 2)
+        @cache
+        def calls_random(key: FunctionKey) -> bool:
+            return key in functions and any_random(functions[key].node)
 
-        if not any(map(is_random, all_nodes(graph.node))):
+        def any_random(nodes: Iterable[onnx.NodeProto]) -> bool:
+            return any(
+                node.op_type in RANDOM
+                or (node.op_type == "Dropout" and len(node.input) > 2)
+                or calls_random(function_key(node))
+                for node in all_nodes(nodes)
+            )
+
+        if not any_random(graph.node):
             return set()
-        behind = {o.name: (graph.node[p] for p in needed_in_order(graph.node, [o.name])[0]) for o in graph.output}
-        return {name for name, nodes in behind.items() if any(map(is_random, all_nodes(nodes)))}
+        behind = {o.name: needed_in_order(graph.node, [o.name])[0] for o in graph.output}
+        return {name for name, places in behind.items() if any_random(graph.node[place] for place in places)}
 
 
 def _is_residue(expected: Any, differences: Sequence[Difference], noise: Sequence[Difference]) -> bool:

@@ -15,6 +15,7 @@ from tensmith.measure.child import EngineError
 from tensmith.measure.feeds import Feeds, shapes_of
 from tensmith.measure.oracle import open_session
 
+# A median needs three, and does not get better after a few hundred.
 _FEWEST_RUNS, _MOST_RUNS = 3, 200
 
 

@@ -71,7 +71,7 @@ def _resized(ports: Sequence[Port], feeds: Feeds, resize: Resize) -> dict[str, A
             new = size if isinstance(declared, int) or not size else resize(size, axis, array.ndim)
             shape.append(named.setdefault(declared, new) if declared in shared else new)
         if tuple(shape) != array.shape:
-            changed[port.name] = _varied(port.name, array, shape)
+            changed[port.name] = _varied(str(port.name), array, shape)
     return changed
 
 

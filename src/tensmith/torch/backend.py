@@ -23,6 +23,7 @@ from tensmith.frontend.source import Source
 _KEPT = 256
 # After this many compilations for weights that had changed, running them in PyTorch is quicker.
 _MOST_CHANGES = 8
+# Elements of each weight that every call compares: enough to notice an optimizer's step, and nearly free.
 _SAMPLES = 4
 
 

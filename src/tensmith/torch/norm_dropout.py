@@ -22,7 +22,7 @@ from tensmith.torch.norm_graphs import TYPICAL_SIZES, Variant, backward_graph, f
 
 _DTYPES = {torch.float16: FLOAT16, torch.bfloat16: BFLOAT16, torch.float32: FLOAT32, torch.float64: FLOAT64}
 _TO_MEMORY, _FROM_MEMORY = (0, 2, 3, 1), (0, 3, 1, 2)
-_MOST_PLANES = 16
+_MOST_PLANES = 16  # Each costs a compilation, so a stream of new sizes must soon share one kernel.
 _planes: set[tuple[int, int]] = set()
 
 

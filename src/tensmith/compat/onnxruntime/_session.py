@@ -49,7 +49,7 @@ class InferenceSession:
         try:
             self._model = self._compiled(source, self._providers)
             if options.optimized_model_filepath:
-                tensmith.optimize(source).save(options.optimized_model_filepath)
+                tensmith.optimize(source, seconds=0).save(options.optimized_model_filepath)
         except TensmithError as error:
             raise (state.InvalidGraph if isinstance(error, ModelError) else state.Fail)(str(error)) from error
         graph, required = source.proto.graph, {port.name for port in self._model.inputs}

@@ -67,7 +67,9 @@ def _shell(source: onnx.ModelProto) -> onnx.ModelProto:
     dropped += ["quantization_annotation"]  # It names values that may be gone.
 
     def fields(message: onnx.ModelProto | onnx.GraphProto) -> dict[str, object]:
-        return {field.name: value for field, value in message.ListFields() if field.name not in dropped}
+        kept = {field.name: value for field, value in message.ListFields() if field.name not in dropped}
+        # Protobuf gives text that is not UTF-8 as bytes, and will not take it back.
+        return {name: v.decode(errors="replace") if isinstance(v, bytes) else v for name, v in kept.items()}
 
     model = onnx.ModelProto(graph=fields(source.graph), **fields(source))  # type: ignore[arg-type]
     model.ir_version = max(source.ir_version, 4)  # The first in which an initializer need not be an input.

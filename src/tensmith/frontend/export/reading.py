@@ -21,7 +21,7 @@ from onnx import NodeProto
 from tensmith.frontend.binding import check_signature, without_unread
 from tensmith.frontend.export.annotations import inferred_types
 from tensmith.frontend.export.size_tensors import UnwritableError
-from tensmith.frontend.export.subgraphs import captured_by
+from tensmith.frontend.export.subgraphs import all_nodes, captured_by
 from tensmith.frontend.export.writers import can_write
 from tensmith.frontend.export.writing import KEPT, default_opset
 from tensmith.frontend.onnx_import import axis_symbol, port_of
@@ -29,7 +29,7 @@ from tensmith.frontend.reading import Reading, initializers
 from tensmith.frontend.scope import Scope, Values
 from tensmith.frontend.source import Source
 from tensmith.frontend.structure import domain_of, names_read, subgraphs
-from tensmith.frontend.survey import OLDEST_OPSET, schema_of
+from tensmith.frontend.survey import OLDEST_OPSET, schema_of, unknown_operators
 from tensmith.graph import sizes
 from tensmith.graph.dtypes import DType
 from tensmith.graph.facts import Facts
@@ -78,8 +78,13 @@ def read_for_export(source: Source) -> Original:
     if default_opset(source.proto) < OLDEST_OPSET:
         raise UnwritableError(f"it has no standard opset from {OLDEST_OPSET} on")
     if source.proto.functions:
+        unknown_operators(source.proto)  # For its limits: the inliner has none. Unknown operators are simply kept.
         source = Source(onnx.inliner.inline_local_functions(source.proto), source.path)
     graph = source.proto.graph
+    if not all(
+        isinstance(name, str) for node in all_nodes(graph.node) for name in (node.name, *node.input, *node.output)
+    ):
+        raise UnwritableError("one of its names is not UTF-8")
     constants = initializers(source, graph)
     for name in overridable(source.proto):
         del constants[name]

@@ -13,7 +13,7 @@ from tensmith.frontend.external_data import all_tensors, bits_per_element
 
 # Protobuf stops at 2 GB. This leaves room for the nodes.
 INLINE_LIMIT = 2**31 - 2**26
-_SMALLEST_EXTERNAL = 1024
+_SMALLEST_EXTERNAL = 1024  # Shapes and axes stay in the model, where inference can read them.
 _ALIGNMENT = 4096  # So that a runtime can map the weights.
 
 

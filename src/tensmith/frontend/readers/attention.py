@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import math
 
+from onnx import TensorProto
+
 from tensmith.errors import ModelError
 from tensmith.frontend.binding import reader
 from tensmith.graph import facts, sizes
@@ -12,8 +14,6 @@ from tensmith.graph.dtypes import BOOL, FLOAT32, FLOAT64, HALVES, INT64
 from tensmith.graph.nodes import Value, constant, size_constant
 from tensmith.graph.sizes import Size
 from tensmith.ops.build import apply, cast, reshape, transpose
-
-_DOUBLE = 11  # TensorProto.DOUBLE
 
 
 def _split_heads(x: Value, heads: int) -> Value:
@@ -89,7 +89,7 @@ def attention(
     for x in present:
         facts.require(sizes.equal(heads % x.shape[1], 0), "{} heads cannot share {} heads of keys", heads, x.shape[1])
 
-    wide = FLOAT64 if softmax_precision == _DOUBLE else FLOAT32 if dtype in HALVES else dtype
+    wide = FLOAT64 if softmax_precision == TensorProto.DOUBLE else FLOAT32 if dtype in HALVES else dtype
     q, k, v = (cast(x, wide) for x in (q, k, v))
     if scale is None and isinstance(depth, int):
         scale = 1 / math.sqrt(max(depth, 1))

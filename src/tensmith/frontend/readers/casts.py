@@ -17,8 +17,8 @@ from tensmith.ops.quantization import EXACT_IN_FLOAT32
 from tensmith.ops.tensor import NotNative, Tensor, placeholder
 
 _FOLLOWED = frozenset(["Cast", "Add", "Sub", "Mul", "Div", "Neg", "Floor", "Ceil", "Concat", "Reshape", "Slice"])
-_DEEPEST = 10
-_LARGEST_FACTOR = 1024
+_DEEPEST = 10  # More steps than exporters take from a shape to a size. It bounds the work at each Cast.
+_LARGEST_FACTOR = 1024  # Times this, a size of up to 16,384 is still exact in float32.
 
 Fraction = tuple[Size, int]  # The denominator is a power of two.
 

@@ -4,17 +4,23 @@ from __future__ import annotations
 
 from typing import Any
 
+from onnx import TensorProto
+
 from tensmith.errors import ModelError
 from tensmith.frontend.binding import reader
 from tensmith.graph import sizes
-from tensmith.graph.dtypes import BFLOAT16, BOOL, FLOAT32, FLOAT64, INT64
+from tensmith.graph.dtypes import BFLOAT16, BOOL, FLOAT32, FLOAT64, INT64, DType
 from tensmith.graph.nodes import Node, Type, Value, constant
 from tensmith.ops.build import apply, cast, current_origin, reshape
 from tensmith.ops.dropout import dropped
 from tensmith.ops.tensor import resolve_axis
 from tensmith.runtime.streams import RANDOM_KEY
 
-_STASH_TYPES = {1: FLOAT32, 11: FLOAT64, 16: BFLOAT16}
+_STASH_TYPES: dict[int, DType] = {
+    TensorProto.FLOAT: FLOAT32,
+    TensorProto.DOUBLE: FLOAT64,
+    TensorProto.BFLOAT16: BFLOAT16,
+}
 
 
 def _moments(x: Value, axes: tuple[int, ...]) -> tuple[Value, Value]:
@@ -65,9 +71,7 @@ def batch_norm(
     spatial: int = 1,
     training_mode: int = 0,
 ) -> list[Value]:
-    if (
-        not spatial and x.rank > 2 and scale.rank > 1
-    ):  # Each position has statistics of its own, as if it were a channel.
+    if not spatial and x.rank > 2 and scale.rank > 1:  # Each position has statistics of its own, like a channel.
         flat = reshape(x, x.shape[0], sizes.product(x.shape[1:]))
         return [reshape(apply("BatchNormalization", flat, scale, bias, centre, variance, epsilon=epsilon), *x.shape)]
     if not training_mode:

@@ -135,6 +135,8 @@ def read_reshape(x: Value, *, shape: Shape, allowzero: int = 0) -> Value:
 
 @reader("Flatten")
 def flatten(x: Value, *, axis: int = 1) -> Value:
+    if not -x.rank <= axis <= x.rank:
+        raise ModelError(f"axis {axis} is out of range for rank {x.rank}")
     return reshape(x, sizes.product(x.shape[:axis]), sizes.product(x.shape[axis:]))
 
 

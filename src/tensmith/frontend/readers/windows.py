@@ -11,9 +11,7 @@ from tensmith.graph.nodes import Value, constant
 from tensmith.graph.sizes import Shape
 from tensmith.ops.build import apply, reshape
 from tensmith.ops.transposed import transposed_extents, with_bias
-from tensmith.ops.window import Window
-
-Steps = tuple[int, ...]
+from tensmith.ops.window import Steps, Window
 
 
 def window_attributes(

@@ -16,6 +16,8 @@ from tensmith.graph.sizes import Shape, Size
 from tensmith.ops.build import apply, cast, reshape, transpose
 
 _END, _BEFORE_START = 2**63 - 1, -(2**63)
+# Any end within a step of the last element selects the same ones. Only this many are tried, since steps may be huge.
+_ENDS_TRIED = 16
 
 
 @writes("Reshape")
@@ -122,7 +124,7 @@ def _bounds(extent: Size, first: Size, count: Size, step: Size) -> tuple[Size, S
     if isinstance(step, int) and not (isinstance(end, int) and isinstance(first, int)):
         ends = [
             bound
-            for near in range(min(abs(step), 16))
+            for near in range(min(abs(step), _ENDS_TRIED))
             for bound in _spellings(end - (near if step > 0 else -near), extent)
         ]
         for bounds in product(_spellings(first, extent), [_END if step > 0 else _BEFORE_START, *ends]):
