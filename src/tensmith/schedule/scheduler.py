@@ -141,7 +141,9 @@ class _Scheduler:
             computed_order = self.orders.get(anchor.outputs[0])
             if (order or (out.rank - 1,))[-1] != (computed_order or (out.rank - 1,))[-1]:
                 view = allocate(out.dtype, out.shape, computed_order)  # A tile stores along its own fastest axis.
-            self._emit(Tuned(anchor, self._operands(anchor), self.tensors[out], view), members)
+            readers = self.graph.consumers[out]
+            reader = readers[0] if len(readers) == 1 else None
+            self._emit(Tuned(anchor, self._operands(anchor), self.tensors[out], view, reader), members)
         else:
             self._emit(filling(view, self.tensors[out], order), members)
         self.views[out] = view

@@ -44,6 +44,7 @@ class Tuned:
     operands: tuple[Tensor | None, ...]
     epilogue: Tensor
     out: View
+    reader: Node | None = None  # The node that reads `out`, if it is read just once.
 
     def store(self, *position: Size) -> Store:
         return self.out.store(position, self.epilogue[position])

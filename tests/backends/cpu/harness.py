@@ -1,5 +1,7 @@
 """Runs models on a chosen instruction set, with guard bands round every buffer and poison in unwritten memory."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -62,3 +64,7 @@ def kinds(model):
     """What each launch of the first program is."""
     steps = model._executors[0].program.main.all_steps()
     return [launch.kind for step in steps for launch in getattr(step, "launches", ())]
+
+
+def without_pairing(isa):
+    return replace(isa, pairs=False)

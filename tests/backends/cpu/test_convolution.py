@@ -145,8 +145,9 @@ def test_pooling_of_any_geometry_in_either_layout(seed):
             assert_computes(model, {"x": x}, (seen.max(taps) if op == "MaxPool" else seen.mean(taps)).data)
 
 
-def test_a_large_strided_convolution_runs_by_strassen():
+@on_each_instruction_set
+def test_a_large_strided_convolution_runs_by_a_fast_method(isa):
     x, w = random(2, 64, 15, 17), random(192, 64, 3, 3)
-    model = compiled(one_node("Conv", [x, w], strides=[2, 2], pads=[1, 1, 1, 1])[0], RUNNABLE[0])
-    assert "Conv Strassen" in kinds(model)
+    model = compiled(one_node("Conv", [x, w], strides=[2, 2], pads=[1, 1, 1, 1])[0], isa)
+    assert ("Conv paired" if isa.pairs else "Conv Strassen") in kinds(model)
     assert_computes(model, {"x0": x}, convolve(x, w, strides=(2, 2)))

@@ -3,7 +3,14 @@
 import numpy as np
 import pytest
 
-from tests.backends.cpu.harness import RUNNABLE, assert_computes, compiled, kinds, on_each_instruction_set
+from tests.backends.cpu.harness import (
+    RUNNABLE,
+    assert_computes,
+    compiled,
+    kinds,
+    on_each_instruction_set,
+    without_pairing,
+)
 from tests.support import check, one_node, parse, random
 
 
@@ -90,7 +97,7 @@ def test_recurrent_layers_with_lengths(op, gates, attributes):
 def test_strassen_keeps_small_columns_accurate():
     x, w = random(128, 256), random(256, 256) * np.geomspace(1e-12, 1e12, 256, dtype=np.float32)
     w[:, 7] = 0
-    model = compiled(one_node("MatMul", [x, w], dynamic=False)[0], RUNNABLE[0])
+    model = compiled(one_node("MatMul", [x, w], dynamic=False)[0], without_pairing(RUNNABLE[0]))
     expected = x.astype(float) @ w
     assert kinds(model) == ["MatMul Strassen"]
     assert (np.abs(model(x) - expected).max(0) <= 2e-5 * np.abs(expected).max(0)).all()
@@ -108,7 +115,7 @@ def test_a_recurrent_layer_in_float64_runs_as_loops():
 def test_strassen_keeps_each_row_accurate_and_to_itself(isa, depth, columns):
     w, bias = random(depth, columns), random(columns)
     text = f"g (float[b,m,{depth}] x) => (y) {{ p = MatMul(x, w)  y = Add(p, c) }}"
-    model = compiled(parse(text, w=w, c=bias), isa)
+    model = compiled(parse(text, w=w, c=bias), without_pairing(isa))
     assert kinds(model) == ["MatMul Strassen"]
     for rows in (0, 1, 63, 64, 109, 333):
         x = random(1, rows, depth)
@@ -118,3 +125,15 @@ def test_strassen_keeps_each_row_accurate_and_to_itself(isa, depth, columns):
     expected = x.astype(float) @ w + bias
     errors = np.abs(model(x) - expected).max(-1) / np.abs(expected).max(-1)
     assert np.flatnonzero(~(errors < 2e-5)).tolist() == [21]
+
+
+@pytest.mark.parametrize("isa", [RUNNABLE[0], without_pairing(RUNNABLE[0])], ids=["best", "unpaired"])
+@pytest.mark.parametrize("pattern", ["halves", "corner", "triangle"])
+def test_a_zero_weight_keeps_a_large_input_from_a_small_output(isa, pattern):
+    step, column = np.ogrid[:256, :256]
+    edge = {"halves": 128, "corner": 16, "triangle": 128}[pattern]
+    w = random(256, 256) * (step <= column if pattern == "triangle" else (step < edge) == (column < edge))
+    x = random(128, 256, seed=1)
+    x[:, edge:] *= 1e9
+    model = compiled(one_node("MatMul", [x, w], dynamic=False)[0], isa)
+    np.testing.assert_allclose(model(x)[:, :edge], (x.astype(float) @ w)[:, :edge], atol=1e-4)

@@ -12,6 +12,10 @@ from tensmith.runtime.program import THREADS
 from tensmith.schedule.storage import Buffer
 
 threads = sizes.symbol(THREADS)
+# Multiply-adds in the smallest task worth handing to another core: about two microseconds.
+TASK_WORK = 1 << 17
+# Enough tasks for a thread that finishes early to take some over from one that was held up.
+TASKS_PER_THREAD = 8
 
 
 @dataclass(frozen=True)

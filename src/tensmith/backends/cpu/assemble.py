@@ -8,11 +8,12 @@ from dataclasses import replace
 
 from tensmith.backends.assembly import Assembler, Progress
 from tensmith.backends.cpu.abi import Code, Target
+from tensmith.backends.cpu.bands import chained
 from tensmith.backends.cpu.generate import generate
 from tensmith.backends.cpu.isa import INSTRUCTION_SETS
 from tensmith.backends.cpu.objects import object_code, processor_of
 from tensmith.backends.cpu.pool import pool_source
-from tensmith.runtime.program import Port, Program
+from tensmith.runtime.program import Port, Program, Routine
 from tensmith.schedule.storage import Buffer
 from tensmith.schedule.work import Loops, Schedule, Tuned
 
@@ -22,6 +23,11 @@ class _Assembler(Assembler[Code]):
         super().__init__(target.typical, beside)
         self.target = target
         self.sources: dict[str, str] = {}
+
+    def routine(self, schedule: Schedule) -> Routine:
+        with schedule.facts.active():
+            steps = tuple(chained(schedule.steps, self.target))
+        return super().routine(replace(schedule, steps=steps))
 
     def generate(self, work: Loops | Tuned) -> list[Code]:
         return generate(work, self.target)

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import cast
 
-from tensmith.backends.cpu.abi import Code, Target, threads
+from tensmith.backends.cpu.abi import TASKS_PER_THREAD, Code, Target, threads
 from tensmith.backends.cpu.approximations import exp_of_nonpositive
 from tensmith.backends.cpu.emitter import CHAINS, Emitter
+from tensmith.backends.cpu.epilogue import finish_row
 from tensmith.backends.cpu.language import WORD, Pointer, Register, Variable
 from tensmith.backends.cpu.operands import Preparation
 from tensmith.backends.cpu.primitives import across_lanes, primitive, transposed
-from tensmith.backends.cpu.product import LANE, TASKS_PER_THREAD, finish_row
-from tensmith.backends.cpu.tile import Panels, Tile, point_at_rows
+from tensmith.backends.cpu.tile import Panels, Tile, point_at_rows, share_of_next
 from tensmith.graph import expr, sizes
 from tensmith.graph.dtypes import FLOAT32
 from tensmith.graph.expr import Expr
@@ -51,7 +51,7 @@ class _Attention:
         parts = sizes.minimum(sizes.ceildiv(2 * TASKS_PER_THREAD * threads, sizes.maximum(heads, 1)), blocks)
         part = sizes.index("part", parts)
         k.bind_all([*self.head, part], k.task)
-        with k.when((k.previous_task < 0) | ~(k.previous_task // k.size(parts)).equals(k.task // k.size(parts))):
+        with k.when(k.opens_run(parts)):
             self._pack_keys()
             self._pack_values()
         first_block, end_block = (k.size((part + n) * blocks) // k.size(parts) for n in (0, 1))
@@ -101,10 +101,10 @@ class _Attention:
         out: Pointer, out_stride: Register | int,
     ) -> None:  # fmt: skip
         """All tiles of a block against one panel, while they fetch the panel after it."""
-        k, height, share = self.k, self.k.isa.tile_rows, width * LANE // QUERY_TILES
+        k, height = self.k, self.k.isa.tile_rows
         with k.loop(0, rows, height) as r:
             starts = point_at_rows(k, self.starts, a + r * a_stride, a_stride)
-            stream = b + (r // height * (share // LANE) + width) * depth, share
+            stream = share_of_next(b + depth * width, depth, width, r // height, k.f.constant(QUERY_TILES))
             tile = Tile(starts, depth, b, width, stream=stream)
             tile.into(k, (rows - r).at_most(height), out + r * out_stride, out_stride)
 

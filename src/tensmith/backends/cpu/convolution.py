@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 from typing import cast
 
-from tensmith.backends.cpu import sparse, strassen, winograd
+from tensmith.backends.cpu import pairing, sparse, strassen, winograd
 from tensmith.backends.cpu.abi import Code, Target
-from tensmith.backends.cpu.depthwise import depthwise_kernel
+from tensmith.backends.cpu.depthwise import depthwise_kernel, run_strips, strips_in
+from tensmith.backends.cpu.driver import Driver, product_kernel
+from tensmith.backends.cpu.emitter import Emitter
+from tensmith.backends.cpu.language import Register
 from tensmith.backends.cpu.operands import Preparation
-from tensmith.backends.cpu.product import Product, product_kernel, with_weights
+from tensmith.backends.cpu.product import Product, with_paired_weights, with_weights
 from tensmith.backends.cpu.tile import Panels
 from tensmith.graph import expr, sizes
 from tensmith.graph.dtypes import FLOAT32, Array
@@ -19,6 +21,7 @@ from tensmith.graph.sizes import Shape, Size
 from tensmith.ops.movement import pad
 from tensmith.ops.tensor import placeholder
 from tensmith.ops.window import Window
+from tensmith.schedule.lowering import CONVOLUTIONS
 from tensmith.schedule.storage import View, channels_last
 from tensmith.schedule.work import Tuned
 
@@ -28,52 +31,110 @@ FEW_CHANNELS = 8
 LARGE_BATCH = 16
 
 
-def convolution_kernels(work: Tuned, target: Target) -> list[Code]:
-    (x, w), attrs, weights = work.operands, work.node.attrs, work.node.operands[1].array
-    assert x and w
-    filters, depth, *kernel = cast(tuple[int, ...], w.shape)
-    window, group = Window(tuple(kernel), attrs["strides"], attrs["dilations"], attrs["pads"]), attrs["group"]
-    before, order = Preparation(target), channels_last(x.rank)
-    if depth == 1 and filters == group > 1:
-        taps_first = before.strided(w, (*range(1, w.rank), 0)) if weights is None else weights
-        return before.then([depthwise_kernel(work, before.strided(x, order), taps_first, window, target)])
-    if depth < FEW_CHANNELS and group == 1 and kernel[-1] > 1:
-        fill = placeholder(constant(attrs.get("fill", 0), x.dtype))
+def window_of(work: Tuned) -> Window:
+    attrs = work.node.attrs
+    return Window(work.node.operands[1].shape[2:], attrs["strides"], attrs["dilations"], attrs["pads"])
+
+
+def _is_depthwise(work: Tuned) -> bool:
+    filters, depth = work.node.operands[1].shape[:2]
+    return depth == 1 and filters == work.node.attrs["group"] != 1
+
+
+def copies_input(work: Tuned) -> bool:
+    _, depth, *kernel = cast(tuple[int, ...], work.node.operands[1].shape)
+    return depth < FEW_CHANNELS and work.node.attrs["group"] == 1 and kernel[-1] > 1
+
+
+def _source(work: Tuned, before: Preparation) -> tuple[View, Window]:
+    x, window = work.operands[0], window_of(work)
+    assert x
+    if copies_input(work):
+        fill = placeholder(constant(work.node.attrs.get("fill", 0), x.dtype))
         x = pad(x, fill, pads=(0, 0, *window.starts, 0, 0, *window.ends))
         window = replace(window, pads=(0,) * len(window.pads))
-    source = before.strided(x, order)
-    product = _as_product(work, source, window, target)
-    if weights is None:
-        steps = before.strided(w, (*range(2, w.rank), 1, 0)).tensor
+    return before.strided(x, channels_last(x.rank)), window
 
-        def element(stack: Shape, step: Size, column: Size) -> expr.Expr:
-            *tap, channel = sizes.unflatten(step, (*kernel, depth))
-            return steps[(stack[0] * (filters // group) + column, channel, *tap)]
 
-        return before.then([product_kernel(replace(product, element=element), target, "direct")])
-    return before.then(_cheapest(work, product, source, weights, window, target))
+def convolution_kernels(work: Tuned, target: Target) -> list[Code]:
+    w, weights, before = work.operands[1], work.node.operands[1].array, Preparation(target)
+    assert w
+    x, window = _source(work, before)
+    if _is_depthwise(work):
+        taps_first = before.strided(w, (*range(1, w.rank), 0)) if weights is None else weights
+        return before.then([depthwise_kernel(work, x, taps_first, window, target)])
+    product = _as_product(work, x, window, target)
+    if weights is not None:
+        return before.then(_cheapest(work, product, x, weights, window, target))
+    steps = before.strided(w, (*range(2, w.rank), 1, 0)).tensor
+
+    def element(stack: Shape, step: Size, column: Size) -> expr.Expr:
+        *tap, channel = sizes.unflatten(step, (*window.kernel, w.shape[1]))
+        return steps[(stack[0] * product.panels.columns + column, channel, *tap)]
+
+    return before.then([product_kernel(replace(product, element=element), target, "direct")])
+
+
+def runs_by_rows(work: Tuned) -> bool:
+    """Whether `run_image_rows` is as good a way to run it as any."""
+    if work.node.op not in CONVOLUTIONS or (weights := work.node.operands[1].array) is None or weights.ndim < 4:
+        return False
+    direct = _forms(work, weights) == [winograd.DIRECT] and not sparse.is_mostly_zero(weights)
+    return _is_depthwise(work) or (direct and work.node.attrs["group"] == 1)
+
+
+def run_image_rows(k: Emitter, work: Tuned, before: Preparation, first: Register, end: Register) -> None:
+    """Rows are counted on through the batch."""
+    (x, window), weights, across = _source(work, before), work.node.operands[1].array, work.out.shape[3:]
+    assert weights is not None
+    if _is_depthwise(work):
+        strips = k.size(strips_in(across, k.target))
+        run_strips(k, work, x, weights, window, first * strips, end * strips)
+        return
+    product, pixels = _as_product(work, x, window, k.target), k.size(sizes.product(across))
+    matrices = _matrices(product, weights)
+    paired = with_paired_weights(product, matrices[0], k.target)
+    Driver(paired or with_weights(product, matrices, lambda stack: stack, k.target), k).run_rows(
+        first * pixels, end * pixels
+    )
+
+
+def _matrices(product: Product, weights: Array) -> Array:
+    """(group, tap, step, column)."""
+    group, columns, taps = cast(tuple[int, ...], (*product.stack, product.panels.columns, sizes.product(product.taps)))
+    return weights.reshape(group, columns, weights.shape[1], -1).transpose(0, 3, 2, 1).reshape(group, taps, -1, columns)
+
+
+def _is_plain(work: Tuned, weights: Array) -> bool:
+    return bool(work.node.attrs["group"] == 1 and weights.dtype == FLOAT32 and weights.shape[1] >= FEW_CHANNELS)
+
+
+def _forms(work: Tuned, weights: Array) -> list[winograd.Form]:
+    plain = _is_plain(work, weights)
+    return [form for form in winograd.FORMS if form.applies(window_of(work))] if plain else [winograd.DIRECT]
 
 
 def _cheapest(work: Tuned, product: Product, x: View, weights: Array, window: Window, target: Target) -> list[Code]:
     """One kernel, or two of which each shape runs one."""
-    (filters, depth), group, batch = weights.shape[:2], work.node.attrs["group"], x.shape[0]
-    by_group = weights.reshape(group, filters // group, depth, -1).transpose(0, 3, 2, 1)
-    matrices = by_group.reshape(group, math.prod(cast(tuple[int, ...], product.taps)), -1, filters // group)
-    plain = group == 1 and weights.dtype == FLOAT32 and depth >= FEW_CHANNELS
-    forms = [form for form in winograd.FORMS if form.applies(window)] if plain else [winograd.DIRECT]
+    matrices, plain, batch = _matrices(product, weights), _is_plain(work, weights), x.shape[0]
 
     def cost(form: winograd.Form, batch: Size) -> Size:
-        return form.cost((batch, *work.out.shape[1:]), depth, window, target)
+        share = (
+            pairing.COST if form == winograd.DIRECT and pairing.saves(weights[0].size, len(weights), target.isa) else 1
+        )
+        return form.cost((batch, *work.out.shape[1:]), weights.shape[1], window, target, share)
 
     def generate(form: winograd.Form) -> Code:
         if form != winograd.DIRECT:
             return winograd.kernel(work, x, weights, window, form, target)
+        if len(matrices) == 1 and (paired := with_paired_weights(product, matrices[0], target)):
+            return product_kernel(paired, target)
         if plain and strassen.pays(product, matrices[0], target):
             return strassen.strassen_kernel(product, matrices[0], target)
         return product_kernel(with_weights(product, matrices, lambda stack: stack, target), target, "direct")
 
     larger = batch if isinstance(batch, int) else batch * LARGE_BATCH
-    usual, other = (min(forms, key=lambda form: target.typical(cost(form, n))) for n in (batch, larger))
+    usual, other = (min(_forms(work, weights), key=lambda form: target.typical(cost(form, n))) for n in (batch, larger))
     if plain and sparse.is_cheaper(weights, *map(target.typical, (sizes.product(product.rows), cost(usual, batch)))):
         return [sparse.sparse_kernel(product, lambda: matrices, target)]
     # Each algorithm needs its own copy of the weights, so a second is kept only where it pays.

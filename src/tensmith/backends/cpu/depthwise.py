@@ -7,13 +7,13 @@ from typing import cast
 
 import numpy as np
 
-from tensmith.backends.cpu.abi import Code, Target
+from tensmith.backends.cpu.abi import TASK_WORK, Code, Target
 from tensmith.backends.cpu.emitter import Emitter
 from tensmith.backends.cpu.language import WORD, Pointer, Register, Variable
-from tensmith.backends.cpu.product import TASK_WORK, padding_row
+from tensmith.backends.cpu.product import padding_row
 from tensmith.graph import sizes
 from tensmith.graph.dtypes import FLOAT32, Array
-from tensmith.graph.sizes import Size
+from tensmith.graph.sizes import Shape, Size
 from tensmith.ops.movement import inside
 from tensmith.ops.tensor import loop_variables
 from tensmith.ops.window import Window
@@ -38,8 +38,24 @@ def _taps_first(weights: Array) -> View:
     return View(buffer, weights.shape, (1, 0, *(math.prod(kernel[a + 1 :]) * channels for a in range(len(kernel)))))
 
 
+def strips_in(extents: Shape, target: Target) -> Size:
+    return sizes.product(extents[:-1]) * sizes.ceildiv(extents[-1], _strip_length(extents[-1], target))
+
+
 def depthwise_kernel(work: Tuned, x: View, weights: Array | View, window: Window, target: Target) -> Code:
-    k, kernel, dtype = Emitter(target), cast(tuple[int, ...], window.kernel), x.buffer.dtype
+    k, (batch, channels, *extents) = Emitter(target), work.out.shape
+    strips, length = strips_in((batch, *extents), target), _strip_length(extents[-1], target)
+    # A multiply-add here needs a load of its own, so it counts for two of a tile's.
+    per_task = sizes.ceildiv(TASK_WORK // 2, length * sizes.product(window.kernel) * channels)
+    first = k.task * k.size(per_task)
+    run_strips(k, work, x, weights, window, first, (first + k.size(per_task)).at_most(k.size(strips)))
+    return k.finish(sizes.ceildiv(strips, per_task), "depthwise")
+
+
+def run_strips(
+    k: Emitter, work: Tuned, x: View, weights: Array | View, window: Window, first_strip: Register, end_strip: Register
+) -> None:
+    target, kernel, dtype = k.target, cast(tuple[int, ...], window.kernel), x.buffer.dtype
     batch, channels, *outer, width = work.out.shape
     taps_first, length = weights if isinstance(weights, View) else _taps_first(weights), _strip_length(width, target)
     written_out = kernel[-1] if kernel[-1] <= UNROLLED_TAPS else 1
@@ -48,11 +64,7 @@ def depthwise_kernel(work: Tuned, x: View, weights: Array | View, window: Window
     # The input pixels under one row of taps, counted from the first.
     reach = sorted({o * stride + t * dilation for o in range(length) for t in range(written_out)})
 
-    strips = sizes.ceildiv(width, length)
-    units = batch * sizes.product(outer) * strips
-    # A multiply-add here needs a load of its own, so it counts for several of a tile's.
-    per_task = sizes.ceildiv(TASK_WORK // 2, length * math.prod(kernel) * channels)
-    n, *row, strip = place = loop_variables((batch, *outer, strips))
+    n, *row, strip = place = loop_variables((batch, *outer, sizes.ceildiv(width, length)))
     tap, channel = loop_variables(looped, "tap"), sizes.index("channel", channels)
     pixels = k.scratch(math.prod(looped) * len(reach), WORD)
     padding = k.pointer(padding_row(channels, dtype, work.node.attrs.get("fill", 0))).address
@@ -83,12 +95,10 @@ def depthwise_kernel(work: Tuned, x: View, weights: Array | View, window: Window
                 k.bind_computed(total.get().to(work.node.outputs[0].dtype))
                 k.store(work.store(n, channel, *row, strip * length + o))
 
-    first_unit = k.task * k.size(per_task)
-    with k.loop(first_unit, (first_unit + k.size(per_task)).at_most(k.size(units))) as unit:
-        k.bind_all(place, unit)
+    with k.loop(first_strip, end_strip) as nth:
+        k.bind_all(place, nth)
         with k.loops(tap):
             find_pixels()
         pair = 2 * target.isa.lanes
         roomy = 2 * (length + written_out + 1) <= target.isa.registers
         k.vector_loop(channel, 0, k.extent(channels), pair if roomy else target.isa.lanes, convolve)
-    return k.finish(sizes.ceildiv(units, per_task), "depthwise")

@@ -50,6 +50,7 @@ class Emitter:
         self._table, self._call = arguments.pointer(WORD), call.pointer(WORD)
         self.f.end_entry()
         self._arguments: dict[Size | Buffer, Any] = {}
+        self._relocated: dict[Buffer, Pointer] = {}
         self._words = 0
         self._scratch_bytes: Size = 0
         self._blamed: dict[str, int] = {}
@@ -70,6 +71,8 @@ class Emitter:
         self.f.run(callee[0], *(a.address if isinstance(a, Pointer) else a for a in arguments))
 
     def pointer(self, buffer: Buffer) -> Pointer:
+        if buffer in self._relocated:
+            return self._relocated[buffer]
         if buffer not in self._arguments:
             with self.f.at_entry():
                 base = self._call[self._table[self._words] + BASES]
@@ -77,6 +80,15 @@ class Emitter:
             self._words += 2
         pointer: Pointer = self._arguments[buffer]
         return pointer
+
+    def relocate(self, buffer: Buffer, start: Pointer) -> None:
+        """From here on the buffer is taken to start there. It gets no memory of its own."""
+        self._relocated[buffer] = start
+
+    def opens_run(self, length: Size) -> Register:
+        """Tasks come in runs that share what they prepare in scratch memory: whether this thread has yet to do so."""
+        each = self.size(length)
+        return (self.previous_task < 0) | ~(self.previous_task // each).equals(self.task // each)
 
     def scratch(self, count: Size, dtype: DType = FLOAT32) -> Pointer:
         """Memory of this thread's own."""

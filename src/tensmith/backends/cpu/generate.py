@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from tensmith.backends.cpu.abi import Code, Target
 from tensmith.backends.cpu.attention import attention_kernels
+from tensmith.backends.cpu.bands import Chain, chain_kernels
 from tensmith.backends.cpu.convolution import convolution_kernels
 from tensmith.backends.cpu.loops import loop_kernel
 from tensmith.backends.cpu.matmul import matmul_kernels
@@ -21,4 +22,6 @@ _TUNED: dict[str, Callable[[Tuned, Target], list[Code]]] = {
 
 
 def generate(work: Loops | Tuned, target: Target) -> list[Code]:
+    if isinstance(work, Chain):
+        return chain_kernels(work, target)
     return [loop_kernel(work, target)] if isinstance(work, Loops) else _TUNED[work.node.op](work, target)

@@ -17,6 +17,7 @@ class InstructionSet:
     tile_vectors: int
     cache: int  # Bytes of a core's own cache that block sizes count on: the smallest level 2 among such processors.
     byte_step: str  # How it multiplies bytes: one of `multiply.STEPS`.
+    pairs: bool = False  # Whether it can add while it multiplies at full rate: see `pairing.py`.
 
     @property
     def panel_width(self) -> int:
@@ -39,6 +40,8 @@ _AVX512 = (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq")
 INSTRUCTION_SETS = {
     row.name: row
     for row in (
+        # Only AMD has SSE4a.
+        InstructionSet("zen4", "x86_64", (*_AVX512, "avx512vnni", "sse4a"), 16, 6, 4, 1 << 20, "vnni", pairs=True),
         InstructionSet("avx512vnni", "x86_64", (*_AVX512, "avx512vnni"), 16, 6, 4, 1 << 20, "vnni"),
         InstructionSet("avx512", "x86_64", _AVX512, 16, 6, 4, 1 << 20, "words"),
         InstructionSet("avxvnni", "x86_64", (*_AVX2, "avxvnni"), 8, 6, 2, 1 << 20, "vnni"),

@@ -252,6 +252,10 @@ class Pointer:
         outcome = self.f.temporary(f"cmpxchg {self}, {old}, {fresh} seq_cst seq_cst")
         return self.f.value(f"extractvalue {{i64, i1}} {outcome}, 1", BOOL)
 
+    def move_from(self, source: Pointer, count: Register) -> None:
+        """The two may overlap."""
+        self.f.run("llvm.memmove.p0.p0.i64", self, source, count * self.dtype.itemsize, "i1 false")
+
     def prefetch(self, level: int = 1) -> None:
         """Asks for the cache line, at any address, to be brought into that level of cache."""
         self.f.run("llvm.prefetch.p0", self, "i32 0", f"i32 {4 - level}", "i32 1")
@@ -365,6 +369,24 @@ class Function:
     def intrinsic(self, name: str, *operands: Register) -> Register:
         x = operands[0]
         return self.call(f"llvm.{name}.{_suffix(x.dtype, x.lanes)}", x.dtype, *operands, lanes=x.lanes)
+
+    def assembly(
+        self,
+        lines: Sequence[str],
+        vectors: Sequence[Variable],
+        given: Sequence[Register | Pointer],
+        spare: Sequence[str],
+    ) -> None:
+        """x86 code that updates `vectors` and may read memory. $0, $1... name those and then what is `given`."""
+        tied, clobbered = map(str, range(len(vectors))), (f"~{{{name}}}" for name in (*spare, "memory"))
+        constraints = ",".join([*["=v"] * len(vectors), *["r"] * len(given), *tied, *clobbered])
+        before = [variable.get() for variable in vectors]
+        types, operands = ", ".join(x.type for x in before), ", ".join(map(str, (*given, *before)))
+        result = f"{{{types}}}" if len(vectors) > 1 else types
+        after = self.temporary(f'call {result} asm "{"; ".join(lines)}", "{constraints}"({operands})')
+        for place, (variable, x) in enumerate(zip(vectors, before, strict=True)):
+            name = self.temporary(f"extractvalue {result} {after}, {place}") if len(vectors) > 1 else after
+            variable.set(Register(self, name, x.dtype, x.lanes))
 
     def local(self, dtype: DType, count: int) -> Pointer:
         """A small array on the stack."""

@@ -4,8 +4,9 @@ from dataclasses import replace
 
 from tensmith.backends.cpu import sparse, strassen
 from tensmith.backends.cpu.abi import Code, Target
+from tensmith.backends.cpu.driver import product_kernel
 from tensmith.backends.cpu.operands import Preparation
-from tensmith.backends.cpu.product import FETCH_COST, Product, product_kernel, with_weights
+from tensmith.backends.cpu.product import FETCH_COST, Product, with_paired_weights, with_weights
 from tensmith.backends.cpu.tile import Panels
 from tensmith.graph import sizes
 from tensmith.graph.dtypes import FLOAT32
@@ -48,6 +49,8 @@ def matmul_kernels(work: Tuned, target: Target) -> list[Code]:
     may_be_sparse = weights.dtype == FLOAT32 and not stacked
     if may_be_sparse and sparse.is_cheaper(weights, rows, max(rows, FETCH_COST) * weights.size):
         return before.then([sparse.sparse_kernel(product, lambda: weights, target)])
+    if weights.ndim == 2 and (paired := with_paired_weights(product, weights, target)):
+        return before.then([product_kernel(paired, target)])
     if weights.ndim == 2 and strassen.pays(product, weights[None], target):
         return before.then([strassen.strassen_kernel(product, weights[None], target)])
     return before.then([product_kernel(with_weights(product, weights[..., None, :, :], matrix_of, target), target)])

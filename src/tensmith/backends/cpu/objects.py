@@ -28,6 +28,7 @@ def processor_of(isa: InstructionSet) -> Processor:
 def _machine(isa: InstructionSet) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    llvm.initialize_native_asmparser()
     triple = llvm.get_process_triple()
     if architecture_of(isa) != host_architecture():
         triple = f"{architecture_of(isa)}-unknown-linux-gnu"

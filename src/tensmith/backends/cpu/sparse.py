@@ -13,10 +13,11 @@ import numpy as np
 
 from tensmith.backends.cpu.abi import Code, Target
 from tensmith.backends.cpu.emitter import Emitter
+from tensmith.backends.cpu.epilogue import finish_row
 from tensmith.backends.cpu.isa import InstructionSet
 from tensmith.backends.cpu.language import WORD, Function, Register, Variable
 from tensmith.backends.cpu.primitives import transposed
-from tensmith.backends.cpu.product import Product, finish_row, padding_row, row_or_padding
+from tensmith.backends.cpu.product import Product, padding_row, row_or_padding
 from tensmith.graph import sizes
 from tensmith.graph.dtypes import FLOAT32, INT32, Array
 from tensmith.ops.tensor import loop_variables
@@ -28,6 +29,10 @@ PASS_DEPTH = 96
 COLUMNS = 128
 # Weights come from memory, and are asked for this many ahead.
 AHEAD = 256
+
+
+def is_mostly_zero(weights: Array) -> bool:
+    return 2 * int(np.count_nonzero(weights)) < weights.size
 
 
 def is_cheaper(weights: Array, rows: int, dense_cost: int) -> bool:
@@ -98,10 +103,9 @@ def sparse_kernel(p: Product, weights: Callable[[], Array], target: Target) -> C
     inputs, sums, lines = k.scratch(taps * deep * ROWS), k.scratch(COLUMNS * ROWS), k.scratch(lanes * COLUMNS)
     starts, first_row, panel = k.f.local(WORD, lanes), k.task // panels * ROWS, k.task % panels
     count = (k.size(rows) - first_row).at_most(ROWS)
-    transposed_already = (k.previous_task >= 0) & (k.previous_task // panels).equals(k.task // panels)
     # Rows beyond the last repeat it, so that no lane computes on leftovers, which might be slow subnormals.
     filled = (count + (ROWS // 2 - 1)) & -(ROWS // 2)
-    with k.when(~transposed_already), k.loop(0, filled, lanes) as r, k.loop(0, taps) as t:
+    with k.when(k.opens_run(panels)), k.loop(0, filled, lanes) as r, k.loop(0, taps) as t:
         k.bind_all(tap, t)
         with k.loop(0, lanes) as n:
             k.bind(row, first_row + (r + n).at_most(count - 1))

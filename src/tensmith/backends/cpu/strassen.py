@@ -16,10 +16,11 @@ import numpy as np
 
 from tensmith.backends.cpu.abi import Code, Target, threads
 from tensmith.backends.cpu.emitter import Emitter
+from tensmith.backends.cpu.epilogue import finish_row, no_wishes, wish_for
 from tensmith.backends.cpu.language import WORD, Register, Variable
 from tensmith.backends.cpu.primitives import across_lanes
-from tensmith.backends.cpu.product import LANE, Product, finish_row, padding_row, row_or_padding, wish_for
-from tensmith.backends.cpu.tile import CACHE_LINE, WISHES, Panels, Tile, point_at_rows
+from tensmith.backends.cpu.product import Product, may_mix, padding_row, row_or_padding
+from tensmith.backends.cpu.tile import CACHE_LINE, LANE, Panels, Tile, point_at_rows, share_of_next
 from tensmith.graph import sizes
 from tensmith.graph.dtypes import FLOAT32, INT32, Array
 from tensmith.ops.tensor import loop_variables
@@ -43,8 +44,7 @@ def pays(p: Product, matrix: Array, target: Target) -> bool:
     overhead = 60 / columns + 50 / (taps * depth)
     if overhead > 0.5 or target.typical(sizes.product(p.rows)) < FEWEST_ROWS:
         return False
-    # Whole numbers are there to be multiplied exactly.
-    return bool(np.isfinite(matrix).all()) and not np.array_equal(matrix[0, :16], matrix[0, :16].round())
+    return bool(np.isfinite(matrix).all()) and may_mix(matrix.reshape(-1, columns))
 
 
 def _column_scales(matrix: Array) -> Array:
@@ -94,7 +94,7 @@ class _Strassen:
         blocks = sizes.maximum(fewest, sizes.minimum(sizes.round_up(fewest, threads), pairs // FEWEST_PAIRS))
         block, panel = k.task // count, k.task % count
         first, end = (((block + n) * k.size(pairs) // k.size(blocks) * 2).at_most(k.size(self.rows)) for n in (0, 1))
-        with k.when((k.previous_task < 0) | ~(k.previous_task // count).equals(block)):
+        with k.when(k.opens_run(count)):
             self._fill_slots(first, end)
 
         def run(width: int, _: Register | int) -> None:
@@ -147,13 +147,11 @@ class _Strassen:
 
     def _multiply(self, panel: Register, width: int) -> None:
         k, height, slots = self.k, self.k.isa.tile_rows, self.used[0]
-        starts, wishes = k.f.local(WORD, height), k.f.local(WORD, WISHES)
+        starts, wishes = k.f.local(WORD, height), no_wishes(k)
         tiles = (slots + (height - 1)) // height
-        share = ((tiles + (width * LANE - 1)) // tiles).at_most(CACHE_LINE)
         passes = -(-self.steps * width * LANE // (k.isa.cache // 4))
         stretch, products = -(-self.steps // passes), self.paired.choose(PRODUCTS, PRODUCTS_ALONE)
         weights = self.weights + panel * (PRODUCTS * self.steps * self.panels.width)
-        wishes.store(wishes.address.spread(WISHES))
         with k.loop(0, products) as n, k.loop(0, self.steps, stretch) as done, k.loop(0, tiles) as tile:
             first, end = (tile * slots // tiles, (tile + 1) * slots // tiles)
             # The last four products each fetch one quarter of what the epilogue will touch.
@@ -163,7 +161,7 @@ class _Strassen:
                 wish_for(k, self.store, self.column, width, wishes, r)
             depth, b = (done * -1 + self.steps).at_most(stretch), weights + (n * self.steps + done) * width
             point_at_rows(k, starts, self.inputs + (n * self.in_plane + first * self.length), self.length)
-            stream = b + depth * (tile * share // LANE + width), share
+            stream = share_of_next(b + depth * width, depth, width, tile, tiles)
             out = self.products + (n * self.out_plane + first * self.panels.width)
             product = Tile(starts, depth, b, width, shift=done, stream=stream, wishes=wishes)
             product.into(k, end - first, out, self.panels.width, resume=done)

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
 
+from tensmith.backends.cpu import pairing
 from tensmith.backends.cpu.emitter import Emitter
 from tensmith.backends.cpu.isa import InstructionSet
 from tensmith.backends.cpu.language import WORD, Function, Pointer, Register, Variable
 from tensmith.backends.cpu.multiply import STEPS
 from tensmith.graph import sizes
-from tensmith.graph.dtypes import Array
+from tensmith.graph.dtypes import FLOAT32, Array
 from tensmith.graph.sizes import Size
 
 CACHE_LINE = 64
+# Bytes in a lane, whether it holds a float or four int8 weights.
+LANE = 4
 # Addresses in a tile's list of lines to fetch: enough for a destination and a residual.
 WISHES = 64
 
@@ -28,6 +31,9 @@ class Tile:
     `starts` holds addresses, `tile_rows` for each tap. Each step also asks for two cache lines, so that fetching is
     spread thinly over the arithmetic: the next of a stream, given as an address and the bytes by which it advances,
     and the next in `wishes`, a list of `WISHES` addresses.
+
+    With `terms`, the operands are as `pairing.py` prepares them, and there is one tap. It is the address of the
+    columns' terms, or 0 if more passes are to come.
     """
 
     starts: Pointer
@@ -39,6 +45,7 @@ class Tile:
     stream: tuple[Pointer, Register | int] | None = None
     wishes: Pointer | None = None
     step: str = "float"
+    terms: Register | None = None
 
     def accumulate(self, f: Function, isa: InstructionSet, sums: list[list[Variable]]) -> None:
         """Adds the product to sums in registers, one list of vectors for each row."""
@@ -46,13 +53,14 @@ class Tile:
         weights, ahead = Variable(self.panel.address), Variable((self.stream[0] if self.stream else self.panel).address)
         # A small tile does few multiply-adds a step, so the loop's own instructions would show.
         unroll = 1 if self.width >= 48 else 2
+        pace = self.stream[1] * unroll if self.stream else 0
 
-        def fetch(d: Register) -> None:
-            if self.stream:
+        def fetch(turn: Register, steps: int) -> None:
+            for _ in range(-(-steps // unroll) if self.stream else 0):
                 ahead.get().pointer(dtype).prefetch(level=2)
-                ahead.set(ahead.get() + self.stream[1] * unroll)
+                ahead.set(ahead.get() + pace)
             if self.wishes:
-                self.wishes[d // unroll % WISHES].pointer(dtype).prefetch()
+                self.wishes[turn % WISHES].pointer(dtype).prefetch()
 
         def step(d: Register) -> None:
             line = weights.get().pointer(dtype)
@@ -63,15 +71,30 @@ class Tile:
                 for total, weight in zip(row, b, strict=True):
                     total.set(multiply_add(total.get(), element, weight))
 
-        with f.loop(0, self.taps) as tap:
-            a = [self.starts[tap * isa.tile_rows + r].pointer(dtype) + self.shift for r in range(len(sums))]
+        def plainly() -> None:
             whole = f.matched(self.depth)[0] & -unroll
             with f.loop(0, whole, unroll) as d:
-                fetch(d)
+                fetch(d // unroll, unroll)
                 for extra in range(unroll):
                     step(d + extra)
             with f.when(whole < self.depth):
                 step(whole)
+
+        with f.loop(0, self.taps if self.terms is None else 1) as tap:
+            rows = [self.starts[tap * isa.tile_rows + r].pointer(dtype) for r in range(len(sums))]
+            a = [row + self.shift for row in rows]
+            if self.terms is None:
+                plainly()
+            else:
+                paired = pairing.may_pair(rows)
+                with f.when(paired), f.loop(0, self.depth // pairing.TRIPLE) as turn:
+                    d = turn * pairing.TRIPLE
+                    fetch(turn, pairing.TRIPLE)
+                    pairing.add_triple(f, sums, a, d, self.panel + d * self.width)
+                with f.when(~paired):
+                    plainly()
+                with f.when(~self.terms.equals(0)):
+                    pairing.correct(f, sums, rows, self.terms.pointer(FLOAT32))
 
     def zeros(self, f: Function, isa: InstructionSet, rows: int) -> list[list[Variable]]:
         zero = f.constant(0, STEPS[self.step][0], isa.lanes)
@@ -81,18 +104,19 @@ class Tile:
         self, k: Emitter, rows: Register | int, out: Pointer, stride: Register | int, resume: Register | int = 0
     ) -> None:
         """Stores the product in rows of `out`, or with `resume` adds it to them."""
-        function = _shared_function(k.isa, self.width, self.step, self.wishes is not None)
+        function = _shared_function(k.isa, self.width, self.step, self.wishes is not None, self.terms is not None)
         operands = (self.starts, self.depth, self.panel, self.taps, self.shift, *(self.stream or (self.panel, 0)))
-        k.run(function, rows, out, stride, resume, *operands, self.wishes or 0)
+        k.run(function, rows, out, stride, resume, *operands, self.wishes or 0, 0 if self.terms is None else self.terms)
 
 
 @cache
-def _shared_function(isa: InstructionSet, width: int, step: str, has_wishes: bool) -> tuple[str, str]:
+def _shared_function(isa: InstructionSet, width: int, step: str, has_wishes: bool, paired: bool) -> tuple[str, str]:
     """One function serves all kernels, since its loops take every extent as an argument."""
-    f, dtype = Function(12), STEPS[step][0]
-    rows, out, stride, resume, starts, depth, panel, taps, shift, ahead, pace, wishes = f.parameters
+    f, dtype = Function(13), STEPS[step][0]
+    rows, out, stride, resume, starts, depth, panel, taps, shift, ahead, pace, wishes, terms = f.parameters
     stream, wanted = (ahead.pointer(dtype), pace), wishes.pointer(WORD) if has_wishes else None
     tile = Tile(starts.pointer(WORD), depth, panel.pointer(dtype), width, taps, shift, stream, wanted, step)
+    tile = replace(tile, terms=terms) if paired else tile
     for count in range(isa.tile_rows, 0, -1):
         with f.when(rows.equals(count)):
             sums = tile.zeros(f, isa, count)
@@ -103,8 +127,16 @@ def _shared_function(isa: InstructionSet, width: int, step: str, has_wishes: boo
             tile.accumulate(f, isa, sums)
             for total, place in cells:
                 (out.pointer(dtype) + place).store(total.get())
-    name = f"tile_{isa.name}_{width}_{step}_{int(has_wishes)}"
+    name = f"tile_{isa.name}_{width}_{step}_{int(has_wishes)}_{int(paired)}"
     return name, f.text(name)
+
+
+def share_of_next(
+    panel: Pointer, steps: Register | int, width: int, tile: Register, tiles: Register
+) -> tuple[Pointer, Register]:
+    """The stream by which one of a block's tiles fetches its share of the panel that the block will need next."""
+    pace = ((tiles + (width * LANE - 1)) // tiles).at_most(CACHE_LINE)
+    return panel + tile * pace // LANE * steps, pace
 
 
 def point_at_rows(k: Emitter, starts: Pointer, first: Pointer, stride: Register | int) -> Pointer:

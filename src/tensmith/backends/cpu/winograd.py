@@ -17,10 +17,11 @@ import numpy as np
 
 from tensmith.backends.cpu.abi import Code, Target, threads
 from tensmith.backends.cpu.emitter import Emitter
+from tensmith.backends.cpu.epilogue import finish_row, streams_of
 from tensmith.backends.cpu.isa import InstructionSet
 from tensmith.backends.cpu.language import WORD, Function, Register
-from tensmith.backends.cpu.product import FETCH_COST, LANE, finish_row, padding_row, row_or_padding, streams_of
-from tensmith.backends.cpu.tile import CACHE_LINE, Panels, Tile, point_at_rows
+from tensmith.backends.cpu.product import FETCH_COST, padding_row, row_or_padding
+from tensmith.backends.cpu.tile import CACHE_LINE, LANE, Panels, Tile, point_at_rows, share_of_next
 from tensmith.graph import sizes
 from tensmith.graph.dtypes import FLOAT32, Array
 from tensmith.graph.sizes import Shape, Size
@@ -91,12 +92,14 @@ class Form:
         each = zip(extents, self.per_axis(len(extents), self.tile), window.dilations, strict=True)
         return tuple(n if tile == 1 else sizes.ceildiv(n, tile * gap) * gap for n, tile, gap in each)
 
-    def cost(self, out: Shape, channels: int, window: Window, target: Target) -> Size:
-        """In multiply-adds of the register tile."""
+    def cost(self, out: Shape, channels: int, window: Window, target: Target, share: float = 1) -> Size:
+        """In multiply-adds of the plain register tile, of whose time its own tile takes `share`."""
         tiles = out[0] * sizes.product(self.grid(out[2:], window))
         depth, padded = sizes.product(self.pieces(window)) * channels, sizes.round_up(out[1], target.isa.lanes)
         transforms = tiles * TRANSFORM_COST * (depth + padded) if self.axes else 0
-        return self.points * (sizes.maximum(tiles, FETCH_COST) * depth * padded + transforms)
+        return self.points * (
+            sizes.maximum(tiles * round(100 * share) // 100, FETCH_COST) * depth * padded + transforms
+        )
 
 
 DIRECT = Form(1, 0)
@@ -190,7 +193,7 @@ class _Winograd:
         first, end = (
             ((block + n) * k.size(row_tiles) // k.size(blocks) * height).at_most(k.size(total)) for n in (0, 1)
         )
-        with k.when((k.previous_task < 0) | ~(k.previous_task // k.size(count)).equals(block)), k.loop(first, end) as t:
+        with k.when(k.opens_run(count)), k.loop(first, end) as t:
             k.bind_all(self.place, t)
             self._transform_input(t - first)
 
@@ -223,11 +226,10 @@ class _Winograd:
     def _multiply(self, slots: Register, panel: Register, width: int) -> None:
         k, height, depth, points = self.k, self.k.isa.tile_rows, self.depth, self.form.points
         starts, tiles = k.f.local(WORD, height), (slots + (height - 1)) // height
-        share = ((tiles + (width * LANE - 1)) // tiles).at_most(CACHE_LINE)
         with k.loop(0, points) as point, k.loop(0, slots, height) as r:
             b = k.pointer(self.packed) + (panel * (points * depth * self.panels.width) + point * (depth * width))
             point_at_rows(k, starts, self.inputs + (point * self.in_plane + r * self.length), self.length)
-            stream = b + (r // height * share // LANE + width) * depth, share
+            stream = share_of_next(b + depth * width, depth, width, r // height, tiles)
             out = self.products + (point * self.out_plane + r * self.panels.width)
             Tile(starts, depth, b, width, stream=stream).into(k, (slots - r).at_most(height), out, self.panels.width)
 

@@ -1,0 +1,131 @@
+"""Runs a chain of convolutions a band of image rows at a time, so that what passes between them stays in one cache.
+
+An inverted residual block widens its input several times over, filters that and narrows it again. Layer by layer, the
+wide tensor goes out to the shared cache and comes back, which takes as long as the arithmetic. Here each thread keeps
+only the rows that the next layer's window is over, and slides them along from one band to the next.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import cast
+
+from tensmith.backends.cpu import convolution
+from tensmith.backends.cpu.abi import Code, Target, threads
+from tensmith.backends.cpu.emitter import Emitter
+from tensmith.backends.cpu.language import WORD, Register
+from tensmith.backends.cpu.operands import Preparation
+from tensmith.graph import sizes
+from tensmith.graph.sizes import Size
+from tensmith.schedule.storage import channels_last, whole
+from tensmith.schedule.work import Binding, HostWork, Kernel, Tuned
+
+Step = Kernel | HostWork | Binding
+# Shares of the cache. A thread's part of a smaller tensor than the first stays near anyway. The second is for a band.
+WORTH_CHAINING, BAND = 1 / 4, 1 / 3
+
+
+@dataclass(frozen=True)
+class Chain(Tuned):
+    """A convolution, and those that lead up to it."""
+
+    earlier: tuple[Tuned, ...] = ()
+
+
+def _stages(work: Tuned) -> tuple[Tuned, ...]:
+    return (*work.earlier, work) if isinstance(work, Chain) else (work,)
+
+
+def _row_bytes(work: Tuned) -> Size:
+    return work.out.strides[2] * work.out.buffer.dtype.itemsize
+
+
+def _joins(first: Tuned, second: Tuned, target: Target) -> bool:
+    stages = (*_stages(first), second)
+    if first.reader is not second.node or not all(convolution.runs_by_rows(stage) for stage in (first, second)):
+        return False
+    between = first.out
+    stored = tuple(between.strides[axis] for axis in channels_last(len(between.shape)))
+    if stored != whole(between.buffer).strides or convolution.copies_input(second):
+        return False
+    weights = sum(cast(int, sizes.product(w.shape)) * w.dtype.itemsize for stage in stages if (w := stage.operands[1]))
+    each_thread = target.typical(between.shape[2] * _row_bytes(first)) // target.typical(threads)
+    return weights <= target.isa.cache // 4 and each_thread >= WORTH_CHAINING * target.isa.cache
+
+
+def chained(steps: Sequence[Step], target: Target) -> Iterator[Step]:
+    last: Step | None = None
+    for step in steps:
+        if isinstance(last, Kernel) and isinstance(step, Kernel):
+            first, second = last.work, step.work
+            if isinstance(first, Tuned) and isinstance(second, Tuned) and _joins(first, second, target):
+                chain = Chain(second.node, second.operands, second.epilogue, second.out, second.reader, _stages(first))
+                last = replace(step, work=chain, origins=last.origins + step.origins, flops=last.flops + step.flops)
+                continue
+        if last:
+            yield last
+        last = step
+    if last:
+        yield last
+
+
+def _rows_read(reader: Tuned, rows: Size) -> Size:
+    window = convolution.window_of(reader)
+    return (rows - 1) * window.strides[0] + window.spans[0]
+
+
+def _rows_held(stages: Sequence[Tuned], band: Size) -> list[Size]:
+    """Of each stage's output, for a band of the last one's."""
+    held = [band]
+    for reader in reversed(stages[1:]):
+        held.insert(0, _rows_read(reader, held[0]))
+    return held
+
+
+def _slide(
+    k: Emitter,
+    stage: Tuned,
+    reader: Tuned,
+    capacity: Size,
+    image: Register,
+    rows: tuple[Register, Register],
+    goes_on: Register,
+) -> tuple[Register, Register]:
+    """Makes room for what `reader` needs for its `rows`, keeps what is there already, and gives the rows to compute."""
+    window, height, length = convolution.window_of(reader), k.size(stage.out.shape[2]), stage.out.strides[2]
+    memory, held = k.scratch(capacity * length, stage.out.buffer.dtype), k.scratch(2, WORD)
+    top = rows[0] * window.strides[0] - k.size(window.starts[0])
+    first = top.at_least(0).at_most(height)
+    end = (top + (rows[1] - rows[0] - 1) * window.strides[0] + k.size(window.spans[0])).at_least(first).at_most(height)
+    fresh = goes_on.choose(held[1], first).at_least(first).at_most(end)
+    with k.when(first < fresh):
+        memory.move_from(memory + (first - held[0]) * k.size(length), (fresh - first) * k.size(length))
+    held[0], held[1] = first, end
+    k.relocate(stage.out.buffer, memory + (image * height + first) * k.size(-length))
+    return fresh, end
+
+
+def chain_kernels(chain: Chain, target: Target) -> list[Code]:
+    """A task is a band of the last stage's rows."""
+    k, before, stages = Emitter(target), Preparation(target), _stages(chain)
+    images, _, height, *_ = chain.out.shape
+
+    def bytes_held(band: int) -> Size:
+        return sizes.total(
+            rows * _row_bytes(stage) for stage, rows in zip(chain.earlier, _rows_held(stages, band), strict=False)
+        )
+
+    tallest = sizes.maximum(int(BAND * target.isa.cache) // sizes.maximum(bytes_held(2) - bytes_held(1), 1), 1)
+    bands = sizes.minimum(sizes.round_up(sizes.ceildiv(height, tallest), threads), height)
+    image, band = k.task // k.size(bands), k.task % k.size(bands)
+    goes_on = (band > 0) & k.previous_task.equals(k.task - 1)
+    rows = [(band * k.size(height) // k.size(bands), (band + 1) * k.size(height) // k.size(bands))]
+    capacities = _rows_held(stages, sizes.minimum(tallest, height))
+    for n in reversed(range(len(chain.earlier))):
+        rows.insert(0, _slide(k, stages[n], stages[n + 1], capacities[n], image, rows[0], goes_on))
+    for stage, (first, end) in zip(stages, rows, strict=True):
+        with k.scope():
+            above = image * k.size(stage.out.shape[2])
+            convolution.run_image_rows(k, stage, before, above + first, above + end)
+    return before.then([k.finish(images * bands, "in bands")])

@@ -1,0 +1,196 @@
+"""Drives the register tile over a whole product."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import cast
+
+from tensmith.backends.cpu import pairing
+from tensmith.backends.cpu.abi import TASK_WORK, TASKS_PER_THREAD, Code, Target, threads
+from tensmith.backends.cpu.emitter import Emitter, Lanes
+from tensmith.backends.cpu.epilogue import finish_row, no_wishes, wish_for
+from tensmith.backends.cpu.language import WORD, Pointer, Register
+from tensmith.backends.cpu.product import Product, padding_row, pass_depth, row_or_padding
+from tensmith.backends.cpu.tile import LANE, Tile, share_of_next, widest_for
+from tensmith.graph import expr, sizes
+from tensmith.graph.dtypes import FLOAT32
+from tensmith.ops.tensor import loop_variables
+
+# Tiles that a thread needs, to hide fetching all of the weights for itself.
+OWN_TILES = 4
+# Rows that are prepared for pairing take half of the cache, but more if fewer than this would not hide the weights.
+FEWEST_PREPARED_TILES = 11
+# Up to this many steps, and this many operations after them, a tile's epilogue is worth running in registers,
+# in a product of at least this many tiles.
+SHALLOW, SIMPLE_EPILOGUE, MANY_TILES = 128, 16, 16
+# Beyond this many panels, longer runs of a row gain nothing.
+LARGEST_GROUP = 8
+
+
+class Driver:
+    """Multiplies a block of rows, of at most `most_tiles`, by one of the `groups` of panels."""
+
+    def __init__(self, p: Product, k: Emitter) -> None:
+        self.p, self.k, self.height = p, k, k.isa.tile_rows
+        self.taps, self.depth, self.rows = sizes.product(p.taps), p.depth, sizes.product(p.rows)
+        self.most_tiles, self.row_length, panels = k.target.tile_block, 0, p.panels
+        if p.paired:  # The taps of a row are joined as it is prepared.
+            self.taps, self.depth = 1, pairing.padded_depth(cast(int, self.taps * p.depth))
+            self.row_length = pairing.row_length(self.depth, k.isa)
+            fitting = k.isa.cache // 2 // (LANE * self.height * self.row_length)
+            self.most_tiles = min(self.most_tiles, max(fitting, FEWEST_PREPARED_TILES))
+        self.tiles, self.steps = sizes.ceildiv(self.rows, self.height), self.taps * self.depth
+        stretch = pass_depth(self.taps, self.depth, panels, k.target)
+        self.stretch = sizes.round_up(stretch, pairing.TRIPLE) if p.paired else stretch
+        self.one_pass = self.stretch == sizes.maximum(self.depth, 1)
+        # Shallow panels go in groups: a tile then writes long runs of each row, and reads its input once.
+        together = k.isa.cache // 8 // (LANE * panels.width * sizes.maximum(self.steps, 1))
+        self.group = sizes.clamp(together, 1, LARGEST_GROUP) if self.one_pass and p.packed else 1
+        self.groups = sizes.ceildiv(panels.count, self.group)
+
+        self.stack = loop_variables(p.stack, "stack")
+        self.row, self.column = sizes.index("row", self.rows), sizes.index("column", panels.columns)
+        self.store = p.store(self.stack, sizes.unflatten(self.row, p.rows), self.column)
+        self.starts = k.scratch(self.most_tiles * self.taps * self.height, WORD)
+        self.sums = k.scratch((1 if self.one_pass else self.most_tiles) * self.height * panels.width)
+        self.own_panel = k.scratch(0 if p.packed else self.taps * self.stretch * panels.width)
+        self.prepared = k.scratch(self.most_tiles * self.height * self.row_length) + k.isa.lanes
+
+    def find_rows(self, first: Register, end: Register) -> None:
+        """Notes where each row of a block starts at each tap."""
+        k, p, tap = self.k, self.p, loop_variables(self.p.taps, "tap")
+        offset, real = p.row_start(self.stack, sizes.unflatten(self.row, p.rows), tap)
+        padding = None if real == 1 else padding_row(p.depth * LANE // p.a.dtype.itemsize, p.a.dtype, p.fill)
+
+        def piece(nth_tap: Register) -> Pointer:
+            with k.scope():
+                k.bind_all(tap, nth_tap)
+                return row_or_padding(k, p.a, offset, real, padding).pointer(FLOAT32)
+
+        with k.loop(first, end, self.height) as top, k.loop(0, (end - top).at_most(self.height)) as r:
+            k.bind(self.row, top + r)
+            starts = self.starts + ((top - first) * k.size(self.taps) + r)
+            if p.paired:
+                row = self.prepared + (top - first + r) * self.row_length
+                pieces, length = cast(tuple[int, int], (sizes.product(p.taps), p.depth))
+                pairing.prepare_row(k.f, k.isa.lanes, piece, pieces, length, k.pointer(p.paired.step_scales), row)
+                starts[0] = row.address
+            else:
+                with k.loops(tap):
+                    starts[k.size(sizes.flatten(tap, p.taps) * self.height)] = row_or_padding(
+                        k, p.a, offset, real, padding
+                    )
+
+    def _pack_panel(
+        self, panel: Register, done: Register, depth: Register, width: int, columns: Register | int
+    ) -> None:
+        k, p, first = self.k, self.p, panel * self.p.panels.width
+        assert p.element
+        tap, step = sizes.index("tap", self.taps), sizes.index("step", p.depth)
+        element = p.element(self.stack, tap * p.depth + step, self.column)
+        with k.loop(0, k.size(self.taps), variable=tap) as t, k.loop(0, depth) as d:
+            k.bind(step, done + d)
+            line = self.own_panel + (t * depth + d) * width
+            if not isinstance(columns, int) or columns < width:
+                line.store(k.f.constant(0, FLOAT32, width))
+            k.hoist([element])
+            k.vector_loop(
+                self.column, first, columns, widest_for(k, columns),
+                lambda offset: (line + offset).store(k.value(element).spread(k.lanes.count), k.lanes.mask),
+            )  # fmt: skip
+
+    def _finishes_in_registers(self) -> bool:
+        """Passing the sums through memory costs a shallow product a fifth of its time. A copy of the epilogue for
+        each register avoids that, but takes longer to compile."""
+        shallow = isinstance(self.steps, int) and self.steps <= SHALLOW and self.one_pass
+        simple = sum(e.op != "const" for e in expr.walk(self.store.value)) <= SIMPLE_EPILOGUE
+        return shallow and simple and self.k.target.typical(self.tiles) >= MANY_TILES
+
+    def _finish_in_registers(self, product: Tile, top: Register, first_column: Register) -> None:
+        k, lanes = self.k, self.k.isa.lanes
+        sums = product.zeros(k.f, k.isa, self.height)
+        product.accumulate(k.f, k.isa, sums)
+        for r, row in enumerate(sums):
+            for v, total in enumerate(row):
+                with k.scope(Lanes(sizes.as_atom(self.column), lanes)):
+                    k.bind(self.row, top + r)
+                    k.bind(self.column, first_column + v * lanes)
+                    k.bind_computed(total.get())
+                    k.store(self.store)
+
+    def multiply(self, first: Register, end: Register, group: Register) -> None:
+        """The rows that `find_rows` was last given."""
+        k, p, panels, height = self.k, self.p, self.p.panels, self.height
+        first_panel, tiles, wishes = group * k.size(self.group), (end - first + (height - 1)) // height, no_wishes(k)
+        end_panel = (first_panel + k.size(self.group)).at_most(k.size(panels.count))
+
+        def run(width: int, columns: Register | int) -> None:
+            with k.when(last_pass), k.loop(0, count) as r:
+                k.bind(self.row, top + r)
+                k.bind(self.column, first_column)
+                wish_for(k, self.store, self.column, width, wishes, r)
+            b, stream, steps = self.own_panel, None, depth * k.size(self.taps)
+            if p.packed:
+                b = k.pointer(p.packed[0]) + k.size(p.packed[1](self.stack))
+                b += first_column * k.size(self.steps) + done * k.size(self.taps * width)
+                stream = share_of_next(b + steps * k.size(self.group * width), steps, panels.width, tile, tiles)
+            starts = self.starts + tile * k.size(self.taps * height)
+            product = Tile(starts, depth, b, width, k.size(self.taps), done, stream, wishes, p.step)
+            if p.paired:
+                terms = k.pointer(p.paired.column_terms) + first_column * 2
+                product = replace(product, terms=last_pass.choose(terms.address, 0))
+            inline = count.equals(height if columns == width and self._finishes_in_registers() else -1)
+            if columns == width and self._finishes_in_registers():
+                with k.when(inline):
+                    self._finish_in_registers(product, top, first_column)
+            with k.when(~inline):
+                product.into(k, count, out, panels.width, resume=done)
+                with k.when(last_pass), k.loop(0, count) as r:
+                    k.bind(self.row, top + r)
+                    finish_row(k, self.store, self.column, first_column, columns, out + r * panels.width)
+
+        with k.loop(0, k.size(sizes.maximum(self.depth, 1)), k.size(self.stretch)) as counter:
+            done = k.f.constant(0) if self.one_pass else counter
+            depth = (k.size(self.depth) - done).at_most(k.size(self.stretch))
+            last_pass = done + depth >= k.size(self.depth)
+            if not p.packed:
+                panels.each_kind(k, first_panel, lambda *kind: self._pack_panel(first_panel, done, depth, *kind))
+            with k.loop(0, tiles) as tile, k.loop(first_panel, end_panel) as panel:
+                top, first_column = first + tile * height, panel * panels.width
+                count = (end - top).at_most(height)
+                out = self.sums if self.one_pass else self.sums + tile * (height * panels.width)
+                panels.each_kind(k, panel, run)
+
+    def run_rows(self, first: Register, end: Register) -> None:
+        """Any number of rows, against all panels."""
+        k, most = self.k, self.most_tiles * self.height
+        with k.loop(first, end, most) as top:
+            bottom = (top + most).at_most(end)
+            self.find_rows(top, bottom)
+            with k.loop(0, k.size(self.groups)) as group:
+                self.multiply(top, bottom, group)
+
+
+def product_kernel(p: Product, target: Target, detail: str = "") -> Code:
+    """A task is a block of rows against a group of panels."""
+    k = Emitter(target)
+    driver = Driver(p, k)
+    tiles, groups = driver.tiles, driver.groups
+    others = sizes.maximum(sizes.product(p.stack) * groups, 1)
+    worthwhile = driver.rows * driver.steps * sizes.minimum(p.panels.padded, driver.group * p.panels.width) // TASK_WORK
+    wanted = sizes.minimum(
+        sizes.ceildiv(TASKS_PER_THREAD * threads, others), sizes.minimum(worthwhile, tiles // OWN_TILES)
+    )
+    fewest = sizes.maximum(sizes.ceildiv(tiles, driver.most_tiles), wanted)
+    # A thread that has the same rows in every layer finds its input in its own cache.
+    blocks = sizes.maximum(fewest, sizes.minimum(sizes.round_up(fewest, threads), tiles // OWN_TILES))
+
+    block, group = sizes.index("block", blocks), sizes.index("group", groups)
+    k.bind_all([*driver.stack, block, group], k.task)
+    first, end = (
+        (k.size((block + n) * tiles) // k.size(blocks) * driver.height).at_most(k.size(driver.rows)) for n in (0, 1)
+    )
+    with k.when(k.opens_run(groups)):
+        driver.find_rows(first, end)
+    driver.multiply(first, end, k.size(group))
+    return k.finish(sizes.product(p.stack) * blocks * groups, "paired" if p.paired else detail)

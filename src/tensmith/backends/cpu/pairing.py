@@ -1,0 +1,183 @@
+"""Winograd's inner product (1968), for processors whose adders stand idle beside their multiply-add units.
+
+    x0 w0 + x1 w1 = (x0 + w1) (x1 + w0) - x0 x1 - w0 w1
+
+The last two terms depend on the row alone and on the column alone, so they are summed once. Of every three steps, two
+go that way and one is plain: two multiply-adds and two additions, where there were three multiply-adds.
+
+The sums x + w are accurate only if both sides are of one magnitude. So rows and columns are scaled to a mean square
+near 1, by powers of two, which round nothing.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from tensmith.backends.cpu.isa import InstructionSet
+from tensmith.backends.cpu.language import Function, Pointer, Register, Variable
+from tensmith.backends.cpu.primitives import across_lanes
+from tensmith.graph.dtypes import FLOAT32, INT32, Array
+from tensmith.runtime.system import host_architecture
+
+TRIPLE = 3
+# Its time as a share of the plain tile's: two thirds on a core of its own, but more on one that runs two threads.
+COST = 0.8
+# What stands before a prepared row: the sum of its x0 x1, which is NaN if it must not be paired, and its scale.
+_OWN_PRODUCTS, _SCALE = -2, -1
+# Squares and their reciprocals stay far from the ends of float32.
+_SMALLEST, _LARGEST = 1e-30, 1e30
+# Random rows stay within this many standard deviations. One that does not has two outliers in one pair.
+_DEVIATIONS = 8
+
+Sums = Sequence[Sequence[Variable]]
+
+
+def saves(depth: int, columns: int, isa: InstructionSet) -> bool:
+    """In cycles for one row, as measured: what its multiply-adds save, against preparing it and correcting its sums."""
+    steps, vectors = depth / isa.lanes, -(-columns // isa.lanes)
+    # LLVM can read the assembly of its host alone.
+    possible = isa.pairs and isa.architecture == host_architecture()
+    return possible and depth * vectors * (1 - COST) > 60 + 5 * steps + 3 * vectors
+
+
+def padded_depth(depth: int) -> int:
+    return -(-depth // TRIPLE) * TRIPLE
+
+
+def _power_of_two(mean_squares: Array) -> Array:
+    """Near the root, or 0 for 0."""
+    root: Array = np.ldexp(np.sign(mean_squares), np.frexp(mean_squares)[1] // 2).astype(FLOAT32)
+    return root
+
+
+def _reciprocal(scales: Array) -> Array:
+    return 1 / np.where(scales, scales, np.inf)
+
+
+class Balanced:
+    """A (depth, columns) matrix as `step_scales[:, None] * weights() * column_scales`."""
+
+    def __init__(self, matrix: Array) -> None:
+        self._matrix, depth = matrix, len(matrix)
+        with np.errstate(all="ignore"):
+            squares = np.einsum("dc,dc->c", matrix, matrix)
+            by_step = np.einsum("dc,dc,c->d", matrix, matrix, _reciprocal(squares))
+            steps = _power_of_two(by_step / by_step.max())
+            by_column = np.einsum("dc,dc,d->c", matrix, matrix, _reciprocal(steps) ** 2) / depth
+        underflows = matrix[:, squares < _SMALLEST].any() or matrix[steps == 0].any()
+        self.in_range = bool((squares < _LARGEST).all() and np.isfinite(by_column).all() and not underflows)
+        self.column_scales = _power_of_two(by_column)
+        # With random signs the products x0 x1 cancel, even if all inputs are positive, and the sums stay small.
+        signs = np.random.default_rng(0).choice(np.array([-1, 1], FLOAT32), depth)
+        self.step_scales: Array = steps * signs
+
+    def weights(self) -> Array:
+        """With zeros up to a whole number of triples."""
+        depth, columns = self._matrix.shape
+        even = np.zeros((padded_depth(depth), columns), FLOAT32)
+        np.multiply(self._matrix, _reciprocal(self.step_scales)[:, None], out=even[:depth])
+        even *= _reciprocal(self.column_scales)
+        return even
+
+    def column_terms(self, weights: Array) -> Array:
+        """(2, columns): each column's sum of w0 w1, and its scale."""
+        own_products = np.einsum("dc,dc->c", weights[0::TRIPLE], weights[1::TRIPLE], dtype=np.float64)
+        return np.stack([own_products.astype(FLOAT32), self.column_scales])
+
+
+def row_length(depth: int, isa: InstructionSet) -> int:
+    """Floats from one prepared row to the next. An odd number of vectors keeps them out of each other's cache sets."""
+    return (-(-depth // (TRIPLE * isa.lanes)) * TRIPLE + 1 | 1) * isa.lanes
+
+
+def prepare_row(
+    f: Function,
+    lanes: int,
+    piece: Callable[[Register], Pointer],
+    pieces: int,
+    length: int,
+    scales: Pointer,
+    row: Pointer,
+) -> None:
+    """Scales `pieces` runs of `length` floats into `row`, which needs a vector's room before it."""
+    zero, depth, group = f.constant(0, FLOAT32, lanes), pieces * length, TRIPLE * lanes
+    squares, products = [Variable(zero) for _ in range(TRIPLE)], Variable(zero)
+
+    def copy(place: Register, count: int) -> None:
+        for total, first in zip(squares, range(0, count, lanes), strict=False):
+            mask, at = f.first_lanes(count - first, lanes) if count - first < lanes else None, start + place + first
+            x = (source + (place + first)).load(lanes, mask) * (scales + at).load(lanes, mask)
+            (row + at).store(x, mask)
+            total.set(x.fma(x, total.get()))
+
+    if depth % group:
+        # Not over what is there: the row may be prepared in place.
+        tail = f.counting(group, INT32) >= depth % group
+        (row + depth // group * group).store(f.constant(0, FLOAT32, group), tail)
+    with f.loop(0, pieces) as n:
+        source, start = piece(n), n * length
+        with f.loop(0, length - length % group, group) as place:
+            copy(place, group)
+        copy(f.constant(length - length % group), length % group)
+    mean = across_lanes(Register.__add__, squares[0].get() + squares[1].get() + squares[2].get()) * (1 / depth)
+    in_range = (mean > _SMALLEST) & (mean < _LARGEST)
+    # Half of the exponent field, which is biased by 127, gives the root.
+    exponent = in_range.choose(mean.converted("bitcast", INT32).binary("lshr", 24) + 64, 127)
+    scale, inverse = (e.binary("shl", 23).converted("bitcast", FLOAT32) for e in (exponent, exponent * -1 + 254))
+    with f.loop(0, depth, group) as place:
+        x = (row + place).load(group) * inverse
+        (row + place).store(x)
+        products.set(x.shuffled(range(0, group, TRIPLE)).fma(x.shuffled(range(1, group, TRIPLE)), products.get()))
+    own = across_lanes(Register.__add__, products.get())
+    # The mean square may be 2, and a third of the steps start a pair.
+    tame = f.intrinsic("fabs", own) < 2 * _DEVIATIONS * (depth / TRIPLE) ** 0.5
+    row[_OWN_PRODUCTS], row[_SCALE] = (in_range & tame).choose(own, np.nan), scale
+
+
+def may_pair(rows: Sequence[Pointer]) -> Register:
+    """Otherwise the tile runs plainly on the same operands, so that infinities and extreme rows keep their meaning."""
+    total = sum((row[_OWN_PRODUCTS] for row in rows[1:]), rows[0][_OWN_PRODUCTS])
+    return total.equals(total)
+
+
+def add_triple(f: Function, sums: Sums, rows: Sequence[Pointer], step: Register, weights: Pointer) -> None:
+    """Three steps from `step` on. It is written out for AVX-512 because LLVM would spill the sums."""
+    vectors, count = len(sums[0]), len(sums) * len(sums[0])
+    left, right, *held = spare = [f"zmm{n}" for n in range(26, 32)]
+    index, panel, lines = f"${count + len(rows)}", f"${count + len(rows) + 1}", []
+
+    def x(row: int, nth: int) -> str:
+        return f"{4 * nth}(${count + row},{index},4)"
+
+    def load(nth: int, vector: int, register: str) -> str:
+        return f"vmovups {(nth * vectors + vector) * 64}({panel}), %{register}"
+
+    for first in range(0, vectors, 2):
+        some = list(zip(range(first, vectors), held[:2], held[2:], strict=False))
+        lines += [line for v, w0, w1 in some for line in (load(0, v, w0), load(1, v, w1))]
+        for r, (v, w0, w1) in itertools.product(range(len(rows)), some):
+            lines += [f"vaddps {x(r, 0)}{{1to16}}, %{w1}, %{left}", f"vaddps {x(r, 1)}{{1to16}}, %{w0}, %{right}"]
+            lines.append(f"vfmadd231ps %{left}, %{right}, ${r * vectors + v}")
+    lines += [load(2, v, held[v]) for v in range(vectors)]
+    for r in range(len(rows)):
+        # vbroadcastss would take an adder's turn. The integer form needs the load unit alone.
+        lines.append(f"vpbroadcastd {x(r, 2)}, %{left}")
+        lines += [f"vfmadd231ps %{left}, %{held[v]}, ${r * vectors + v}" for v in range(vectors)]
+    f.assembly(lines, [total for row in sums for total in row], [*rows, step, weights], spare)
+
+
+def correct(f: Function, sums: Sums, rows: Sequence[Pointer], terms: Pointer) -> None:
+    """After the last step: takes off what pairing added, and undoes the scaling."""
+    lanes, vectors = sums[0][0].lanes, len(sums[0])
+    with f.when(may_pair(rows)):
+        for row, totals in zip(rows, sums, strict=True):
+            own = row[_OWN_PRODUCTS]
+            for v, total in enumerate(totals):
+                total.set(total.get() - ((terms + v * lanes).load(lanes) + own))
+    for row, totals in zip(rows, sums, strict=True):
+        scale = row[_SCALE]
+        for v, total in enumerate(totals):
+            total.set(total.get() * scale * (terms + (vectors + v) * lanes).load(lanes))
