@@ -26,8 +26,8 @@ _EXPONENTS = ((0.25, 0), (0.5, 0), (0.25, 0.25), (0.5, 0.25), (0.5, 0.5), (0.75,
 _QUIETEST = 1 / 256
 # What is left of the weights' rounding noise after each row has made up for those before it.
 _WEIGHT_NOISE = 0.5
-# Where the division cannot be folded into a layer it is a node of its own, which must cut the noise by this factor.
-_WORTH_A_NODE = 3
+# Gains must cut the predicted noise by more than its own error, and by far more if they need a node of their own.
+_WORTH_A_CHANGE, _WORTH_A_NODE = 1.05, 3
 
 
 def equalized(network: Network, samples: Spool, layers: Sequence[Layer], per_tensor: bool) -> Network:
@@ -42,7 +42,7 @@ def equalized(network: Network, samples: Spool, layers: Sequence[Layer], per_ten
     gains = np.ones(channels.count, FLOAT32)
     for family in channels.families():
         if readers := {layer: labels for layer, labels in read.items() if family[0] in labels}:
-            gains = _best_gains(gains, family, readers, spreads, per_tensor, worthwhile=1.05)
+            gains = _best_gains(gains, family, readers, spreads, per_tensor, _WORTH_A_CHANGE)
     unfolded: dict[Layer, Array] = {}
     for value, spread in spreads.items():
         own = np.arange(len(spread.peak))

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Unpack
 
 import onnx
@@ -23,12 +24,13 @@ from tensmith.optimizer.result import Result
 from tensmith.runtime.tiled.limits import in_bytes
 
 _RECIPES = {
+    "fp16": Recipe("fp16", bits=16),
     "static int8": Recipe("static"),
     "dynamic int8": Recipe("dynamic"),
-    "fp16": Recipe("fp16", bits=16),
     "int8 weights": Recipe("weights"),
     "int4 weights": Recipe("weights", bits=4),
 }
+# Each leaves a convolutional network with two thirds to a third of the weights of the one before.
 _CHANNEL_AMOUNTS = (0.15, 0.3, 0.5, 0.7)
 # Zeros take as much room in a file as other weights, and below this share they save little time.
 _SPARSITY = 0.8
@@ -38,7 +40,7 @@ _HOPELESS = 1.5
 
 @dataclass(frozen=True)
 class Attempt:
-    """`speedup` is over the original, timed in turns with it. Only what is within the limits is timed."""
+    """`speedup` is over the original, timed in turns with it. Only what is small enough is timed."""
 
     recipe: str
     bytes: int
@@ -96,86 +98,90 @@ def fit(
 
 class _Search:
     def __init__(self, judge: Judge, limit: int | None) -> None:
-        self._judge, self._limit, self._budget = judge, limit, judge.budget
+        self._judge, self._limit, self._room = judge, limit, limit or math.inf
+        self._network = judge.network()
         self.tried: list[Attempt] = []
         self.skipped: list[str] = []
         self.best: Result[Report] | None = None
         self._best_rank = (-math.inf, 0.0)
 
     def run(self) -> None:
-        judge, network = self._judge, self._judge.network()
-        samples = judge.samples.fitting if judge.samples else None
-        weights = self._try_recipes("", None, network)
-        if self._has_room(weights, 32):
-            sparse = network.export(sparsified(network, _SPARSITY, samples)[0])
-            self._record(f"{_SPARSITY:.0%} zeros, float32", judge.trial(sparse), network)
+        judge, network = self._judge, self._network
+        self._try_recipes("", None)
+        if self._has_room(network, 32):
+            sparse = network.export(sparsified(network, _SPARSITY, judge.fitting)[0])
+            self._record(f"{_SPARSITY:.0%} zeros, float32", judge.trial(sparse))
         sizes = {sum(layer.weight.size for layer in network.products)}
         for amount in _CHANNEL_AMOUNTS:
-            graph, kept = narrowed(network, amount, samples)
+            graph, kept = narrowed(network, amount, judge.fitting)
             if sum(kept.values()) in sizes:
                 continue
             sizes.add(sum(kept.values()))
             prefix, trial = f"{amount:.0%} of channels removed, ", judge.trial(network.export(graph))
-            if self._budget.holds(trial.accuracy):
-                self._try_recipes(prefix, trial.model, network)
+            if judge.budget.holds(trial.accuracy):
+                self._try_recipes(prefix, trial.model)
                 continue
-            self._record(f"{prefix}float32", trial, network)
+            self._record(f"{prefix}float32", trial)
+            if not any(attempt.within_size for attempt in self.tried):  # Only to say what error the size would cost.
+                self._quantize(prefix, "int4 weights", self._opener(trial.model), guard=False)
             if any(attempt.within_size for attempt in self.tried):
                 return
-            # Only to say what error the size would cost.
-            self._quantize(prefix, "int4 weights", trial.model, network, guard=False)
 
-    def _has_room(self, weights: int, bits: int) -> bool:
-        return self._limit is None or weights * bits / 8 <= _HOPELESS * self._limit
+    def _has_room(self, network: Network, bits: int) -> bool:
+        return sum(layer.weight.size for layer in network.layers) * bits / 8 <= _HOPELESS * self._room
 
-    def _try_recipes(self, prefix: str, model: onnx.ModelProto | None, origin: Network) -> int:
-        """Gives the number of weights."""
-        network = self._judge.network(search=True, model=model)
-        plain = self._record(f"{prefix}float32", self._judge.trial(network.export(network.graph)), origin)
-        weights = sum(layer.weight.size for layer in network.layers)
+    def _opener(self, model: onnx.ModelProto | None) -> Callable[[int], Network]:
+        """From an opset to the network. Recipes that follow each other in one opset share its search and its probe."""
+        return lru_cache(1)(lambda opset: self._judge.network(opset, search=True, model=model))
+
+    def _try_recipes(self, prefix: str, model: onnx.ModelProto | None) -> None:
+        opened = self._opener(model)
+        network = opened(0)
+        plain = self._record(f"{prefix}float32", self._judge.trial(network.export(network.graph)))
         for name, recipe in _RECIPES.items():
             is_possible = recipe.mode != "static" or self._judge.samples
-            if is_possible and (recipe.bits == 4 or self._has_room(weights, recipe.bits)):
-                self._quantize(prefix, name, model, origin, guard=plain.within_budget)
-        return weights
+            if is_possible and (recipe.bits == 4 or self._has_room(network, recipe.bits)):
+                # The guard can at best return to the float model, so it is of use only if that keeps the budget.
+                self._quantize(prefix, name, opened, guard=plain.within_budget)
 
-    def _quantize(self, prefix: str, name: str, model: onnx.ModelProto | None, origin: Network, guard: bool) -> None:
-        """The guard can at best return to the float model, so it is of use only if that keeps the budget."""
+    def _quantize(self, prefix: str, name: str, opened: Callable[[int], Network], guard: bool) -> None:
         judge, recipe = self._judge, _RECIPES[name]
         try:
-            scheme = recipe.scheme(judge, model)
+            network = opened(recipe.opset)
+            scheme = recipe.scheme(judge, network)
         except UnsupportedError as error:
             self.skipped.append(f"{name} was not tried: {error}")
             return
         if recipe.mode == "dynamic" and not any(layer.is_product for layer in scheme.layers):
             return
-        made = scheme.network.export(scheme.graph(scheme.layers))
-        if not self._fits(made) and scheme.left and recipe.mode != "fp16":
-            scheme = replace(recipe, aim="size").scheme(judge, model)
-            made = scheme.network.export(scheme.graph(scheme.layers))
+        made = scheme.model(scheme.layers)
+        spare_bytes = 3 * sum(layer.weight.size for layer in scheme.left)  # From four to one for each weight.
+        if 0 < size_on_disk(made) - self._room <= spare_bytes and recipe.mode != "fp16":
+            scheme = replace(recipe, aim="size").scheme(judge, network)
+            made = scheme.model(scheme.layers)
         trial = judge.trial(made)
-        attempt = self._record(prefix + name, trial, origin, scheme.network)
-        if attempt.within_size and not attempt.within_budget and guard:
-            outcome = guarded(scheme, judge, trial)
+        attempt = self._record(prefix + name, trial, network.notes)
+        # With layers back in float32, its speed will lie between this and the float model's.
+        could_win = max(attempt.speedup or 0, 1) >= self._best_rank[0]
+        if guard and could_win and attempt.within_size and not attempt.within_budget:
+            outcome = guarded(scheme, judge, trial, self._room)
             if len(outcome.returned) < len(scheme.layers):
-                label = f"{prefix}{name}, {len(outcome.returned)} layer(s) in float32"
-                self._record(label, outcome.trial, origin, scheme.network)
+                self._record(
+                    f"{prefix}{name}, {len(outcome.returned)} layer(s) in float32", outcome.trial, network.notes
+                )
 
-    def _fits(self, model: onnx.ModelProto) -> bool:
-        return self._limit is None or size_on_disk(model) <= self._limit
-
-    def _record(self, recipe: str, trial: Trial, *networks: Network) -> Attempt:
-        verdict = self._fits(trial.model), self._budget.holds(trial.accuracy)
-        speedup = None
-        if all(verdict):
-            before, after = self._judge.figures(trial)
+    def _record(self, recipe: str, trial: Trial, notes: Sequence[str] = ()) -> Attempt:
+        judge, size, speedup = self._judge, size_on_disk(trial.model), None
+        within_size, within_budget = size <= self._room, judge.budget.holds(trial.accuracy)
+        if within_size:
+            before, after = judge.figures(trial)
             speedup = before.milliseconds and after.milliseconds and before.milliseconds / after.milliseconds
-            if (rank := (speedup or 0, -self._budget.excess(trial.accuracy))) > self._best_rank:
-                notes = tuple(dict.fromkeys(note for network in networks for note in network.notes))
-                limits = self._limit, self._budget
-                report = Report(recipe, self._judge.shapes, before, after, trial.accuracy, *limits, (), notes)
+            rank = speedup or 0, -judge.budget.excess(trial.accuracy)
+            if within_budget and rank > self._best_rank:
+                limits, notes = (self._limit, judge.budget), tuple(dict.fromkeys([*self._network.notes, *notes]))
+                report = Report(recipe, judge.shapes, before, after, trial.accuracy, *limits, (), notes)
                 self.best, self._best_rank = Result(trial.model, report), rank
-        self.tried.append(Attempt(recipe, size_on_disk(trial.model), trial.accuracy, *verdict, speedup))
+        self.tried.append(Attempt(recipe, size, trial.accuracy, within_size, within_budget, speedup))
         return self.tried[-1]
 
 

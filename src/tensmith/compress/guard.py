@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -13,6 +14,7 @@ from tensmith.compress.layers import Current, Layer, with_layers
 from tensmith.compress.network import compiled
 from tensmith.compress.schemes import Scheme
 from tensmith.errors import CheckError
+from tensmith.frontend.export.saving import size_on_disk
 from tensmith.graph.dtypes import BOOL
 from tensmith.graph.nodes import Type, Value, constant
 from tensmith.ops.build import apply, narrow, reshape
@@ -30,8 +32,8 @@ class Guarded:
     returned: Sequence[Layer]
 
 
-def guarded(scheme: Scheme, judge: Judge, first: Trial) -> Guarded:
-    """`first` has all of the scheme's layers quantized."""
+def guarded(scheme: Scheme, judge: Judge, first: Trial, max_size: float = math.inf) -> Guarded:
+    """`first` has all of the scheme's layers quantized. Once the model is above `max_size`, it gives up."""
     budget = judge.budget
     if budget.holds(first.accuracy):
         return Guarded(first, {}, ())
@@ -39,11 +41,13 @@ def guarded(scheme: Scheme, judge: Judge, first: Trial) -> Guarded:
     ranked = list(harms)
 
     def without(count: int) -> Trial:
-        return judge.trial(scheme.network.export(scheme.graph(ranked[count:])))
+        return judge.trial(scheme.model(ranked[count:]))
 
     # A few layers usually do most of the harm, so the count doubles first and is then narrowed down.
     failing, count, best = 0, 0, first
     while not budget.holds(best.accuracy):
+        if size_on_disk(best.model) > max_size:
+            return Guarded(best, harms, ranked[:count])
         if count == len(ranked):
             raise CheckError(
                 f"the budget does not hold even with every layer in float32 (error {best.accuracy.error or 0:.2g}); "

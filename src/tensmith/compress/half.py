@@ -73,7 +73,7 @@ def _is_extreme(value: Value) -> bool:
     if value.array is None or value.dtype != FLOAT32:
         return False
     peak = _peak(value.array)
-    return peak > _LARGEST or 0 < peak < 16 * _SMALLEST
+    return peak > _LARGEST or 0 < peak < 16 * _SMALLEST  # Below that, fewer than four bits are left.
 
 
 def _too_large(network: Network, samples: Iterable[Feeds]) -> set[Value]:

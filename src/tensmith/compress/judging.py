@@ -227,6 +227,11 @@ class Judge:
         return accepted
 
     @property
+    def fitting(self) -> Spool | None:
+        """The samples that are not held out."""
+        return self.samples.fitting if self.samples else None
+
+    @property
     def has_data(self) -> bool:
         """Whether the error means enough to act on."""
         return bool(self.samples or self._given or self._metric)

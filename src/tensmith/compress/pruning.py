@@ -63,10 +63,9 @@ def prune(
         raise InputError(f"the amount must be a share from 0 to 1, such as 0.2, not {quoted(str(amount))}")
     judge = Judge(source, calibration, **options)
     network = judge.network()
-    samples = judge.samples.fitting if judge.samples else None
-    refitted = refit and samples is not None
+    refitted = refit and judge.fitting is not None
     judge.progress("pruning", 0, 1)
-    graph, kept = _PRUNERS[mode](network, float(amount), samples, refit)
+    graph, kept = _PRUNERS[mode](network, float(amount), judge.fitting, refit)
     trial = judge.trial(network.export(graph))
     is_checked = trial.accuracy.error is not None or trial.accuracy.score is not None
     needs_retraining = not judge.budget.holds(trial.accuracy) if is_checked else None

@@ -5,11 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Unpack
 
-import onnx
-
 from tensmith.compress.guard import Guarded, guarded, harms_of
 from tensmith.compress.half import half_scheme
 from tensmith.compress.judging import Accuracy, Budget, Figures, Judge, Options
+from tensmith.compress.network import Network
 from tensmith.compress.samples import Calibration
 from tensmith.compress.schemes import Scheme, dynamic_scheme, weights_scheme
 from tensmith.compress.static import static_scheme
@@ -57,11 +56,12 @@ class Recipe:
     symmetric: bool = False
     aim: str = "speed"
 
-    def scheme(self, judge: Judge, model: onnx.ModelProto | None = None) -> Scheme:
-        """For the judge's original, or for a float `model` made from it."""
-        opset = 0 if self.mode == "fp16" else _INT4_OPSET if self.bits == 4 else _PER_CHANNEL_OPSET
-        network = judge.network(opset, search=True, model=model)
-        samples = judge.samples.fitting if judge.samples else None
+    @property
+    def opset(self) -> int:
+        return 0 if self.mode == "fp16" else _INT4_OPSET if self.bits == 4 else _PER_CHANNEL_OPSET
+
+    def scheme(self, judge: Judge, network: Network) -> Scheme:
+        samples = judge.fitting
         judge.progress("calibrating" if samples else "quantizing", 0, 1)
         for_size = self.aim == "size"
         if self.mode == "static":
@@ -108,8 +108,8 @@ def quantize(
     if calibration is None and options.get("inputs") is None and options.get("max_error") is not None:
         raise InputError("max_error is measured on data; give calibration samples")
     judge = Judge(source, calibration, **options)
-    scheme = recipe.scheme(judge)
-    trial = judge.trial(scheme.network.export(scheme.graph(scheme.layers)))
+    scheme = recipe.scheme(judge, judge.network(recipe.opset, search=True))
+    trial = judge.trial(scheme.model(scheme.layers))
     outcome = guarded(scheme, judge, trial) if judge.has_data else Guarded(trial, {}, ())
     if rank_layers and scheme.layers and not outcome.harms and trial.accuracy.error is not None:
         outcome = Guarded(trial, harms_of(scheme, judge), ())

@@ -63,7 +63,7 @@ def pack_product(
     if paired:
         sums = np.abs(matrix[:, :-1:2] + matrix[:, 1::2]).max(1, keepdims=True, initial=0)
         scales = np.maximum(scales, sums / PAIR_LIMIT)
-    if input_scale:
+    if input_scale:  # The bias may take a quarter of int32's range, and its correction as much again.
         scales = np.maximum(scales, np.abs(layer.bias).reshape(scales.shape) / input_scale / 2**29)
     scales = _usable(np.full_like(scales, scales.max()) if per_tensor else scales)
     integers = _rounded(matrix, np.broadcast_to(scales, matrix.shape), moments, -limit, limit, paired)

@@ -25,6 +25,7 @@ Calibration: TypeAlias = "str | os.PathLike[str] | Iterable[Any]"
 
 # Ranges settle long before this, and a loader that repeats for ever must end somewhere.
 MOST_BATCHES = 2000
+# Of 60 samples, 15 are enough to measure an error that is summed over all their outputs.
 _HELD_OUT_EVERY = 4
 # Data that comes in fewer batches is cut up, so that some can be held out.
 _FEWEST_BATCHES = 16

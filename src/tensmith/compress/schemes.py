@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+import onnx
+
 from tensmith.compress import forms
 from tensmith.compress.layers import Current, Layer, with_layers
 from tensmith.compress.network import Network
@@ -16,8 +18,6 @@ from tensmith.ops.build import apply
 
 # An integer kernel sums four channels in each lane and has more to do for each result. These are its break-even sizes.
 _FEWEST_CHANNELS, _SHORTEST_DEPTH, _FEWEST_OUTPUTS = 8, 16, 8
-
-NO_FASTER = "int8 would not speed it up"
 
 
 @dataclass
@@ -36,8 +36,11 @@ class Scheme:
     def precision(self, layer: Layer) -> str:
         return f"{self.packed[layer].integers.dtype} weights"
 
+    def model(self, layers: Sequence[Layer]) -> onnx.ModelProto:
+        """With these layers quantized."""
+        return self.network.export(self.graph(layers))
+
     def graph(self, layers: Sequence[Layer]) -> Graph:
-        """The model with these layers quantized."""
         return with_layers(self.network.graph, layers, self.alone)
 
     def alone(self, layer: Layer, current: Current) -> Value:
@@ -64,7 +67,7 @@ class IntegerScheme(Scheme):
             elif layer not in self.integer and for_size:
                 self.packed[layer] = pack_product(layer, None, per_tensor=per_tensor)
             elif layer not in self.integer:
-                self.left[layer] = NO_FASTER
+                self.left[layer] = "int8 would not speed it up"
 
     def precision(self, layer: Layer) -> str:
         return "int8" if layer in self.integer else super().precision(layer)

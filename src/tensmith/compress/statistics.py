@@ -16,7 +16,7 @@ from tensmith.compress.samples import Spool
 from tensmith.graph.dtypes import FLOAT32, INT8, UINT8, Array, DType
 from tensmith.graph.nodes import Value
 
-# Half are for each sign and half of those may be empty, which leaves eight for each step of a grid.
+# Half are for each sign and half of those may be empty, which leaves eight for each step of a grid over the rest.
 _BINS = 8192
 # A range should hold for this many times the data that it saw, but is widened by at most the second factor: one bit.
 _FORESIGHT, _MOST_HEADROOM = 6, 2
@@ -26,7 +26,11 @@ _CLIPPING_HARM = 8
 _COVARIANCE_BYTES = 1 << 30
 # A covariance is estimated from about this many rows for each of its own, and at least the second number.
 _ROWS_PER_DEPTH, _FEWEST_ROWS = 4, 8192
+# With fewer, adding them to a large covariance waits for memory.
 _ROWS_PER_UPDATE = 1024
+# Variances are raised by this share, so that a covariance can be factorised in float32, and by the second share for
+# each column that there is per row.
+_DAMPING, _SHRINKAGE = 0.01, 0.15
 
 
 class Spread:
@@ -191,8 +195,10 @@ class Moments:
             covariance[:] = 0
         diagonal = np.einsum("gii->gi", covariance)
         variances = np.maximum(diagonal, 0)
-        floor = 1e-3 * variances.mean(1, keepdims=True)
-        diagonal[:] = variances * (1.01 + min(0.15 * depth / count, 1)) + np.where(floor > 1e-30, floor, 1)
+        floor = 1e-3 * variances.mean(1, keepdims=True)  # For inputs that never varied.
+        diagonal[:] = variances * (1 + _DAMPING + min(_SHRINKAGE * depth / count, 1)) + np.where(
+            floor > 1e-30, floor, 1
+        )
         return covariance
 
     def bias_shift(self, before: Array, after: Array) -> Array:
