@@ -1,14 +1,10 @@
-"""Symbolic integers: tensor sizes, and the index arithmetic of kernels.
-
-A size is an `int` or a `Sym`, a polynomial over atoms. Both are interned and kept in one normal form, so `==` means
-"provably equal". Conditions are sizes that are 0 or 1.
-"""
+"""The normal form of a size, its bounds, and sums, products and divisions."""
 
 from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable
 from functools import cached_property, reduce
 from itertools import chain
 from typing import Any, TypeAlias
@@ -74,12 +70,12 @@ class Sym:
     def __add__(self, other: Size) -> Size:
         if isinstance(other, int) and other == 0:
             return self
-        return _polynomial((*self.terms, *terms(other)))
+        return polynomial((*self.terms, *terms(other)))
 
     def __mul__(self, other: Size) -> Size:
         if isinstance(other, int) and other == 1:
             return self
-        return _polynomial(
+        return polynomial(
             (tuple(sorted(m + n, key=_digest)) if m and n else m or n, c * d)
             for m, c in self.terms
             for n, d in terms(other)
@@ -133,7 +129,7 @@ def _times(a: Bounds, b: Bounds) -> Bounds:
     return min(corners), max(corners)
 
 
-def _polynomial(parts: Iterable[tuple[Monomial, int]]) -> Size:
+def polynomial(parts: Iterable[tuple[Monomial, int]]) -> Size:
     sums: dict[Monomial, int] = {}
     for monomial, coefficient in parts:
         sums[monomial] = sums.get(monomial, 0) + coefficient
@@ -145,7 +141,7 @@ def _polynomial(parts: Iterable[tuple[Monomial, int]]) -> Size:
     return _polynomials.setdefault(key, Sym(key)) if found is None else found
 
 
-def _atom(op: str, args: tuple[Size, ...], span: Bounds, label: Any = None) -> Size:
+def make_atom(op: str, args: tuple[Size, ...], span: Bounds, label: Any = None) -> Size:
     if span[0] == span[1]:
         return int(span[0])
     key = (op, args, label, span)
@@ -154,7 +150,7 @@ def _atom(op: str, args: tuple[Size, ...], span: Bounds, label: Any = None) -> S
 
 
 def of_atom(atom: Atom) -> Size:
-    return _polynomial([((atom,), 1)])
+    return polynomial([((atom,), 1)])
 
 
 def as_atom(size: Size) -> Atom | None:
@@ -175,18 +171,18 @@ def bounds(size: Size) -> Bounds:
 
 def symbol(name: str, signed: bool = False) -> Size:
     """A number that is bound at run time: a dimension, or (`signed`) an element of an integer tensor."""
-    return _atom("symbol", (), (-(2**63), 2**63 - 1) if signed else (0, LARGEST_DIMENSION), name)
+    return make_atom("symbol", (), (-(2**63), 2**63 - 1) if signed else (0, LARGEST_DIMENSION), name)
 
 
 def index(name: str, extent: Size) -> Size:
     """A loop variable that runs from 0 up to `extent`."""
     # Only a loop that is sure to run once may lose its variable: one that may not run at all must stay a loop.
-    return _atom("index", (extent,), (0, 0 if extent == 1 else max(bounds(extent)[1] - 1, 1)), name)
+    return make_atom("index", (extent,), (0, 0 if extent == 1 else max(bounds(extent)[1] - 1, 1)), name)
 
 
 def data_index(source: Any, extent: Size) -> Size:
     """An index that the integer expression `source` computes from tensor data, known to lie below `extent`."""
-    return _atom("data", (extent,), (0, max(bounds(extent)[1] - 1, 1)), source)
+    return make_atom("data", (extent,), (0, max(bounds(extent)[1] - 1, 1)), source)
 
 
 def data_sources(size: Size) -> list[Any]:
@@ -200,7 +196,7 @@ def product(sizes: Iterable[Size]) -> Size:
 
 
 def total(sizes: Iterable[Size]) -> Size:
-    return _polynomial(term for size in sizes for term in terms(size))
+    return polynomial(term for size in sizes for term in terms(size))
 
 
 def _divide(a: Size, b: Size) -> tuple[Size, Size]:
@@ -216,7 +212,7 @@ def _divide(a: Size, b: Size) -> tuple[Size, Size]:
                 rest.remove(atom)
             else:
                 if coefficient and coefficient % scale == 0:
-                    step = _polynomial([(tuple(rest), coefficient // scale)])
+                    step = polynomial([(tuple(rest), coefficient // scale)])
                     quotient, a = quotient + step, a - step * b
                     break
         else:
@@ -240,7 +236,7 @@ def _largest(size: Size) -> Size:
     def grows(monomial: Monomial, coefficient: int) -> bool:
         return coefficient > 0 and all(a.bounds[0] >= 0 for a in monomial)
 
-    return total(product(map(of, m)) * c if grows(m, c) else _polynomial([(m, c)]) for m, c in terms(size))
+    return total(product(map(of, m)) * c if grows(m, c) else polynomial([(m, c)]) for m, c in terms(size))
 
 
 def never_negative(size: Size) -> bool:
@@ -289,7 +285,7 @@ def floordiv(a: Size, b: Size) -> Size:
         span: Bounds = (low // b, high // b)
     else:
         span = (0, high) if low >= 0 and bounds(b)[0] >= 0 else (-max(-low, high), max(-low, high))
-    return quotient + _atom("div", (rest, b), span)
+    return quotient + make_atom("div", (rest, b), span)
 
 
 def modulo(a: Size, b: Size) -> Size:
@@ -303,7 +299,7 @@ def modulo(a: Size, b: Size) -> Size:
         if bounds(a)[0] >= 0 > bounds(rest)[0] and not isinstance(b, int):
             rest = a
         least, most = bounds(divisor)
-        rest = _atom("mod", (rest, divisor), (min(least + 1, 0), max(most - 1, 0)))
+        rest = make_atom("mod", (rest, divisor), (min(least + 1, 0), max(most - 1, 0)))
     return rest * (1 if divisor == b else floordiv(b, divisor)) + low
 
 
@@ -313,171 +309,3 @@ def ceildiv(a: Size, b: Size) -> Size:
 
 def round_up(a: Size, multiple: Size) -> Size:
     return ceildiv(a, multiple) * multiple
-
-
-def _extreme(op: str, a: Size, b: Size) -> Size:
-    for low, high in ((a, b), (b, a)):
-        if never_negative(high - low):
-            return low if op == "min" else high
-    for outer, other in ((a, b), (b, a)):
-        if (atom := as_atom(outer)) and atom.op == op and other in atom.args:
-            return outer
-    pick = min if op == "min" else max
-    span = pick(bounds(a)[0], bounds(b)[0]), pick(bounds(a)[1], bounds(b)[1])
-    return _atom(op, tuple(sorted((a, b), key=lambda s: s if isinstance(s, int) else s.digest)), span)
-
-
-def minimum(a: Size, b: Size) -> Size:
-    return _extreme("min", a, b)
-
-
-def maximum(a: Size, b: Size) -> Size:
-    return _extreme("max", a, b)
-
-
-def clamp(size: Size, low: Size, high: Size) -> Size:
-    return minimum(maximum(size, low), high)
-
-
-def at_least(a: Size, b: Size) -> Size:
-    gap = a - b
-    if never_negative(gap):
-        return 1
-    return 0 if never_negative(-1 - gap) else _atom("nonnegative", (gap,), (0, 1))
-
-
-def less(a: Size, b: Size) -> Size:
-    return at_least(b, a + 1)
-
-
-def equal(a: Size, b: Size) -> Size:
-    gap = a - b
-    if isinstance(gap, int) or not gap.bounds[0] <= 0 <= gap.bounds[1]:
-        return int(gap == 0)
-    return _atom("zero", (gap if gap.terms[-1][1] > 0 else -gap,), (0, 1))
-
-
-def all_of(*conditions: Size) -> Size:
-    return reduce(minimum, [1, *conditions])
-
-
-def any_of(*conditions: Size) -> Size:
-    return reduce(maximum, [0, *conditions])
-
-
-def _equal_where(condition: Sym, a: Size, b: Size) -> bool:
-    """Whether a == b follows from a condition that fixes a dimension: h * w is h, where h is 0."""
-    test = condition.atom
-    if not test or test.op != "zero" or any(v.op != "symbol" for v in (*test.variables, *variables(a - b))):
-        return False
-    *rest, (monomial, scale) = terms(test.args[0])
-    if rest and (len(rest) > 1 or rest[0][0] or len(monomial) > 1 or rest[0][1] % scale):
-        return False
-    root = -rest[0][1] // scale if rest else 0
-    return all(rewrite(a - b, {factor: root}.get) == 0 for factor in monomial)
-
-
-def select(condition: Size, then: Size, otherwise: Size) -> Size:
-    if isinstance(condition, int) or then == otherwise:
-        return otherwise if condition == 0 else then
-    if _equal_where(condition, then, otherwise):
-        return otherwise
-    span = min(bounds(then)[0], bounds(otherwise)[0]), max(bounds(then)[1], bounds(otherwise)[1])
-    return _atom("select", (condition, then, otherwise), span)
-
-
-def scaled(size: Size, numerator: Size, denominator: Size) -> Size:
-    """floor(size * numerator / denominator), with the product rounded to float32 as ONNX's Resize has it."""
-    assert isinstance(numerator, int) and isinstance(denominator, int)
-    if isinstance(size, int):
-        return OPERATIONS["scaled"](size, numerator, denominator)
-    if numerator <= 64:  # Exact in float32 for any real dimension.
-        return floordiv(size * numerator, denominator)
-    return _atom("scaled", (size, numerator, denominator), (0, LARGEST_DIMENSION))
-
-
-_BUILDERS: dict[str, Callable[..., Size]] = {
-    "div": floordiv,
-    "mod": modulo,
-    "min": minimum,
-    "max": maximum,
-    "select": select,
-    "scaled": scaled,
-    "nonnegative": lambda gap: at_least(gap, 0),
-    "zero": lambda gap: equal(gap, 0),
-}
-
-
-def rewrite(size: Size, replace: Callable[[Atom], Size | None], memo: dict[Atom, Size] | None = None) -> Size:
-    """Rebuilds `size`, and simplifies it, with each atom for which `replace` gives a size swapped for that."""
-    done = {} if memo is None else memo
-
-    def visit(atom: Atom) -> Size:
-        if atom not in done:
-            new = replace(atom)
-            if new is None and atom.op in _BUILDERS:
-                args = tuple(rewrite(a, replace, done) for a in atom.args)
-                new = _BUILDERS[atom.op](*args) if args != atom.args else None
-            done[atom] = of_atom(atom) if new is None else new
-        return done[atom]
-
-    return size if isinstance(size, int) else total(product(map(visit, m)) * c for m, c in size.terms)
-
-
-def substitute(size: Size, values: Mapping[Atom, Size]) -> Size:
-    return size if variables(size).isdisjoint(values) else rewrite(size, values.get)
-
-
-def evaluate(size: Size, value_of: Callable[[str], int]) -> int:
-    """The number that `size` is when each symbol has the value of its name."""
-    result = rewrite(size, lambda atom: value_of(atom.label) if atom.op == "symbol" else None)
-    assert isinstance(result, int)
-    return result
-
-
-def coefficient(size: Size, variable: Atom) -> Size | None:
-    """The step of `size` per step of `variable`, or None if it is not linear in it."""
-    steps = []
-    for monomial, scale in terms(size):
-        varying = [a for a in monomial if variable in a.variables]
-        if varying and varying != [variable]:
-            return None
-        if varying:
-            steps.append((tuple(a for a in monomial if a is not variable), scale))
-    return _polynomial(steps)
-
-
-def complexity(size: Size) -> int:
-    """How many operations other than sums and products stand at the top of `size`."""
-    return len({a for m, _ in terms(size) for a in m if a.op in _BUILDERS})
-
-
-def recombine(size: Size) -> Size:
-    """Undoes the splitting of an index into digits: (i // n) * n + i % n is i."""
-    if complexity(size) < 2:
-        return size
-
-    def unfolded(atom: Atom) -> Size:
-        if atom.op != "mod":
-            return of_atom(atom)
-        return atom.args[0] - floordiv(*atom.args) * atom.args[1]
-
-    joined = total(product(map(unfolded, m)) * c for m, c in terms(size))
-    return recombine(joined) if complexity(joined) < complexity(size) else size
-
-
-def flatten(position: Iterable[Size], shape: Iterable[Size]) -> Size:
-    """The row-major offset of a position."""
-    offset: Size = 0
-    for i, extent in zip(position, shape, strict=True):
-        offset = offset * extent + i
-    return recombine(offset)
-
-
-def unflatten(offset: Size, shape: Shape) -> Shape:
-    """The position at a row-major offset, which must lie inside the shape."""
-    position: list[Size] = []
-    for axis, extent in enumerate(shape):
-        digit = 0 if extent == 1 else floordiv(offset, product(shape[axis + 1 :]))
-        position.append(digit if all(d == 1 for d in shape[:axis]) else modulo(digit, extent))
-    return tuple(position)
