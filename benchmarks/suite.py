@@ -11,9 +11,9 @@ import tensmith
 from benchmarks.chart import ratio_chart
 from benchmarks.common import milliseconds, model_and_feeds, parser_with_models, print_header, print_machine, print_row
 from tensmith.backends.cpu.peak import measure_peak
-from tensmith.compiler import count_flops
 from tensmith.files import atomic_write
 from tensmith.measure.engines import PEERS
+from tensmith.measure.flops import count_flops
 
 # MODEL, or MODEL@BATCH.
 ROWS = ("resnet50", "resnet50@32", "mobilenetv2", "vit", "distilbert", "minilm", "whisper", "unet", "widedeep")

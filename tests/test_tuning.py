@@ -56,7 +56,7 @@ def test_a_tie_keeps_the_default(monkeypatch):
     chosen, original = [], tuning.tuned
     monkeypatch.setattr(tuning, "time_ratio", lambda challenger, holder: 0.995)
     monkeypatch.setattr(
-        tuning, "tuned", lambda g, first, *a, **k: chosen.append(original(g, first, *a, **k) == first) or first
+        tuning, "tuned", lambda s, first, *a, **k: chosen.append(original(s, first, *a, **k) == first) or first
     )
     tuned(gated())
     assert chosen == [True]

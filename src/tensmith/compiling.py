@@ -85,8 +85,9 @@ def compile_cached(source: Source | str | os.PathLike[str], progress: Progress, 
 
 
 def _compile_and_store(source: Any, progress: Progress, options: dict[str, Any], entry: _Entry | None) -> Model:
-    from tensmith.compiler import build_program, checked_options, compile_with_progress
+    from tensmith.compiler import build_program, compile_with_progress
     from tensmith.frontend.source import load_source
+    from tensmith.options import checked_options
 
     opened = load_source(source)
     if entry is None:
@@ -192,7 +193,8 @@ class _Recompiler:
         key = None if beside else self.key and cache.key_of(self.key, sorted(supplied), sorted(example.items()))
         if key and isinstance(found := cache.fetch(key), Program):
             return found
-        from tensmith.compiler import build_program, checked_options
+        from tensmith.compiler import build_program
+        from tensmith.options import checked_options
 
         source = self.reopen()
         options = checked_options(source, **self.options)

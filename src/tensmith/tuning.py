@@ -9,22 +9,23 @@ import statistics
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from tensmith.backends.assembly import Progress
-from tensmith.backends.cpu.isa import InstructionSet
 from tensmith.errors import TensmithError
+from tensmith.frontend.onnx_import import import_graph
+from tensmith.frontend.source import Source
 from tensmith.graph import sizes
 from tensmith.graph.dtypes import FLOATS
 from tensmith.graph.nodes import Graph
+from tensmith.options import Options
 from tensmith.rewrite.rule import RULES
-from tensmith.rewrite.search import NOT_FASTER, Outcome, Settings, superoptimize
+from tensmith.rewrite.search import NOT_FASTER, Outcome, superoptimize
 from tensmith.runtime import cache
-from tensmith.runtime.device.vendors import Hardware
 from tensmith.runtime.model import Model
 
 # Two programs take turns for this long, and at least this often.
@@ -35,22 +36,15 @@ CLEARLY_FASTER = 0.98
 Feeds: TypeAlias = Mapping[str, Any]
 
 
-@dataclass(frozen=True)
-class Choice:
-    isa: InstructionSet
-    search: Settings
-    device: tuple[Hardware, str] | None = None  # With its precision.
+Variant: TypeAlias = Callable[[Options], Options]
 
 
-Variant: TypeAlias = Callable[[Choice], Choice]
+def _without(rule: str, options: Options) -> Options:
+    return replace(options, search=replace(options.search, disabled=(*options.search.disabled, rule)))
 
 
-def _without(rule: str, choice: Choice) -> Choice:
-    return replace(choice, search=replace(choice.search, disabled=(*choice.search.disabled, rule)))
-
-
-def _favouring(rule: str, choice: Choice) -> Choice:
-    return replace(choice, search=replace(choice.search, favoured=(*choice.search.favoured, rule)))
+def _favouring(rule: str, options: Options) -> Options:
+    return replace(options, search=replace(options.search, favoured=(*options.search.favoured, rule)))
 
 
 # A shorter tile wastes less on a few rows. The table's cache is the smallest that such a processor may have.
@@ -60,11 +54,12 @@ TILE_VARIANTS: dict[str, Variant] = {
 }
 
 
-def _occupying(factor: float, choice: Choice) -> Choice:
+def _occupying(factor: float, options: Options) -> Options:
     """A device's tiles are the largest that give each core a task, so other numbers of cores give other tiles."""
-    assert choice.device
-    hardware, precision = choice.device
-    return replace(choice, device=(replace(hardware, cores=max(int(hardware.cores * factor), 1)), precision))
+    assert options.device
+    hardware = options.device.hardware
+    changed = replace(hardware, cores=max(int(hardware.cores * factor), 1))
+    return replace(options, device=replace(options.device, hardware=changed))
 
 
 DEVICE_VARIANTS: dict[str, Variant] = {"fewer tasks": partial(_occupying, 0.5), "more tasks": partial(_occupying, 3)}
@@ -77,22 +72,15 @@ VARIANTS: dict[str, Variant] = (
 )
 
 
-def tuned(
-    graph: Graph,
-    first: Choice,
-    build: Callable[[Choice], Model],
-    *,
-    typical: Mapping[str, int],
-    threads: int,
-    feeds: Feeds | None,
-    progress: Progress,
-) -> Choice:
-    """`graph` is the model as imported, and `build` compiles it. Without `feeds`, inputs are made up."""
-    key = cache.key_of("tuning", first, threads, sorted(typical.items()), *_outline(graph))
+def tuned(source: Source, first: Options, build: Callable[[Options], Model], progress: Progress) -> Options:
+    """`build` compiles the source. It is timed on its examples, or else on made-up inputs."""
+    graph, device = import_graph(source), first.device and (first.device.hardware, first.device.precision)
+    setting = first.isa, first.search, device, first.threads, sorted(first.typical.items())
+    key = cache.key_of("tuning", *setting, *_outline(graph))
     if (winners := cache.fetch(key)) is None:
         try:
-            inputs = feeds or _made_up(graph, typical)
-            winners = _tournament(first, _finalists(graph, first, typical), build, inputs, progress)
+            inputs = source.examples or _made_up(graph, first.typical)
+            winners = _tournament(first, _finalists(graph, first), build, inputs, progress)
         except _UntimeableError as error:
             warnings.warn(f"the model was not tuned, because it does not run on made-up inputs: {error}", stacklevel=2)
             return first
@@ -106,11 +94,11 @@ class _UntimeableError(Exception):
     pass
 
 
-def _finalists(graph: Graph, first: Choice, typical: Mapping[str, int]) -> list[str]:
+def _finalists(graph: Graph, first: Options) -> list[str]:
     """The variants that lead to different programs."""
 
-    def search(choice: Choice) -> Outcome:
-        return superoptimize(graph, target="kernels", typical=typical, **asdict(choice.search))
+    def search(options: Options) -> Outcome:
+        return superoptimize(graph, target="kernels", typical=first.typical, **asdict(options.search))
 
     usual = search(first)
     names = [f"without {rule}" for rule in _MOVES if rule in usual.fired]
@@ -122,7 +110,7 @@ def _finalists(graph: Graph, first: Choice, typical: Mapping[str, int]) -> list[
 
 
 def _tournament(
-    best: Choice, names: Sequence[str], build: Callable[[Choice], Model], feeds: Feeds, progress: Progress
+    best: Options, names: Sequence[str], build: Callable[[Options], Model], feeds: Feeds, progress: Progress
 ) -> list[str]:
     holder, winners = build(best), []
     try:
@@ -131,9 +119,9 @@ def _tournament(
         raise _UntimeableError(error) from None
     for done, name in enumerate(names):
         progress("tuning", done, len(names))
-        challenger = build(choice := VARIANTS[name](best))
+        challenger = build(options := VARIANTS[name](best))
         if time_ratio(partial(challenger.run, feeds), partial(holder.run, feeds)) < CLEARLY_FASTER:
-            best, holder = choice, challenger
+            best, holder = options, challenger
             winners.append(name)
     return winners
 

@@ -12,8 +12,9 @@ import pytest
 
 import tensmith
 from tensmith.backends.cpu.isa import INSTRUCTION_SETS
-from tensmith.compiler import Options, programs_for_file
+from tensmith.compiler import programs_for_file
 from tensmith.frontend.source import load_source
+from tensmith.options import Options
 from tensmith.runtime import built, container
 from tensmith.runtime.system import host_architecture
 from tests.runtime.models import WEIGHT, broadcasting, dense, eventful, eventful_feeds, python, squeezing

@@ -34,8 +34,9 @@ def build(
     from dataclasses import replace
 
     from tensmith.backends.cpu.isa import INSTRUCTION_SETS, best_for_host
-    from tensmith.compiler import checked_options, programs_for_file
+    from tensmith.compiler import programs_for_file
     from tensmith.frontend.source import load_source
+    from tensmith.options import checked_options
     from tensmith.runtime import built
 
     isa = best_for_host() if cpu == "native" else INSTRUCTION_SETS.get(cpu.lower())

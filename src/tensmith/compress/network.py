@@ -9,7 +9,7 @@ from functools import cached_property
 import onnx
 from onnx import helper, version_converter
 
-from tensmith.compiler import compile_with_progress, typical_sizes
+from tensmith.compiler import compile_with_progress
 from tensmith.compress.layers import Layer, find_layers, remade
 from tensmith.errors import ModelError, UnsupportedError, quoted
 from tensmith.frontend.export.onnx_export import export_graph, self_contained
@@ -25,6 +25,7 @@ from tensmith.graph.dtypes import Array
 from tensmith.graph.nodes import Graph, Value, constant
 from tensmith.measure.engines import failure_text
 from tensmith.measure.feeds import Feeds, Shapes
+from tensmith.options import typical_sizes
 from tensmith.rewrite.search import superoptimize
 from tensmith.runtime.model import Model
 

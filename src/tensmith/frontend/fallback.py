@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import onnx
 from onnx import NodeProto, TypeProto, helper, numpy_helper, shape_inference
 from onnx.defs import OpSchema
 
-from tensmith.errors import ModelError, UnsupportedError
+from tensmith.errors import ModelError, UnsupportedError, quoted
 from tensmith.frontend.onnx_types import EMPTY, from_onnx, innermost, to_onnx
 from tensmith.frontend.repeats import is_random
 from tensmith.frontend.structure import domain_of, free_names, subgraphs
-from tensmith.graph.nodes import Node, Type, Value, constant
+from tensmith.graph.nodes import Graph, Node, Type, Value, constant
 from tensmith.graph.sizes import Shape, Size
 from tensmith.ops.build import current_origin
 from tensmith.ops.tensor import replaced, resolve_axis
@@ -123,3 +123,22 @@ def _completed(inferred: TypeProto | None, scope: Scope, name: str) -> TypeProto
         if not tensor.HasField("shape") and declared.tensor_type.HasField("shape") and scope.is_read(name):
             tensor.shape.CopyFrom(onnx.TensorShapeProto(dim=[{}] * len(declared.tensor_type.shape.dim)))
     return kind
+
+
+def refuse_fallbacks(graph: Graph) -> None:
+    """For strict mode. Each operator is listed once, with its first node."""
+    if by_operator := {node.attrs["op"]: node for node in reversed(list(_fallbacks(graph)))}:
+        listed = "; ".join(
+            f"{quoted(op)} (node {quoted(next(iter(node.origins), ''))}: {node.attrs['reason']})"
+            for op, node in sorted(by_operator.items())
+        )
+        raise UnsupportedError(f"strict mode refuses operators that would run outside generated code: {listed}")
+
+
+def _fallbacks(graph: Graph) -> Iterator[Node]:
+    for node in graph.nodes:
+        if node.op == "Fallback":
+            yield node
+        for attribute in node.attrs.values():
+            if isinstance(attribute, Graph):
+                yield from _fallbacks(attribute)

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import onnx
 
-from tensmith.compiler import count_flops
 from tensmith.errors import InputError, UnsupportedError
 from tensmith.frontend.export.subgraphs import all_nodes
 from tensmith.frontend.external_data import all_tensors, bits_per_element
@@ -14,6 +13,7 @@ from tensmith.frontend.onnx_import import ports
 from tensmith.frontend.source import SourceLike, load_source
 from tensmith.frontend.structure import domain_of
 from tensmith.measure.feeds import Shapes, choose_shapes
+from tensmith.measure.flops import count_flops
 from tensmith.runtime.program import Port
 
 

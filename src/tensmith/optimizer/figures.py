@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from tensmith.compiler import count_flops
 from tensmith.errors import TensmithError
 from tensmith.frontend.export.saving import size_on_disk
 from tensmith.frontend.export.subgraphs import all_nodes
 from tensmith.frontend.source import Source
 from tensmith.measure.child import EngineError
 from tensmith.measure.feeds import Feeds, shapes_of
+from tensmith.measure.flops import count_flops
 from tensmith.measure.oracle import open_session
 
 # A median needs three, and does not get better after a few hundred.

@@ -20,8 +20,10 @@ PRODUCT_FLOPS = 200e9
 OTHER_FLOPS = 40e9  # Outside a register tile, every operation waits for its loads.
 WEIGHT_BYTES = 25e9  # From memory.
 ACTIVATION_BYTES = 50e9  # Mostly from cache.
-VECTOR = 8
+VECTOR = 8  # Floats in an AVX2 register.
 TILE_STEPS = 8  # Starting and storing a register tile takes as long as this many steps of its sum.
+# Without a hint, costs are reckoned for one example whose other dynamic axes have this length.
+TYPICAL_LENGTH = 128
 
 # Operations for each element, where that is not about one.
 _WORK = {"Cast": 0.5, "Div": 2, "Sqrt": 2, "Resize": 2, "Softmax": 12, "LogSoftmax": 12}
@@ -72,8 +74,7 @@ class Costs:
         return self._numbers[size]
 
     def _symbol(self, name: str) -> int:
-        """Without a hint, a first axis is a batch of one and any other a length of a hundred or so."""
-        return self._typical.get(name, 1 if name.endswith("[0]") else 128)
+        return self._typical.get(name, 1 if name.endswith("[0]") else TYPICAL_LENGTH)
 
     def count(self, value: Value) -> int:
         return math.prod(map(self.number, value.shape))

@@ -3,8 +3,9 @@
 import pytest
 
 from tensmith.backends.cpu.isa import INSTRUCTION_SETS, best_for_host
-from tensmith.compiler import Options, build_program
+from tensmith.compiler import build_program
 from tensmith.frontend.source import load_source
+from tensmith.options import Options
 from tests.support import parse, random
 
 ELF_MACHINES = {"x86_64": 62, "aarch64": 183}

@@ -11,8 +11,9 @@ from unittest import mock
 import triton
 from triton.backends.compiler import GPUTarget
 
-from tensmith.compiler import build_program, checked_options
+from tensmith.compiler import build_program
 from tensmith.frontend.source import load_source
+from tensmith.options import checked_options
 from tensmith.runtime.device.kernels import CompiledKernel, KernelSource
 from tensmith.runtime.device.vendors import VENDORS, Hardware
 

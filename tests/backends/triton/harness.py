@@ -5,8 +5,9 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from tensmith.compiler import build_model, checked_options
+from tensmith.compiler import build_model
 from tensmith.frontend.source import load_source
+from tensmith.options import checked_options
 from tensmith.runtime.device.device import Device, DeviceArray
 from tensmith.runtime.device.vendors import INTERPRETER, VENDORS, Hardware
 from tests.backends.cpu.harness import Bands
