@@ -41,9 +41,9 @@ def apply_all(op: str, *operands: Value | float | None, **attrs: Any) -> tuple[V
         inputs.pop()
     attrs = operator.defaults | {key: tuple(a) if isinstance(a, list) else a for key, a in attrs.items()}
     if operator.kind in (Kind.COMPOSITE, Kind.ALIAS):
-        # Quantized weights are not folded into floats, so that they can be run and written back as they are.
-        compressed = op == "DequantizeLinear" and inputs[0] is not None and inputs[0].rank > 1
-        results = expand(op, [Value(inputs[0].type), *inputs[1:]] if compressed and inputs[0] else inputs, attrs)
+        first = inputs[0] if inputs else None
+        is_hidden = first and operator.unfolded and operator.unfolded(first)
+        results = expand(op, [Value(first.type), *inputs[1:]] if first and is_hidden else inputs, attrs)
         if operator.kind is Kind.ALIAS or all(v.data is not None or v in inputs for v in results):
             return results
         return Node(op, inputs, attrs, [v.type for v in results], _origins.get()).outputs

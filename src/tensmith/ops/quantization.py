@@ -73,7 +73,8 @@ def quantize(
     return _shifted_into(scaled, y_zero_point and _spread(y_zero_point, x, axis, block_size), dtype)
 
 
-@composite("DequantizeLinear")
+# Quantized weights are not folded into floats, so that they can be run and written back as they are.
+@composite("DequantizeLinear", unfolded=lambda x: x.rank > 1)
 def dequantize(
     x: Value,
     x_scale: Value,

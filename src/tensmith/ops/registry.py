@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 from tensmith.errors import ModelError
 from tensmith.graph.dtypes import FLOAT32, FLOATS, HALVES
 from tensmith.graph.expr import Expr
+from tensmith.graph.nodes import Value
 from tensmith.graph.sizes import Size
 from tensmith.ops.tensor import Tensor, broadcast_shapes
 
@@ -40,6 +41,7 @@ class Operator:
     declared: Callable[..., Any]  # The function as written, for its signature.
     numpy: Callable[..., Any] | None = None  # A quicker way to fold constants than interpreting `define`.
     flops: Callable[..., Size] | None = None  # Of the result and the operands, if not one for each element.
+    unfolded: Callable[[Value], bool] | None = None  # Whether a constant first operand is kept from being folded.
 
     @cached_property
     def parameters(self) -> list[inspect.Parameter]:
@@ -63,8 +65,12 @@ def operator(
     return register
 
 
-def composite(name: str) -> Callable[[F], F]:
-    return operator(name, Kind.COMPOSITE)
+def composite(name: str, unfolded: Callable[[Value], bool] | None = None) -> Callable[[F], F]:
+    def register(function: F) -> F:
+        OPERATORS[name] = Operator(name, Kind.COMPOSITE, function, function, unfolded=unfolded)
+        return function
+
+    return register
 
 
 def alias(name: str) -> Callable[[F], F]:
