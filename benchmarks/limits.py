@@ -3,6 +3,7 @@
 import argparse
 import sys
 import time
+from functools import partial
 from statistics import median
 
 import numpy as np
@@ -15,6 +16,8 @@ from tensmith.measure.compare import compare_outputs
 from tensmith.measure.engines import import_peer
 
 GENERATOR = np.random.default_rng(0)
+# A shared machine's limits drift, so each kernel takes turns with its yardstick.
+TURNS = 5
 
 
 def random(*shape: int) -> np.ndarray:
@@ -63,21 +66,20 @@ def main(argv: list[str] | None = None) -> int:
     ]
     for label, body, feeds, weights in (*products, *streams):
         model, _, out = checked(body, feeds, **weights)
-        peak, taken = measure_peak(model.threads), seconds(lambda: model.run(feeds, out=out), 30)  # noqa: B023
+        call = partial(model.run, feeds, out=out)
+        peaks, times = zip(*((measure_peak(model.threads), seconds(call, 10)) for _ in range(TURNS)), strict=True)
         if body.startswith("MatMul"):
-            rate, limit, unit = 2 * 1024**3 / taken, peak.flops_per_second, "GFLOP/s"
+            work, limit, unit = 2 * 1024**3, median(peak.flops_per_second for peak in peaks), "GFLOP/s"
         else:
-            rate, limit, unit = (
-                sum(a.nbytes for a in (*feeds.values(), out["y"])) / taken,
-                peak.bytes_per_second,
-                "GB/s",
-            )
+            work = sum(a.nbytes for a in (*feeds.values(), out["y"]))
+            limit, unit = median(peak.bytes_per_second for peak in peaks), "GB/s"
+        rate = work / median(times)
         print_row(label, f"{rate / 1e9:.0f} {unit}", f"{limit / 1e9:.0f} {unit}", f"{rate / limit:.0%}")
 
     feeds = {"a": random(1, 8)}
     model, session, _ = checked("Relu(a)", feeds)
     turns = [
-        (seconds(lambda: model.run(feeds), 2000), seconds(lambda: session.run(None, feeds), 2000)) for _ in range(5)
+        (seconds(lambda: model.run(feeds), 2000), seconds(lambda: session.run(None, feeds), 2000)) for _ in range(TURNS)
     ]
     ours, theirs = (1e6 * median(side) for side in zip(*turns, strict=True))
     print(f"\nA call of one Relu on 8 numbers: {ours:.1f} µs, and {theirs:.1f} µs in ONNX Runtime.")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import cast
 
 from tensmith.graph import expr, sizes
@@ -21,6 +21,20 @@ SHORT_AXIS = 4
 
 def loads_under(*roots: Expr) -> list[Expr]:
     return [e for e in expr.walk(*roots) if e.op == "load"]
+
+
+def hoistable(roots: Iterable[Expr], ready: Callable[[Expr], bool]) -> Iterator[Expr]:
+    """The outermost parts that are `ready`. Nothing is taken from under a `when`, which may be guarding an index."""
+    seen: set[Expr] = set()
+    waiting = list(roots)[::-1]
+    while waiting:
+        if (e := waiting.pop()) in seen:
+            continue
+        seen.add(e)
+        if ready(e):
+            yield e
+        elif e.op != "when":
+            waiting += [*e.args, *(source for i in e.indices for source in sizes.data_sources(i))][::-1]
 
 
 def atom_of(variable: Size) -> Atom:

@@ -12,6 +12,7 @@ from tensmith.runtime.program import THREADS
 from tensmith.schedule.storage import Buffer
 
 threads = sizes.symbol(THREADS)
+CACHE_LINE = 64
 # Multiply-adds in the smallest task worth handing to another core: about two microseconds.
 TASK_WORK = 1 << 17
 # Enough tasks for a thread that finishes early to take some over from one that was held up.

@@ -25,6 +25,8 @@ FEWEST_PREPARED_TILES = 11
 SHALLOW, SIMPLE_EPILOGUE, MANY_TILES = 128, 16, 16
 # Beyond this many panels, longer runs of a row gain nothing.
 LARGEST_GROUP = 8
+# A block that has to pack its panel itself is this many times as long, to spread that cost.
+LONGER_TO_PACK = 4
 
 
 class Driver:
@@ -34,6 +36,8 @@ class Driver:
         self.p, self.k, self.height = p, k, k.isa.tile_rows
         self.taps, self.depth, self.rows = sizes.product(p.taps), p.depth, sizes.product(p.rows)
         self.most_tiles, self.row_length, panels = k.target.tile_block, 0, p.panels
+        if not p.packed:
+            self.most_tiles *= LONGER_TO_PACK
         if p.paired:  # The taps of a row are joined as it is prepared.
             self.taps, self.depth = 1, pairing.padded_depth(cast(int, self.taps * p.depth))
             self.row_length = pairing.row_length(self.depth, k.isa)

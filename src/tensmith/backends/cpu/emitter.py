@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Any
 
-from tensmith.backends.cpu.abi import Code, Target
+from tensmith.backends.cpu.abi import CACHE_LINE, Code, Target
 from tensmith.backends.cpu.approximations import spelled_out
 from tensmith.backends.cpu.language import WORD, Function, Number, Pointer, Register, Variable
 from tensmith.backends.cpu.primitives import across_lanes, floor_division, primitive
-from tensmith.backends.nests import atom_of, loads_under
+from tensmith.backends.nests import atom_of, hoistable, loads_under
 from tensmith.graph import expr, sizes
 from tensmith.graph.dtypes import BOOL, FLOAT32, FLOATS, HALVES, INT32, DType
 from tensmith.graph.expr import Expr
@@ -58,6 +58,9 @@ class Emitter:
         # What has been computed at places that every path to here passes through.
         self._known: ChainMap[Any, Register] = ChainMap()
         self.lanes = Lanes()
+        # Several passes over a row leave memory idle, unless they fetch what the next value of this variable needs.
+        self.row: Atom | None = None
+        self.kept_terms: dict[Expr, Store] = {}  # Where a reduction is to leave its terms.
 
     def finish(self, tasks: Size, detail: str = "") -> Code:
         arguments = tuple(self._arguments)
@@ -239,21 +242,13 @@ class Emitter:
 
     def hoist(self, roots: Iterable[Expr]) -> None:
         """Computes, ahead of a loop, all that does not depend on variables that are still unbound."""
-        seen: set[Expr] = set()
 
-        def visit(e: Expr) -> None:
-            if e in seen or e in self._known:
-                return
-            seen.add(e)
+        def ready(e: Expr) -> bool:
             bound = all(v.op != "index" or (v, False) in self._known for v in e.variables)
-            if bound and not _follows_product(e):
-                self.value(e)
-            elif e.op != "when":
-                for child in (*e.args, *(source for i in e.indices for source in sizes.data_sources(i))):
-                    visit(child)
+            return e in self._known or (bound and not _follows_product(e))
 
-        for root in roots:
-            visit(root)
+        for e in hoistable(roots, ready):
+            self.value(e)
 
     def value(self, e: Expr) -> Register:
         if e not in self._known:
@@ -293,11 +288,18 @@ class Emitter:
         if not self.varies(offset):
             return pointer[self.size(offset)]
         if self._is_contiguous(offset):
+            self._fetch_next_row(pointer, offset)
             return (pointer + self.size(offset)).load(self.lanes.count, self.lanes.mask)
         if self.lanes.mask is None and (step := self._step(offset)) is not None:
             first = pointer + self.size(offset)
             return self.f.vector([first[step * lane] for lane in range(self.lanes.count)])
         return pointer.gather(self.size(offset, across=True), self.lanes.mask)
+
+    def _fetch_next_row(self, pointer: Pointer, offset: Size) -> None:
+        step = sizes.coefficient(offset, self.row) if self.row else None
+        if step is not None and step != 0 and all(v.op == "symbol" for v in sizes.variables(step)):
+            for lane in range(0, self.lanes.count, CACHE_LINE // pointer.dtype.itemsize):
+                (pointer + self.size(offset + step) + lane).prefetch(level=2)
 
     def _step(self, offset: Size) -> Register | None:
         step = sizes.coefficient(offset, self.lanes.variable) if self.lanes.variable else None
@@ -306,6 +308,7 @@ class Emitter:
     def store(self, store: Store) -> None:
         pointer, value = self.pointer(store.buffer), self.value(store.value).spread(self.lanes.count)
         if self.lanes.count == 1 or self._is_contiguous(store.offset):
+            self._fetch_next_row(pointer, store.offset)
             (pointer + self.size(store.offset)).store(value, self.lanes.mask)
         else:
             pointer.scatter(self.size(store.offset, across=True), value, self.lanes.mask)
@@ -324,7 +327,7 @@ class Emitter:
 
     def _checked(self, e: Expr) -> Register:
         given, extent = self.value(e.args[0]), self.size(e.indices[0])
-        wrapped = (given < 0).choose(given + extent, given)
+        wrapped = (given < 0).choose(given + extent, given) if len(e.indices) == 1 else given
         bad = wrapped.binary("icmp uge", extent, BOOL)
         counted = bad & self.lanes.mask if bad.lanes > 1 and self.lanes.mask is not None else bad
         with self.f.when(counted.any()):
@@ -358,6 +361,8 @@ class Emitter:
                 part, mask = self.value(body), self.lanes.mask if own_lanes else None
                 lanes = self.lanes.count if own_lanes else total.lanes
                 used.add(lanes)
+                if e in self.kept_terms:
+                    self.store(self.kept_terms[e])
                 accumulate(sums[lanes], part if mask is None else mask.choose(part, start))
 
             with self.scope(Lanes() if own_lanes else None):

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tensmith.backends.cpu.abi import Code, Target
 from tensmith.backends.cpu.emitter import CHAINS, Emitter
 from tensmith.backends.cpu.language import Register
-from tensmith.backends.nests import SHORT_AXIS, atom_of, extent_of, loads_under, reductions_in, tidy
+from tensmith.backends.nests import SHORT_AXIS, atom_of, extent_of, hoistable, loads_under, reductions_in, tidy
 from tensmith.graph import expr, sizes
 from tensmith.graph.sizes import Size
 from tensmith.schedule.storage import Store
@@ -92,11 +93,36 @@ def _widest(loops: Loops, vector: Size, innermost: bool, target: Target) -> int:
     return lanes
 
 
+def _keeping_terms(loops: Loops, inner: Sequence[Size], k: Emitter) -> Loops:
+    """A softmax needs each term of its sum again. The output holds the terms meanwhile, so each is computed once."""
+    if len(inner) != 1 or len(loops.stores) != 1:
+        return loops
+    (store,), along = loops.stores, atom_of(inner[0])
+    parts = set(expr.walk(store.value))
+    for total in hoistable([store.value], lambda e: e.op == "reduce"):
+        if total.op != "reduce" or [*map(extent_of, total.indices)] != [along.args[0]] or along in total.variables:
+            continue
+        body, step = total.args[0], total.indices[0]
+        again = expr.substitute(body, {atom_of(step): inner[0]})
+        if body.op == "exp" and again in parts and body.dtype == store.buffer.dtype:
+            kept = expr.load(store.buffer, body.dtype, store.offset)
+            k.kept_terms[total] = Store(store.buffer, expr.substitute(kept, {along: step}).indices[0], body)
+            value = expr.rewrite(store.value, lambda _: None, lambda e: kept if e is again else e)  # noqa: B023
+            return Loops(loops.variables, (replace(store, value=value),))
+    return loops
+
+
 def loop_kernel(loops: Loops, target: Target) -> Code:
     loops = tidy(loops, target.typical)
     order, vector, parallel = _arrange(loops, target)
     widest = 1 if vector is None else _widest(loops, vector, vector == order[-1], target)
     k = Emitter(target)
+    if reductions_in(loops.stores) and not loops.ordered and vector in order[parallel:]:
+        row_bytes = (
+            target.typical(sizes.product(map(extent_of, order[parallel:]))) * loops.stores[0].buffer.dtype.itemsize
+        )
+        k.row = atom_of(order[parallel - 1]) if parallel and row_bytes <= target.isa.cache // 8 else None
+        loops = _keeping_terms(loops, order[parallel:], k)
 
     def nest(depth: int, start: Register | int = 0, count: Register | int | None = None) -> None:
         k.hoist(s.value for s in loops.stores if not loops.ordered)

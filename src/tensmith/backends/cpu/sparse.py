@@ -24,8 +24,8 @@ from tensmith.ops.tensor import loop_variables
 from tensmith.schedule.storage import Buffer
 
 ROWS = 64
-# Steps of depth in a pass: 96 of them, for 64 rows, fill 24 kB of a 32 kB first-level cache.
-PASS_DEPTH = 96
+# Steps of depth in a pass: 112 of them, for 64 rows, fill 28 kB of a 32 kB first-level cache.
+PASS_DEPTH = 112
 COLUMNS = 128
 # Weights come from memory, and are asked for this many ahead.
 AHEAD = 256
@@ -41,29 +41,39 @@ def is_cheaper(weights: Array, rows: int, dense_cost: int) -> bool:
     return 2 * left < weights.size and max(rows, ROWS // 2) * (1.5 * left + 0.1 * weights.size) < dense_cost
 
 
+def _blocking(isa: InstructionSet) -> tuple[int, int]:
+    """The vectors of rows and the columns whose sums take half of the registers."""
+    vectors = min(8, ROWS // isa.lanes)
+    return vectors, isa.registers // 2 // vectors
+
+
 @cache
 def _pass_function(isa: InstructionSet) -> tuple[str, str]:
-    f = Function(7)
-    rows, inputs, entries, bounds, columns, out, resume = f.parameters
-    # Up to eight sums fit in any row's registers; narrow vectors go over the weights more than once.
-    most = min(8, ROWS // isa.lanes)
+    f, (most, together) = Function(8), _blocking(isa)
+    rows, inputs, entries, bounds, order, columns, out, resume = f.parameters
 
     def walk(first: Register, vectors: int) -> None:
-        with f.loop(0, columns) as column:
-            line = out.pointer(FLOAT32) + (column * ROWS + first)
-            sums = [Variable(f.constant(0, FLOAT32, isa.lanes)) for _ in range(vectors)]
+        with f.loop(0, columns // together) as team:
+            places = (order.pointer(INT32)[team * together + n].to(WORD) * ROWS + first for n in range(together))
+            lines = [out.pointer(FLOAT32) + place for place in places]
+            sums = [[Variable(f.constant(0, FLOAT32, isa.lanes)) for _ in range(vectors)] for _ in lines]
+            cells = [(x, line + v * isa.lanes) for line, xs in zip(lines, sums, strict=True) for v, x in enumerate(xs)]
             with f.when(~resume.equals(0)):
-                for v, total in enumerate(sums):
-                    total.set((line + v * isa.lanes).load(isa.lanes))
-            start, end = (bounds.pointer(INT32)[column + n].to(WORD) for n in (0, 1))
-            with f.loop(start, end) as entry:
-                pair = entries.pointer(INT32) + entry * 2
-                (pair + 2 * AHEAD).prefetch()
-                source, weight = inputs.pointer(FLOAT32) + first + pair[0].to(WORD), pair.of(FLOAT32)[1]
-                for v, total in enumerate(sums):
-                    total.set((source + v * isa.lanes).load(isa.lanes).fma(weight, total.get()))
-            for v, total in enumerate(sums):
-                (line + v * isa.lanes).store(total.get())
+                for total, cell in cells:
+                    total.set(cell.load(isa.lanes))
+            start, end = (bounds.pointer(INT32)[team + n].to(WORD) for n in (0, 1))
+            with f.loop(start, end, together) as entry:
+                pairs = entries.pointer(INT32) + entry * 2
+                (pairs + 2 * AHEAD).prefetch()
+                for n, totals in enumerate(sums):
+                    source, weight = (
+                        inputs.pointer(FLOAT32) + first + pairs[2 * n].to(WORD),
+                        pairs.of(FLOAT32)[2 * n + 1],
+                    )
+                    for v, total in enumerate(totals):
+                        total.set((source + v * isa.lanes).load(isa.lanes).fma(weight, total.get()))
+            for total, cell in cells:
+                cell.store(total.get())
 
     with f.loop(0, rows, most * isa.lanes) as first:
         few = rows - first <= most // 2 * isa.lanes
@@ -75,16 +85,30 @@ def _pass_function(isa: InstructionSet) -> tuple[str, str]:
     return name, f.text(name)
 
 
-def _compressed(matrix: Array) -> tuple[Array, Array]:
-    """Pairs of (offset of the input, weight), by panel, pass and column; and where each column's pairs start."""
+def _compressed(matrix: Array, together: int) -> tuple[Array, Array, Array]:
+    """For each panel and pass, the columns form teams that are about equally full, and are walked in one loop.
+
+    Gives the teams' interleaved pairs of (offset of the input, weight), where each team starts, and its columns.
+    """
     depth, columns = matrix.shape
     padded = np.pad(matrix, [(0, -depth % PASS_DEPTH), (0, -columns % COLUMNS)])
     passes = len(padded) // PASS_DEPTH
     runs = padded.reshape(passes, PASS_DEPTH, -1, COLUMNS).transpose(2, 0, 3, 1).reshape(-1, PASS_DEPTH)
-    run, step = np.nonzero(runs)
-    bounds = np.concatenate([[0], np.cumsum(np.count_nonzero(runs, 1))])
+    kept = runs != 0
+    counts = kept.sum(1)
+    order = np.argsort(-counts.reshape(-1, COLUMNS), 1, kind="stable")
+    seats = (order + np.arange(0, len(runs), COLUMNS)[:, None]).ravel()
+    bounds = np.concatenate([[0], np.cumsum(counts[seats[::together]] * together)])
+    firsts = np.empty_like(seats)
+    firsts[seats] = (bounds[:-1, None] + np.arange(together)).ravel()
+    places = np.flatnonzero(kept)
+    run, step = np.divmod(places, PASS_DEPTH)
     offsets = (run // COLUMNS % passes * PASS_DEPTH + step) * ROWS
-    return np.stack([offsets.astype(INT32), runs[run, step].view(INT32)], 1), bounds.astype(INT32)
+    # A column that has run out multiplies the row of zeros after the inputs.
+    entries = np.tile(np.array([len(padded) * ROWS, 0], INT32), (bounds[-1], 1))
+    at = (firsts - (np.cumsum(counts) - counts) * together)[run] + np.arange(len(run)) * together
+    entries[at, 0], entries[at, 1] = offsets, runs.ravel()[places].view(INT32)
+    return entries, bounds.astype(INT32), order.astype(INT32)
 
 
 def sparse_kernel(p: Product, weights: Callable[[], Array], target: Target) -> Code:
@@ -93,14 +117,20 @@ def sparse_kernel(p: Product, weights: Callable[[], Array], target: Target) -> C
     taps, depth, columns = cast(tuple[int, int, int], (sizes.product(p.taps), p.depth, p.panels.columns))
     deep = -(-depth // lanes) * lanes
     matrix = np.pad(weights().reshape(taps, depth, columns), [(0, 0), (0, deep - depth), (0, 0)])
-    entries, bounds = (k.pointer(Buffer(INT32, a.shape, a.copy)) for a in _compressed(matrix.reshape(-1, columns)))
+    together = _blocking(target.isa)[1]
+    tables = _compressed(matrix.reshape(-1, columns), together)
+    entries, bounds, order = (k.pointer(Buffer(INT32, table.shape, table.copy)) for table in tables)
     rows, panels, passes = sizes.product(p.rows), -(-columns // COLUMNS), -(-taps * deep // PASS_DEPTH)
     row, column, tap = sizes.index("row", rows), sizes.index("column", columns), loop_variables(p.taps, "tap")
     stack, position = (0,) * len(p.stack), sizes.unflatten(row, p.rows)
     offset, real = p.row_start(stack, position, tap)
     padding = None if real == 1 else padding_row(depth)
 
-    inputs, sums, lines = k.scratch(taps * deep * ROWS), k.scratch(COLUMNS * ROWS), k.scratch(lanes * COLUMNS)
+    inputs, sums, lines = (
+        k.scratch((passes * PASS_DEPTH + 1) * ROWS),
+        k.scratch(COLUMNS * ROWS),
+        k.scratch(lanes * COLUMNS),
+    )
     starts, first_row, panel = k.f.local(WORD, lanes), k.task // panels * ROWS, k.task % panels
     count = (k.size(rows) - first_row).at_most(ROWS)
     # Rows beyond the last repeat it, so that no lane computes on leftovers, which might be slow subnormals.
@@ -116,10 +146,21 @@ def sparse_kernel(p: Product, weights: Callable[[], Array], target: Target) -> C
             for step, line in enumerate(transposed(square)):
                 (inputs + ((t * deep + d + step) * ROWS + r)).store(line)
 
+    (inputs + passes * PASS_DEPTH * ROWS).store(k.f.constant(0, FLOAT32, ROWS))
     used = (panel * -COLUMNS + columns).at_most(COLUMNS)
     with k.loop(0, passes) as n:
-        run = bounds + (panel * passes + n) * COLUMNS
-        k.run(_pass_function(target.isa), count, inputs, entries, run, (used + (lanes - 1)) & -lanes, sums, n)
+        first, whole = (panel * passes + n) * COLUMNS, (used + (lanes - 1)) & -lanes
+        k.run(
+            _pass_function(target.isa),
+            count,
+            inputs,
+            entries,
+            bounds + first // together,
+            order + first,
+            whole,
+            sums,
+            n,
+        )
     store = p.store(stack, position, column)
     with k.loop(0, count, lanes) as r:
         with k.loop(0, used, lanes) as c:

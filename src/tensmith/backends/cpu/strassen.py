@@ -14,13 +14,13 @@ from typing import cast
 
 import numpy as np
 
-from tensmith.backends.cpu.abi import Code, Target, threads
+from tensmith.backends.cpu.abi import CACHE_LINE, Code, Target, threads
 from tensmith.backends.cpu.emitter import Emitter
 from tensmith.backends.cpu.epilogue import finish_row, no_wishes, wish_for
 from tensmith.backends.cpu.language import WORD, Register, Variable
 from tensmith.backends.cpu.primitives import across_lanes
 from tensmith.backends.cpu.product import Product, may_mix, padding_row, row_or_padding
-from tensmith.backends.cpu.tile import CACHE_LINE, LANE, Panels, Tile, point_at_rows, share_of_next
+from tensmith.backends.cpu.tile import LANE, Panels, Tile, point_at_rows, share_of_next
 from tensmith.graph import sizes
 from tensmith.graph.dtypes import FLOAT32, INT32, Array
 from tensmith.ops.tensor import loop_variables

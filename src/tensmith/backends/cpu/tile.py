@@ -9,6 +9,7 @@ from functools import cache
 import numpy as np
 
 from tensmith.backends.cpu import pairing
+from tensmith.backends.cpu.abi import CACHE_LINE
 from tensmith.backends.cpu.emitter import Emitter
 from tensmith.backends.cpu.isa import InstructionSet
 from tensmith.backends.cpu.language import WORD, Function, Pointer, Register, Variable
@@ -17,7 +18,6 @@ from tensmith.graph import sizes
 from tensmith.graph.dtypes import FLOAT32, Array
 from tensmith.graph.sizes import Size
 
-CACHE_LINE = 64
 # Bytes in a lane, whether it holds a float or four int8 weights.
 LANE = 4
 # Addresses in a tile's list of lines to fetch: enough for a destination and a residual.

@@ -15,13 +15,13 @@ from typing import cast
 
 import numpy as np
 
-from tensmith.backends.cpu.abi import Code, Target, threads
+from tensmith.backends.cpu.abi import CACHE_LINE, Code, Target, threads
 from tensmith.backends.cpu.emitter import Emitter
 from tensmith.backends.cpu.epilogue import finish_row, streams_of
 from tensmith.backends.cpu.isa import InstructionSet
 from tensmith.backends.cpu.language import WORD, Function, Register
 from tensmith.backends.cpu.product import FETCH_COST, padding_row, row_or_padding
-from tensmith.backends.cpu.tile import CACHE_LINE, LANE, Panels, Tile, point_at_rows, share_of_next
+from tensmith.backends.cpu.tile import LANE, Panels, Tile, point_at_rows, share_of_next
 from tensmith.graph import sizes
 from tensmith.graph.dtypes import FLOAT32, Array
 from tensmith.graph.sizes import Shape, Size

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from tensmith.backends.cpu.approximations import spelled_out
+from tensmith.backends.nests import hoistable
 from tensmith.backends.triton.abi import Code, Target, power_of_two
 from tensmith.backends.triton.indexing import Indexer, count_of
 from tensmith.backends.triton.primitives import across_columns, constant, primitive, template, type_name
@@ -47,20 +48,14 @@ class Emitter(Indexer):
 
     def hoist(self, roots: Iterable[Expr]) -> None:
         """Computes, ahead of a loop, the reductions that it does not change. Triton moves everything else itself."""
-        seen: set[Expr] = set()
 
-        def visit(e: Expr) -> None:
-            if e in seen or e in self.known:
-                return
-            seen.add(e)
-            if e.op == "reduce" and all(v.op != "index" or v in self.known for v in e.variables):
-                self.value(e)
-            elif e.op != "when":
-                for child in (*e.args, *(source for i in e.indices for source in sizes.data_sources(i))):
-                    visit(child)
+        def ready(e: Expr) -> bool:
+            return e in self.known or (
+                e.op == "reduce" and all(v.op != "index" or v in self.known for v in e.variables)
+            )
 
-        for root in roots:
-            visit(root)
+        for e in hoistable(roots, ready):
+            self.value(e)
 
     def value(self, e: Expr) -> Term:
         if e not in self.known:
@@ -150,7 +145,7 @@ class Emitter(Indexer):
 
     def _checked(self, e: Expr) -> Term:
         given, extent = self.value(e.args[0]), self.w("{}.to(tl.int64)", self.typed(self.unwrapped(e.indices[0])))
-        wrapped = self.w("tl.where({0} < 0, {0} + {1}, {0})", given, extent)
+        wrapped = self.w("tl.where({0} < 0, {0} + {1}, {0})", given, extent) if len(e.indices) == 1 else given
         bad = self.w("({0} < 0) | ({0} >= {1})", wrapped, extent)
         for word, noted in enumerate((self.w("{} + 1", extent), given), FAULT_WORDS * len(self._blamed)):
             pointer, mask = self._masked(self.w("faults + {}", word), [*self._chosen(), bad])
