@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tensmith.errors import InputError, ModelError
-from tests.support import assert_same, check, one_node, random, reference_outputs
+from tests.support import assert_same, check, one_node, onnxruntime_outputs, random, reference_outputs
 
 DATA = random(5, 19)
 ROWS = np.array([[4, -5], [0, -1]])
@@ -82,3 +82,34 @@ def test_one_hot_counts_from_the_end_only_since_opset_11(opset):
 def test_a_cache_is_written_at_the_position_of_each_row(mode, starts):
     inputs = [random(2, 3, 5, 4), random(2, 3, 2, 4), np.array(starts)]
     check(*one_node("TensorScatter", inputs, fed=3, opset=24, mode=mode), oracle=reference_outputs)
+
+
+POSITIONS = {
+    "ReverseSequence": ([DATA, np.array([19, 0, 1, 7, 2])], 20, {"batch_axis": 0, "time_axis": 1}),
+    "TensorScatter": ([random(2, 5, 4), random(2, 1, 4), np.array([0, 4])], 5, {"opset": 24}),
+    "MaxUnpool": ([random(1, 1, 2), np.array([[[1, 2]]])], 4, {"kernel_shape": [2], "strides": [2]}),
+    "RoiAlign": ([random(2, 1, 4, 4), np.float32([[0, 0, 2, 2]]), np.array([1])], 2, {"sampling_ratio": 1}),
+    "RNN": ([random(3, 2, 4), random(1, 5, 4), random(1, 5, 5), None, np.int32([3, 1])], 4, {"hidden_size": 5}),
+}
+
+
+@pytest.mark.parametrize("op", POSITIONS)
+def test_a_length_or_a_position_does_not_count_from_the_end(op):
+    inputs, end, attributes = POSITIONS[op]
+    model, feeds = one_node(op, inputs, fed=5, dynamic=False, **attributes)
+    compiled = check(model, feeds, oracle=reference_outputs if op == "TensorScatter" else onnxruntime_outputs)
+    name = f"x{len(inputs) - 1}"
+    for value in (-1, end):
+        with pytest.raises(InputError, match=f'"node": index {value} is out of range'):
+            compiled.run(feeds | {name: np.full_like(feeds[name], value)})
+
+
+def test_a_circular_cache_takes_no_negative_position():
+    model, feeds = one_node("TensorScatter", POSITIONS["TensorScatter"][0], fed=3, opset=24, mode="circular")
+    with pytest.raises(InputError, match="index -5 is out of range"):
+        check(model).run(feeds | {"x2": np.array([0, -5])})
+
+
+def test_a_constant_negative_length_is_an_error_of_the_model():
+    with pytest.raises(ModelError, match="index -1 is out of range"):
+        check(one_node("ReverseSequence", [random(3, 1), np.array([-1])], fed=0)[0])

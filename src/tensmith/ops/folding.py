@@ -13,7 +13,7 @@ from tensmith.graph.dtypes import BOOL, INT32, INT64, Array
 from tensmith.graph.expr import Expr
 from tensmith.graph.nodes import Value, constant, size_constant
 from tensmith.graph.sizes import Size, Sym
-from tensmith.ops.interpret import materialize
+from tensmith.ops.interpret import lowest_index, materialize
 from tensmith.ops.registry import Kind, Operator, Update
 from tensmith.ops.tensor import Tensor, loop_variables
 
@@ -120,7 +120,7 @@ def _as_size(e: Expr) -> Size:
             return _as_size(e.args[0 if indices[0] else 1])
         case "checked":
             given, extent = _as_size(e.args[0]), indices[0]
-            if isinstance(given, int) and isinstance(extent, int) and -extent <= given < extent:
+            if isinstance(given, int) and isinstance(extent, int) and lowest_index(e, extent) <= given < extent:
                 return given % extent
         case "reduce":
             atoms = [atom for v in e.indices if (atom := sizes.as_atom(v))]

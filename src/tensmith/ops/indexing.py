@@ -5,7 +5,7 @@ from collections.abc import Callable
 from tensmith.errors import ModelError
 from tensmith.graph import facts, sizes
 from tensmith.graph.dtypes import INT64, INTEGERS
-from tensmith.graph.expr import Expr, call, checked_index, clamped_index, of_size, where
+from tensmith.graph.expr import Expr, call, checked_index, clamped_index, make, of_size, where
 from tensmith.graph.sizes import Shape, Size
 from tensmith.ops.build import current_origin
 from tensmith.ops.registry import Kind, Update, operator
@@ -16,6 +16,20 @@ def require_indexable(extent: Size, reads: Shape) -> None:
     """Even a rejected index is replaced by one in range, so an axis that is read must have an element."""
     nothing_read = sizes.equal(sizes.product(reads), 0)
     facts.require(sizes.any_of(sizes.less(0, extent), nothing_read), "an empty axis cannot be indexed")
+
+
+def checked_position(value: Expr, extent: Size, node: str) -> Size:
+    """Like `checked_index`, for a length or an offset: a negative one raises too."""
+    return sizes.data_index(make("checked", INT64, (value.to(INT64),), (extent, 0), node), extent)
+
+
+@operator("CheckPositions", Kind.MAPPED)
+def check_positions(positions: Tensor, *, extent: Size) -> Tensor:
+    """The same numbers, as int64. Each must be at least 0 and less than `extent`."""
+    if positions.dtype not in INTEGERS:
+        raise ModelError(f"its indices are {positions.dtype}")
+    node = current_origin()
+    return Tensor(positions.shape, INT64, lambda *i: of_size(checked_position(positions[i], extent, node)))
 
 
 def _checker(indices: Tensor, extents: Shape, reads: Shape) -> Callable[[Shape, Size], Size]:
@@ -128,9 +142,10 @@ def tensor_scatter(
     def target(i: Shape) -> Shape:
         if write_indices is None:
             return i
-        place = write_indices[i[0]].to(INT64) + of_size(i[axis])
+        start = write_indices[i[0]].to(INT64)
+        place = start + of_size(i[axis])
         wrapped = call("rem", place, of_size(extent)) if mode == "circular" else place
-        return replaced(i, axis, checked_index(wrapped, extent, node))
+        return replaced(i, axis, checked_position(where(start < 0, start, wrapped), extent, node))
 
     return _scatter(cache, update, replaced(cache.shape, axis, count), target, "none")
 
@@ -139,10 +154,10 @@ def tensor_scatter(
 def reverse_sequence(x: Tensor, sequence_lens: Tensor, *, batch_axis: int = 1, time_axis: int = 0) -> Tensor:
     batch, time = x.axis(batch_axis), x.axis(time_axis)
     _same_shape(sequence_lens.shape, (x.shape[batch],), "the lengths and the batch")
-    index = _checker(sequence_lens, (), ())
+    lengths = check_positions(sequence_lens, extent=x.shape[time] + 1)
 
     def at(*i: Size) -> Expr:
-        length, step = of_size(index((i[batch],), x.shape[time] + 1)), of_size(i[time])
+        length, step = lengths[i[batch]], of_size(i[time])
         return x[replaced(i, time, clamped_index(where(step < length, length - 1 - step, step), x.shape[time]))]
 
     return Tensor(x.shape, x.dtype, at)

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from tensmith.errors import ModelError
 from tensmith.graph import facts
 from tensmith.graph.dtypes import FLOATS, INT32
-from tensmith.graph.expr import Expr, call, checked_index, clamped_index, maximum, minimum, of_size, reduce, where
+from tensmith.graph.expr import Expr, call, clamped_index, maximum, minimum, of_size, reduce, where
 from tensmith.graph.sizes import Shape, Size
 from tensmith.ops.build import current_origin
-from tensmith.ops.indexing import require_indexable
+from tensmith.ops.indexing import checked_position, require_indexable
 from tensmith.ops.registry import Kind, operator
 from tensmith.ops.tensor import Tensor
 
@@ -120,7 +120,7 @@ def roi_align(
         return maximum(taken, 0), j < taken, (place >= -1) & (place <= n), taps
 
     def at(box: Size, c: Size, *bin_: Size) -> Expr:
-        image = checked_index(batch_indices[box], x.shape[0], node)
+        image = checked_position(batch_indices[box], x.shape[0], node)
 
         def term(*sample: Size) -> Expr:
             (_, *row_tests, rows), (_, *column_tests, columns) = (along(box, a, bin_[a], sample[a]) for a in (0, 1))

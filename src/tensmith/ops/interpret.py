@@ -65,6 +65,11 @@ _ON_SIZES: dict[str, Callable[..., Any]] = {
 }
 
 
+def lowest_index(checked: Expr, extent: int) -> int:
+    """A check with a 0 after its extent takes no negative index. In any other, those count from the end."""
+    return -extent if len(checked.indices) == 1 else 0
+
+
 class _Grid:
     """Evaluates at all positions at once. Each loop variable is an array along an axis of its own."""
 
@@ -105,7 +110,8 @@ class _Grid:
                 return np.where(chosen, *(side.value(arg) for side, arg in zip(sides, e.args, strict=True)))
             case "checked":
                 given, extent = self.value(e.args[0]), int(self.size(e.indices[0]))
-                given, bad = np.broadcast_arrays(given, ((given < -extent) | (given >= extent)) & self.active)
+                lowest = lowest_index(e, extent)
+                given, bad = np.broadcast_arrays(given, ((given < lowest) | (given >= extent)) & self.active)
                 if bad.any():
                     raise ModelError(f"index {given[bad].flat[0]} is out of range for an axis of size {extent}")
                 return np.where(given < 0, given + extent, given)

@@ -189,9 +189,8 @@ def _layer(
 
     running = constant(np.ones((1, 1), bool))
     if lengths is not None:
-        running = apply(
-            "Less", reshape(apply("StepNumbers", count=steps), steps, 1), reshape(cast(lengths, INT64), 1, batch)
-        )
+        ends = apply("CheckPositions", reshape(lengths, 1, batch), extent=steps + 1)
+        running = apply("Less", reshape(apply("StepNumbers", count=steps), steps, 1), ends)
     running = apply("Expand", running, shape=(steps, batch))
     results = []
     for way, reverse in enumerate(backward):

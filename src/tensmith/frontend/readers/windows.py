@@ -111,6 +111,7 @@ def max_unpool(
     spread = Window(kernel_shape, **window_attributes(x, kernel_shape, **window))
     shape = output_shape or (*x.shape[:2], *transposed_extents(spread, x.shape[2:], (0,) * len(kernel_shape)))
     zeros = apply("Expand", constant(0, x.dtype), shape=shape)
+    indices = apply("CheckPositions", indices, extent=sizes.product(shape))
     flat = (reshape(v, sizes.product(v.shape)) for v in (zeros, indices, x))
     return reshape(apply("ScatterElements", *flat), *shape)
 
