@@ -14,6 +14,7 @@ from typing import Any
 
 from tensmith.measure.child import Child, DiedError
 from tensmith.measure.engines import import_peer
+from tensmith.runtime.system import release_freed_memory
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,8 @@ class Sessions:
 
     def drop(self, key: int) -> None:
         del self._sessions[key]
+        if not self._sessions:  # The process may now be idle for hours.
+            release_freed_memory()
 
 
 class _Host:
