@@ -201,11 +201,22 @@ class _Lowering:
             if sums:
                 factor = apply("Mul", scale, per_channel(constant(weights.scales), x.rank if is_conv else 2))
                 return apply("Mul", build.cast(sums, FLOAT32), factor)
-        return (
-            None
-            if weights.codes.ndim != 2
-            else apply("MatMul", node.operands[0], self._unpack(node.operands[1], weights))
-        )
+        if is_conv:
+            return self._compressed_convolution(node, weights)
+        if weights.codes.ndim != 2:
+            return None
+        return apply("MatMul", node.operands[0], self._unpack(node.operands[1], weights))
+
+    def _compressed_convolution(self, node: Node, weights: _Weights) -> Value | None:
+        """The filters are stored as the matrix that a direct convolution multiplies by. Depthwise ones are too few."""
+        filters, channels, *kernel = weights.codes.shape
+        if channels == 1 or not weights.varies_only_along(0):
+            return None
+        order = (*range(2, 2 + len(kernel)), 1, 0)
+        parts = (a.transpose(order).reshape(-1, len(a)) for a in (weights.codes, weights.scales, weights.zeros))
+        matrix = self._unpack(node.operands[1], _Weights(*parts, blocks=(1, 1)))
+        unpacked = build.transpose(reshape(matrix, *kernel, channels, filters), *np.argsort(order).tolist())
+        return with_inputs(node, [node.operands[0], unpacked])[0]
 
     def _unpack(self, value: Value, weights: _Weights) -> Value:
         if value not in self._unpacked:

@@ -73,6 +73,20 @@ def test_quantized_weights_stay_compressed(dtype, block):
         assert_computes(model, {"x": x, "ids": ids}, x.astype(float) @ expanded + expanded[ids])
 
 
+@pytest.mark.parametrize(("shape", "group"), [((70, 37, 3, 3), 1), ((64, 3, 7, 7), 1), ((96, 20, 1, 2), 2)])
+@pytest.mark.parametrize("memory_limit", [None, 1 << 20])
+def test_quantized_filters_stay_compressed(shape, group, memory_limit):
+    codes, scales = extreme(*shape, dtype=np.uint8), random(shape[0])
+    zeros, channels = np.arange(100, 100 + shape[0], dtype=np.uint8), shape[1] * group
+    expanded = (codes.T.astype(int) - zeros).T * scales[:, None, None, None]
+    text = f"""g (float[n,{channels},h,w] x) => (y) {{ f = DequantizeLinear<axis=0>(codes, scales, zeros)
+        y = Conv<group={group}, strides=[2,1], pads=[1,0,1,2]>(x, f) }}"""
+    model = compiled(parse(text, codes=codes, scales=scales, zeros=zeros), RUNNABLE[0], memory_limit=memory_limit)
+    assert model._executors[0].program.weights.nbytes < 1.4 * codes.size
+    x = random(2, channels, 61, 47)
+    assert_computes(model, {"x": x}, convolve(x, expanded, group=group, strides=(2, 1), pads=(1, 0, 1, 2)))
+
+
 def mostly_zero(*shape):
     return random(*shape) * (random(*shape, seed=1) > 1.4)
 

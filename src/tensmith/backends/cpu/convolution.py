@@ -66,7 +66,7 @@ def convolution_kernels(work: Tuned, target: Target) -> list[Code]:
     product = _as_product(work, x, window, target)
     if weights is not None:
         return before.then(_cheapest(work, product, x, weights, window, target))
-    steps = before.strided(w, (*range(2, w.rank), 1, 0)).tensor
+    steps = before.right_side(w, (*range(2, w.rank), 1, 0))
 
     def element(stack: Shape, step: Size, column: Size) -> expr.Expr:
         *tap, channel = sizes.unflatten(step, (*window.kernel, w.shape[1]))

@@ -27,6 +27,8 @@ SHALLOW, SIMPLE_EPILOGUE, MANY_TILES = 128, 16, 16
 LARGEST_GROUP = 8
 # A block that has to pack its panel itself is this many times as long, to spread that cost.
 LONGER_TO_PACK = 4
+# The steps of a panel that is being packed lie too far apart for the processor to foresee them.
+PACKED_AHEAD = 48
 
 
 class Driver:
@@ -92,6 +94,7 @@ class Driver:
         assert p.element
         tap, step = sizes.index("tap", self.taps), sizes.index("step", p.depth)
         element = p.element(self.stack, tap * p.depth + step, self.column)
+        k.ahead = {atom: step + PACKED_AHEAD} if (atom := sizes.as_atom(step)) else {}
         with k.loop(0, k.size(self.taps), variable=tap) as t, k.loop(0, depth) as d:
             k.bind(step, done + d)
             line = self.own_panel + (t * depth + d) * width
@@ -102,6 +105,7 @@ class Driver:
                 self.column, first, columns, widest_for(k, columns),
                 lambda offset: (line + offset).store(k.value(element).spread(k.lanes.count), k.lanes.mask),
             )  # fmt: skip
+        k.ahead = {}
 
     def _finishes_in_registers(self) -> bool:
         """Passing the sums through memory costs a shallow product a fifth of its time. A copy of the epilogue for

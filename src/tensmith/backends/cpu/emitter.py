@@ -58,8 +58,8 @@ class Emitter:
         # What has been computed at places that every path to here passes through.
         self._known: ChainMap[Any, Register] = ChainMap()
         self.lanes = Lanes()
-        # Several passes over a row leave memory idle, unless they fetch what the next value of this variable needs.
-        self.row: Atom | None = None
+        # Vector loads and stores also fetch the memory that they will touch once loop variables have these values.
+        self.ahead: dict[Atom, Size] = {}
         self.kept_terms: dict[Expr, Store] = {}  # Where a reduction is to leave its terms.
 
     def finish(self, tasks: Size, detail: str = "") -> Code:
@@ -288,18 +288,20 @@ class Emitter:
         if not self.varies(offset):
             return pointer[self.size(offset)]
         if self._is_contiguous(offset):
-            self._fetch_next_row(pointer, offset)
+            self._fetch_ahead(pointer, offset)
             return (pointer + self.size(offset)).load(self.lanes.count, self.lanes.mask)
         if self.lanes.mask is None and (step := self._step(offset)) is not None:
             first = pointer + self.size(offset)
             return self.f.vector([first[step * lane] for lane in range(self.lanes.count)])
         return pointer.gather(self.size(offset, across=True), self.lanes.mask)
 
-    def _fetch_next_row(self, pointer: Pointer, offset: Size) -> None:
-        step = sizes.coefficient(offset, self.row) if self.row else None
-        if step is not None and step != 0 and all(v.op == "symbol" for v in sizes.variables(step)):
+    def _fetch_ahead(self, pointer: Pointer, offset: Size) -> None:
+        variables = sizes.variables(offset)
+        # An index from data would have to be read, from beyond the end.
+        if not variables.isdisjoint(self.ahead) and all(v.op != "data" for v in variables):
+            later = pointer + self.size(sizes.substitute(offset, self.ahead))
             for lane in range(0, self.lanes.count, CACHE_LINE // pointer.dtype.itemsize):
-                (pointer + self.size(offset + step) + lane).prefetch(level=2)
+                (later + lane).prefetch(level=2)
 
     def _step(self, offset: Size) -> Register | None:
         step = sizes.coefficient(offset, self.lanes.variable) if self.lanes.variable else None
@@ -308,7 +310,7 @@ class Emitter:
     def store(self, store: Store) -> None:
         pointer, value = self.pointer(store.buffer), self.value(store.value).spread(self.lanes.count)
         if self.lanes.count == 1 or self._is_contiguous(store.offset):
-            self._fetch_next_row(pointer, store.offset)
+            self._fetch_ahead(pointer, store.offset)
             (pointer + self.size(store.offset)).store(value, self.lanes.mask)
         else:
             pointer.scatter(self.size(store.offset, across=True), value, self.lanes.mask)

@@ -121,7 +121,8 @@ def loop_kernel(loops: Loops, target: Target) -> Code:
         row_bytes = (
             target.typical(sizes.product(map(extent_of, order[parallel:]))) * loops.stores[0].buffer.dtype.itemsize
         )
-        k.row = atom_of(order[parallel - 1]) if parallel and row_bytes <= target.isa.cache // 8 else None
+        if parallel and row_bytes <= target.isa.cache // 8:  # Several passes over a row would leave memory idle.
+            k.ahead = {atom_of(order[parallel - 1]): order[parallel - 1] + 1}
         loops = _keeping_terms(loops, order[parallel:], k)
 
     def nest(depth: int, start: Register | int = 0, count: Register | int | None = None) -> None:

@@ -12,7 +12,6 @@ from tensmith.graph import sizes
 from tensmith.graph.dtypes import FLOAT32
 from tensmith.graph.sizes import Shape, Size
 from tensmith.ops.tensor import follow
-from tensmith.schedule.storage import as_view
 from tensmith.schedule.work import Tuned
 
 
@@ -42,7 +41,7 @@ def matmul_kernels(work: Tuned, target: Target) -> list[Code]:
         store=lambda stack, row, column: work.store(*stack, *row, column),
     )
     if weights is None:
-        right = b if work.node.operands[1].op == "UnpackWeights" or as_view(b, -1) else before.copy(b).tensor
+        right = before.right_side(b)
         product = replace(product, element=lambda stack, step, column: right[(*matrix_of(stack), step, column)])
         return before.then([product_kernel(product, target)])
     rows = target.typical(sizes.product(product.rows))

@@ -6,10 +6,11 @@ from dataclasses import replace
 from tensmith.backends.cpu.abi import Code, Target
 from tensmith.backends.cpu.loops import loop_kernel
 from tensmith.backends.cpu.tile import Panels
+from tensmith.backends.nests import loads_under
 from tensmith.graph import sizes
 from tensmith.graph.expr import Expr, when
 from tensmith.graph.sizes import Size
-from tensmith.ops.tensor import Tensor
+from tensmith.ops.tensor import Tensor, loop_variables
 from tensmith.schedule.storage import Order, View, allocate, as_view
 from tensmith.schedule.work import filling
 
@@ -29,6 +30,12 @@ class Preparation:
     def strided(self, tensor: Tensor, order: Order | None = None) -> View:
         """A view that is contiguous along the fastest axis of `order`: the tensor itself if it can be."""
         return as_view(tensor, order[-1] if order else -1) or self.copy(tensor, order)
+
+    def right_side(self, tensor: Tensor, order: Order | None = None) -> Tensor:
+        """What a task packs its panels from. Compressed weights are expanded only there."""
+        loads = loads_under(tensor[loop_variables(tensor.shape)])
+        compressed = all(load.label.contents for load in loads) and any(load.dtype.itemsize == 1 for load in loads)
+        return tensor if compressed else self.strided(tensor, order).tensor
 
     def packed(self, matrix: Tensor, panels: Panels) -> View:
         """(..., depth, columns) as (..., panel, depth, width), for panels that are all of one width."""
