@@ -87,3 +87,10 @@ def test_an_absent_device_is_an_error(runtime, device):
         pytest.skip(f"this machine has {device}")
     with pytest.raises(tensmith.TensmithError, match=f"(?i){device}"):
         runtime()
+
+
+def test_an_array_of_int8_fills_a_tensor_of_bools():
+    stub = OnnxStub(parse("g (bool[2] x) => (bool[2] y) { y = Not(x) }"), backend.cpu_runtime())
+    stub.inputs["x"].copyin_numpy(np.int8([0, 1]))
+    stub.run()
+    assert stub.outputs["y"].copyout_int8() == [1, 0]

@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from tensmith.errors import InputError
+from tensmith.errors import InputError, ModelError
 from tests.support import check, one_node, parse, random, reference_outputs
 
 LOWEST, HIGHEST = np.iinfo(np.int64).min, np.iinfo(np.int64).max
@@ -122,3 +122,9 @@ def test_a_range_that_never_ends_is_refused():
     for endless in ({"x2": np.array(0, np.float32)}, {"x1": np.array(np.inf, np.float32)}):
         with pytest.raises(InputError, match="not finite"):
             compiled.run(feeds | endless)
+
+
+@pytest.mark.parametrize("axis", [-3, 3])
+def test_flatten_refuses_an_axis_that_the_tensor_lacks(axis):
+    with pytest.raises(ModelError, match=f"axis {axis} is out of range"):
+        check(one_node("Flatten", [random(2, 3)], axis=axis)[0])

@@ -200,6 +200,16 @@ def test_a_model_with_a_name_that_is_not_utf8_is_returned_as_it_is(name):
     assert tensmith.verify(data).status != "failed"
 
 
+def test_a_cast_to_no_type_leaves_the_model_unchecked():
+    model = parse("g (float[2] x) => (float[2] y) { y = Cast<to = 0>(x) }")
+    assert tensmith.optimize(model, seconds=0).report.check.status == "unchecked"
+
+
+def test_complex_outputs_agree_where_both_are_nan():
+    both = {"y": np.array([complex(np.nan, np.nan), 1j], np.complex64)}
+    assert all(difference.ok for difference in checking.compare_where_defined(both, both, None))
+
+
 def test_large_weights_go_into_a_second_file_and_leave_the_earlier_one_whole(tmp_path, monkeypatch):
     onnx.save(first_token(), tmp_path / "in.onnx", save_as_external_data=True, location="in.data")
     for module in (saving, checking):

@@ -62,7 +62,7 @@ def loadable(model: onnx.ModelProto) -> Iterator[Source]:
 def checker_complaint(model: onnx.ModelProto) -> str | None:
     try:
         onnx.checker.check_model(without_weights(model), full_check=True)
-    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError) as error:
         return f"onnx.checker refuses it: {failure_text(error)}"
     return None
 
@@ -232,7 +232,7 @@ def compare_where_defined(
     def defined(a: Any, b: Any) -> Any:
         if isinstance(a, list) and isinstance(b, list) and len(a) == len(b):
             return list(map(defined, a, b))
-        if isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and a.shape == b.shape and a.dtype.kind in "fV":
+        if isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and a.shape == b.shape and a.dtype.kind in "fcV":
             return np.where((a != a) & (b != b), np.zeros((), a.dtype), a)
         return a
 

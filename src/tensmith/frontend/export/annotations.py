@@ -44,7 +44,7 @@ def inferred_types(proto: onnx.ModelProto) -> dict[str, ValueInfoProto]:
         dimension.Clear()
     try:
         return {info.name: info for info in onnx.shape_inference.infer_shapes(bare).graph.value_info}
-    except onnx.shape_inference.InferenceError:  # It gives up on a domain that the model does not import.
+    except (onnx.shape_inference.InferenceError, ValueError):  # As on a domain not imported, or an unknown type.
         return {}
 
 
