@@ -51,6 +51,7 @@ def _favouring(rule: str, options: Options) -> Options:
 TILE_VARIANTS: dict[str, Variant] = {
     "shorter tiles": lambda c: replace(c, isa=replace(c.isa, tile_rows=max(c.isa.tile_rows - 2, 1))),
     "larger blocks": lambda c: replace(c, isa=replace(c.isa, cache=2 * c.isa.cache)),
+    "unpaired steps": lambda c: replace(c, isa=replace(c.isa, pairs=False)),
 }
 
 
@@ -106,7 +107,8 @@ def _finalists(graph: Graph, first: Options) -> list[str]:
     distinct = {frozenset(usual.fired.items()): ""}
     for name in names:
         distinct.setdefault(frozenset(search(VARIANTS[name](first)).fired.items()), name)
-    return [*filter(None, distinct.values()), *(DEVICE_VARIANTS if first.device else TILE_VARIANTS)]
+    tiles = DEVICE_VARIANTS if first.device else TILE_VARIANTS
+    return [*filter(None, distinct.values()), *(name for name, vary in tiles.items() if vary(first) != first)]
 
 
 def _tournament(

@@ -57,10 +57,11 @@ class Driver:
         self.stack = loop_variables(p.stack, "stack")
         self.row, self.column = sizes.index("row", self.rows), sizes.index("column", panels.columns)
         self.store = p.store(self.stack, sizes.unflatten(self.row, p.rows), self.column)
-        self.starts = k.scratch(self.most_tiles * self.taps * self.height, WORD)
-        self.sums = k.scratch((1 if self.one_pass else self.most_tiles) * self.height * panels.width)
+        held = sizes.minimum(self.tiles, self.most_tiles) * self.height
+        self.starts = k.scratch(held * self.taps, WORD)
+        self.sums = k.scratch((self.height if self.one_pass else held) * panels.width)
         self.own_panel = k.scratch(0 if p.packed else self.taps * self.stretch * panels.width)
-        self.prepared = k.scratch(self.most_tiles * self.height * self.row_length) + k.isa.lanes
+        self.prepared = k.scratch(held * self.row_length) + k.isa.lanes
 
     def find_rows(self, first: Register, end: Register) -> None:
         """Notes where each row of a block starts at each tap."""
@@ -118,6 +119,7 @@ class Driver:
         k, lanes = self.k, self.k.isa.lanes
         sums = product.zeros(k.f, k.isa, self.height)
         product.accumulate(k.f, k.isa, sums)
+        product.correct(k.f, sums)
         for r, row in enumerate(sums):
             for v, total in enumerate(row):
                 with k.scope(Lanes(sizes.as_atom(self.column), lanes)):

@@ -93,8 +93,13 @@ class Tile:
                     pairing.add_triple(f, sums, a, d, self.panel + d * self.width)
                 with f.when(~paired):
                     plainly()
-                with f.when(~self.terms.equals(0)):
-                    pairing.correct(f, sums, rows, self.terms.pointer(FLOAT32))
+
+    def correct(self, f: Function, sums: list[list[Variable]]) -> None:
+        """Makes the sums of the last pass the product, if they are of paired steps."""
+        if self.terms is not None:
+            with f.when(~self.terms.equals(0)):
+                rows = [self.starts[r].pointer(FLOAT32) for r in range(len(sums))]
+                pairing.correct(f, sums, rows, self.terms.pointer(FLOAT32))
 
     def zeros(self, f: Function, isa: InstructionSet, rows: int) -> list[list[Variable]]:
         zero = f.constant(0, STEPS[self.step][0], isa.lanes)
@@ -121,10 +126,12 @@ def _shared_function(isa: InstructionSet, width: int, step: str, has_wishes: boo
         with f.when(rows.equals(count)):
             sums = tile.zeros(f, isa, count)
             cells = [(total, stride * r + v * isa.lanes) for r, row in enumerate(sums) for v, total in enumerate(row)]
+            tile.accumulate(f, isa, sums)
+            # Added last, the earlier passes do not make each step round at their magnitude.
             with f.when(~resume.equals(0)):
                 for total, place in cells:
-                    total.set((out.pointer(dtype) + place).load(isa.lanes))
-            tile.accumulate(f, isa, sums)
+                    total.set(total.get() + (out.pointer(dtype) + place).load(isa.lanes))
+            tile.correct(f, sums)
             for total, place in cells:
                 (out.pointer(dtype) + place).store(total.get())
     name = f"tile_{isa.name}_{width}_{step}_{int(has_wishes)}_{int(paired)}"

@@ -31,39 +31,47 @@ from tensmith.schedule.storage import Buffer, View
 from tensmith.schedule.work import Tuned
 
 Line = Sequence[Register]
+# F(4,3) interpolates at 0, ±NEAR, ±FAR and infinity. Along each axis, the usual 1 and 2 round half as much again.
+NEAR, FAR = 5 / 8, 3 / 2
+# The way back magnifies the rounding of the sums, which grows with their length. So they start afresh this often.
+LONGEST_SUM = 192
 
 
 def _input_2(d: Line) -> Line:
-    return [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]]
+    return [d[2] - d[0], d[1] + d[2], d[2] - d[1], d[3] - d[1]]
 
 
 def _output_2(m: Line) -> Line:
-    return [m[0] + m[1] + m[2], m[1] - m[2] - m[3]]
+    return [m[0] + m[1] + m[2], m[1] - m[2] + m[3]]
 
 
 def _input_4(d: Line) -> Line:
-    even, odd = d[2].fma(-4, d[4]), d[1].fma(-4, d[3])
-    far_even, far_odd = d[4] - d[2], d[3] - d[1]
-    first, last = (d[0] - d[2]).fma(4, far_even), far_odd.fma(-4, d[5] - d[3])
-    return [first, even + odd, even - odd, far_odd.fma(2, far_even), far_odd.fma(-2, far_even), last]
+    def at_both_signs(point: float, other: float) -> Line:
+        even, odd = d[2].fma(-(other**2), d[4]), d[1].fma(-(other**2), d[3])
+        return [odd.fma(point, even), odd.fma(-point, even)]
+
+    first, last = (d[n].fma((NEAR * FAR) ** 2, d[n + 2].fma(-(NEAR**2) - FAR**2, d[n + 4])) for n in (0, 1))
+    return [first, *at_both_signs(NEAR, FAR), *at_both_signs(FAR, NEAR), last]
 
 
 def _output_4(m: Line) -> Line:
     near_sum, near_gap, far_sum, far_gap = m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]
     return [
         m[0] + near_sum + far_sum,
-        far_gap.fma(2, near_gap),
-        far_sum.fma(4, near_sum),
-        far_gap.fma(8, near_gap) + m[5],
+        far_gap.fma(FAR, near_gap * NEAR),
+        far_sum.fma(FAR**2, near_sum * NEAR**2),
+        far_gap.fma(FAR**3, near_gap.fma(NEAR**3, m[5])),
     ]
 
 
-# Interpolation at 0, ±1 and infinity; and at 0, ±1, ±2 and infinity.
+def _lagrange(*points: float) -> Array:
+    """What three taps come to at each point and at infinity, over the point's distances from the others."""
+    rows = [[p**power / math.prod(p - other for other in points if other != p) for power in range(3)] for p in points]
+    return np.array([*rows, [0, 0, 1]])
+
+
 _TRANSFORMS = {2: (_input_2, _output_2), 4: (_input_4, _output_4)}
-_WEIGHT_TRANSFORMS = {
-    2: np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]]) / 2,
-    4: np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24,
-}
+_WEIGHT_TRANSFORMS = {2: _lagrange(0, 1, -1), 4: _lagrange(0, NEAR, -NEAR, FAR, -FAR)}
 
 
 @dataclass(frozen=True)
@@ -226,12 +234,15 @@ class _Winograd:
     def _multiply(self, slots: Register, panel: Register, width: int) -> None:
         k, height, depth, points = self.k, self.k.isa.tile_rows, self.depth, self.form.points
         starts, tiles = k.f.local(WORD, height), (slots + (height - 1)) // height
-        with k.loop(0, points) as point, k.loop(0, slots, height) as r:
-            b = k.pointer(self.packed) + (panel * (points * depth * self.panels.width) + point * (depth * width))
+        weights = k.pointer(self.packed) + panel * (points * depth * self.panels.width)
+        stretch = -(-depth // -(-depth // LONGEST_SUM))
+        with k.loop(0, points) as point, k.loop(0, depth, stretch) as done, k.loop(0, slots, height) as r:
+            b, steps = weights + (point * depth + done) * width, (done * -1 + depth).at_most(stretch)
             point_at_rows(k, starts, self.inputs + (point * self.in_plane + r * self.length), self.length)
-            stream = share_of_next(b + depth * width, depth, width, r // height, tiles)
+            stream = share_of_next(b + steps * width, steps, width, r // height, tiles)
             out = self.products + (point * self.out_plane + r * self.panels.width)
-            Tile(starts, depth, b, width, stream=stream).into(k, (slots - r).at_most(height), out, self.panels.width)
+            tile = Tile(starts, steps, b, width, shift=done, stream=stream)
+            tile.into(k, (slots - r).at_most(height), out, self.panels.width, resume=done)
 
     def _finish(self, slot: Register, first_column: Register, width: int, columns: Register | int) -> None:
         k, results = self.k, self.k.f.local(FLOAT32, math.prod(self.tile) * self.k.isa.panel_width)
