@@ -59,10 +59,25 @@ def test_convolution_of_any_geometry(seed):
     samples = list(inputs(generator, group * depth, kernel, window["dilations"]))
     weights_are_fed = seed % 5 == 4
     proto, _ = one_node("Conv", [samples[0], w, bias], fed=1 + weights_are_fed, dynamic=(0,), group=group, **window)
-    model = compiled(proto, RUNNABLE[seed // 8 % len(RUNNABLE)])
+    model = compiled(proto, RUNNABLE[seed % len(RUNNABLE)])
     for x in samples:
         expected = convolve(x, w, group=group, **window) + bias.reshape(-1, *[1] * len(kernel))
         assert_computes(model, {"x0": x, **({"x1": w} if weights_are_fed else {})}, expected)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_groups_that_are_narrower_than_a_vector(seed):
+    generator, isa = np.random.default_rng(seed), RUNNABLE[seed % len(RUNNABLE)]
+    kernel, window = geometry(generator)
+    group, depth = int(generator.choice([2, 3, 13])), min(2 << seed % 3, isa.lanes // 2)
+    w = random(group * depth, depth, *kernel)
+    samples, weights_are_fed = list(inputs(generator, group * depth, kernel, window["dilations"])), seed % 4 == 3
+    proto, _ = one_node("Conv", [samples[0], w], fed=1 + weights_are_fed, dynamic=(0,), group=group, **window)
+    model = compiled(proto, isa)
+    assert "Conv depthwise" in kinds(model)
+    for x in samples:
+        feeds = {"x0": x, **({"x1": w} if weights_are_fed else {})}
+        assert_computes(model, feeds, convolve(x, w, group=group, **window))
 
 
 @on_each_instruction_set

@@ -77,13 +77,16 @@ def test_a_long_sum_stays_accurate():
         ("Exp", np.exp, 3e-7),
         ("Log", np.log, 3e-7),
         ("Tanh", np.tanh, 5e-7),
+        ("Sin", np.sin, 3e-7),
+        ("Cos", np.cos, 3e-7),
         ("Erf", np.vectorize(math.erf), 5e-7),
         ("Sigmoid", lambda x: 1 / (1 + np.exp(-x)), 4e-7),
     ],
 )
 def test_functions_keep_their_stated_relative_error(isa, op, exact, error):
     magnitudes = np.concatenate([np.geomspace(1e-30, 1e30, 5000), np.linspace(0, 90, 20000), [1e-42, np.inf, np.nan]])
-    x = np.concatenate([magnitudes, -magnitudes]).astype(np.float32)
+    roots = np.arange(0, 1e5, 7) * np.pi / 2
+    x = np.concatenate([magnitudes, -magnitudes, roots]).astype(np.float32)
     y = compiled(one_node(op, [x])[0], isa)(x)
     with np.errstate(all="ignore"):
         expected = exact(x.astype(float))

@@ -10,7 +10,7 @@ from functools import reduce
 
 import numpy as np
 
-from tensmith.graph.dtypes import BFLOAT16, FLOAT16, FLOAT32, HALVES, INT32
+from tensmith.graph.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, HALVES, INT32
 from tensmith.graph.expr import Expr, bitcast, const, fma, is_nan, maximum, minimum, where
 
 _UINT16 = np.dtype(np.uint16)
@@ -18,6 +18,10 @@ _SIGN = -(2**31)
 # ln 2 in two parts. The first has few enough bits that its product with any exponent is exact.
 _LN2_HIGH = 0.693145751953125
 _LN2_LOW = math.log(2) - _LN2_HIGH
+# Likewise pi, for up to this many radians. The sine of float64's pi is what that lacks.
+SINE_RANGE = 2.0**17
+_PI_HIGH = math.floor(math.pi * 2**30) / 2**30
+_PI_LOW = math.pi - _PI_HIGH + math.sin(math.pi)
 # exp(r) for |r| up to ln(2) / 2.
 _EXP_SERIES = (1, 0.999999707, 0.499991495, 0.166676362, 0.0418979315, 0.0082903142)
 
@@ -67,6 +71,17 @@ def _log1p(x: Expr) -> Expr:
     # The quotient makes up for what rounding 1 + x lost.
     u = x + 1
     return where(u.equals(1) | u.equals(math.inf), x, _log(u) * (x / (u - 1)))
+
+
+def sine_within_range(x: Expr, quarter_turns: int) -> Expr:
+    """sin(x + quarter_turns * pi / 2), for |x| up to `SINE_RANGE`."""
+    # Whole half turns come off in float64, because next to a root nearly all the digits cancel.
+    magic, wide = 1.5 * 2**23, x.to(FLOAT64)
+    shifted = fma(x, 1 / math.pi, quarter_turns / 2) + magic
+    turns = (shifted - magic - quarter_turns / 2).to(FLOAT64)
+    r = fma(turns, -_PI_LOW, fma(turns, -_PI_HIGH, wide)).to(FLOAT32)
+    sine = r * _polynomial(r * r, [(-1) ** n / math.factorial(2 * n + 1) for n in range(7)])
+    return bitcast(bitcast(sine, INT32) ^ bitcast(shifted, INT32) << 31, FLOAT32)
 
 
 def _saturating(limit: float, numerator: Sequence[float], denominator: Sequence[float]) -> Callable[[Expr], Expr]:

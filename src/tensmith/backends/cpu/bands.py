@@ -43,7 +43,7 @@ def _row_bytes(work: Tuned) -> Size:
 
 def _joins(first: Tuned, second: Tuned, target: Target) -> bool:
     stages = (*_stages(first), second)
-    if first.reader is not second.node or not all(convolution.runs_by_rows(stage) for stage in (first, second)):
+    if first.reader is not second.node or not all(convolution.runs_by_rows(stage, target) for stage in (first, second)):
         return False
     between = first.out
     stored = tuple(between.strides[axis] for axis in channels_last(len(between.shape)))

@@ -36,9 +36,11 @@ def window_of(work: Tuned) -> Window:
     return Window(work.node.operands[1].shape[2:], attrs["strides"], attrs["dilations"], attrs["pads"])
 
 
-def _is_depthwise(work: Tuned) -> bool:
-    filters, depth = work.node.operands[1].shape[:2]
-    return depth == 1 and filters == work.node.attrs["group"] != 1
+def _is_depthwise(work: Tuned, target: Target) -> bool:
+    """Or as good as: a tile would leave half of its lanes idle on such groups."""
+    (filters, depth), group = cast(tuple[int, ...], work.node.operands[1].shape[:2]), work.node.attrs["group"]
+    narrow = depth == 1 or (work.node.op == "Conv" and target.isa.lanes % (2 * depth) == 0)
+    return bool(narrow and group > 1 and filters == group * depth)
 
 
 def copies_input(work: Tuned) -> bool:
@@ -60,7 +62,7 @@ def convolution_kernels(work: Tuned, target: Target) -> list[Code]:
     w, weights, before = work.operands[1], work.node.operands[1].array, Preparation(target)
     assert w
     x, window = _source(work, before)
-    if _is_depthwise(work):
+    if _is_depthwise(work, target):
         taps_first = before.strided(w, (*range(1, w.rank), 0)) if weights is None else weights
         return before.then([depthwise_kernel(work, x, taps_first, window, target)])
     product = _as_product(work, x, window, target)
@@ -75,19 +77,19 @@ def convolution_kernels(work: Tuned, target: Target) -> list[Code]:
     return before.then([product_kernel(replace(product, element=element), target, "direct")])
 
 
-def runs_by_rows(work: Tuned) -> bool:
+def runs_by_rows(work: Tuned, target: Target) -> bool:
     """Whether `run_image_rows` is as good a way to run it as any."""
     if work.node.op not in CONVOLUTIONS or (weights := work.node.operands[1].array) is None or weights.ndim < 4:
         return False
     direct = _forms(work, weights) == [winograd.DIRECT] and not sparse.is_mostly_zero(weights)
-    return _is_depthwise(work) or (direct and work.node.attrs["group"] == 1)
+    return _is_depthwise(work, target) or (direct and work.node.attrs["group"] == 1)
 
 
 def run_image_rows(k: Emitter, work: Tuned, before: Preparation, first: Register, end: Register) -> None:
     """Rows are counted on through the batch."""
     (x, window), weights, across = _source(work, before), work.node.operands[1].array, work.out.shape[3:]
     assert weights is not None
-    if _is_depthwise(work):
+    if _is_depthwise(work, k.target):
         strips = k.size(strips_in(across, k.target))
         run_strips(k, work, x, weights, window, first * strips, end * strips)
         return

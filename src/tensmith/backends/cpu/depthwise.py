@@ -1,4 +1,7 @@
-"""Depthwise convolution, channels last: a strip of neighbouring outputs shares its inputs and weights in registers."""
+"""Depthwise convolution, channels last: a strip of neighbouring outputs shares its inputs and weights in registers.
+
+Groups that are narrower than a vector run here too, several to a vector: each lane takes its group's inputs in turn.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,7 @@ from tensmith.graph.sizes import Shape, Size
 from tensmith.ops.movement import inside
 from tensmith.ops.tensor import loop_variables
 from tensmith.ops.window import Window
-from tensmith.schedule.storage import Buffer, View
+from tensmith.schedule.storage import Buffer, View, whole
 from tensmith.schedule.work import Tuned
 
 # A longer row of taps is a loop, to keep the code small.
@@ -33,9 +36,10 @@ def _strip_length(width: Size, target: Target) -> int:
 
 def _taps_first(weights: Array) -> View:
     """With the channels of each tap next to each other."""
-    channels, _, *kernel = weights.shape
-    buffer = Buffer(FLOAT32, (*kernel, channels), lambda: np.moveaxis(weights[:, 0], 0, -1).astype(FLOAT32))
-    return View(buffer, weights.shape, (1, 0, *(math.prod(kernel[a + 1 :]) * channels for a in range(len(kernel)))))
+    order = (*range(2, weights.ndim), 1, 0)
+    stored = weights.transpose(order)
+    view = whole(Buffer(FLOAT32, stored.shape, lambda: stored.astype(FLOAT32)))
+    return View(view.buffer, weights.shape, tuple(view.strides[order.index(axis)] for axis in range(weights.ndim)))
 
 
 def strips_in(extents: Shape, target: Target) -> Size:
@@ -46,7 +50,7 @@ def depthwise_kernel(work: Tuned, x: View, weights: Array | View, window: Window
     k, (batch, channels, *extents) = Emitter(target), work.out.shape
     strips, length = strips_in((batch, *extents), target), _strip_length(extents[-1], target)
     # A multiply-add here needs a load of its own, so it counts for two of a tile's.
-    per_task = sizes.ceildiv(TASK_WORK // 2, length * sizes.product(window.kernel) * channels)
+    per_task = sizes.ceildiv(TASK_WORK // 2, length * sizes.product(weights.shape))
     first = k.task * k.size(per_task)
     run_strips(k, work, x, weights, window, first, (first + k.size(per_task)).at_most(k.size(strips)))
     return k.finish(sizes.ceildiv(strips, per_task), "depthwise")
@@ -60,6 +64,7 @@ def run_strips(
     taps_first, length = weights if isinstance(weights, View) else _taps_first(weights), _strip_length(width, target)
     written_out = kernel[-1] if kernel[-1] <= UNROLLED_TAPS else 1
     looped = (*kernel[:-1], kernel[-1] // written_out)
+    members = cast(int, weights.shape[1])
     stride, dilation = window.strides[-1], window.dilations[-1]
     # The input pixels under one row of taps, counted from the first.
     reach = sorted({o * stride + t * dilation for o in range(length) for t in range(written_out)})
@@ -82,14 +87,20 @@ def run_strips(
     def convolve(first: Register) -> None:
         lanes, mask = k.lanes.count, k.lanes.mask
         sums = [Variable(k.f.constant(0, FLOAT32, lanes)) for _ in range(length)]
-        with k.loops(tap):
-            row_weights = [k.value(taps_first.tensor[(channel, 0, *tap[:-1], tap[-1] + t)]) for t in range(written_out)]
+
+        def add_row_of_taps(member: int) -> None:
+            taps = [k.value(taps_first.tensor[(channel, member, *tap[:-1], tap[-1] + t)]) for t in range(written_out)]
             for j, at in enumerate(reach):
                 pixel = (pixels_of_row()[j].pointer(dtype) + first).load(lanes, mask).to(FLOAT32)
-                for t, weight in enumerate(row_weights):
+                pixel = pixel.shuffled([n - n % members + member for n in range(lanes)]) if members > 1 else pixel
+                for t, weight in enumerate(taps):
                     o, between = divmod(at - t * dilation, stride)
                     if 0 <= o < length and not between:
                         sums[o].set(pixel.fma(weight, sums[o].get()))
+
+        with k.loops(tap):
+            for member in range(members):
+                add_row_of_taps(member)
         for o, total in enumerate(sums):
             with k.when(k.holds(sizes.less(strip * length + o, width))):
                 k.bind_computed(total.get().to(work.node.outputs[0].dtype))
@@ -100,5 +111,5 @@ def run_strips(
         with k.loops(tap):
             find_pixels()
         pair = 2 * target.isa.lanes
-        roomy = 2 * (length + written_out + 1) <= target.isa.registers
+        roomy = members == 1 and 2 * (length + written_out + 1) <= target.isa.registers
         k.vector_loop(channel, 0, k.extent(channels), pair if roomy else target.isa.lanes, convolve)

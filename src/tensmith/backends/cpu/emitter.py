@@ -10,7 +10,7 @@ from functools import partial, reduce
 from typing import Any
 
 from tensmith.backends.cpu.abi import CACHE_LINE, Code, Target
-from tensmith.backends.cpu.approximations import spelled_out
+from tensmith.backends.cpu.approximations import SINE_RANGE, sine_within_range, spelled_out
 from tensmith.backends.cpu.language import WORD, Function, Number, Pointer, Register, Variable
 from tensmith.backends.cpu.primitives import across_lanes, floor_division, primitive
 from tensmith.backends.nests import atom_of, hoistable, loads_under
@@ -271,6 +271,8 @@ class Emitter:
                 return self._reduce(e)
             case "bitcast":
                 return self.value(e.args[0]).converted("bitcast", e.dtype)
+            case "sin" | "cos" if e.dtype == FLOAT32:
+                return self._sine(e)
         if (simpler := spelled_out(e)) is not None:
             return self.value(simpler)
         if e.op == "add" and e.dtype == FLOAT32:
@@ -280,6 +282,13 @@ class Emitter:
                     return self.value(expr.call("fma", *product.args, addend))
         operands = [self.value(arg) for arg in e.args]
         return operands[0].to(e.dtype) if e.op == "cast" else primitive(e.op, *operands)
+
+    def _sine(self, e: Expr) -> Register:
+        x, result = self.value(e.args[0]), Variable(self.value(sine_within_range(e.args[0], int(e.op == "cos"))))
+        beyond = primitive("abs", x) > SINE_RANGE
+        with self.f.when(beyond.any()):
+            result.set(beyond.choose(primitive(e.op, x), result.get()))
+        return result.get()
 
     def _is_contiguous(self, offset: Size) -> bool:
         return self.lanes.variable is not None and sizes.coefficient(offset, self.lanes.variable) == 1
