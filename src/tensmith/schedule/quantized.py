@@ -213,8 +213,9 @@ class _Lowering:
         if channels == 1 or not weights.varies_only_along(0):
             return None
         order = (*range(2, 2 + len(kernel)), 1, 0)
-        parts = (a.transpose(order).reshape(-1, len(a)) for a in (weights.codes, weights.scales, weights.zeros))
-        matrix = self._unpack(node.operands[1], _Weights(*parts, blocks=(1, 1)))
+        parts = weights.codes, weights.scales, weights.zeros
+        codes, scales, zeros = (part.transpose(order).reshape(-1, len(part)) for part in parts)
+        matrix = self._unpack(node.operands[1], _Weights(codes, scales, zeros, (1, 1)))
         unpacked = build.transpose(reshape(matrix, *kernel, channels, filters), *np.argsort(order).tolist())
         return with_inputs(node, [node.operands[0], unpacked])[0]
 

@@ -8,8 +8,6 @@ from __future__ import annotations
 import math
 from typing import cast
 
-import numpy as np
-
 from tensmith.backends.cpu.abi import TASK_WORK, Code, Target
 from tensmith.backends.cpu.emitter import Emitter
 from tensmith.backends.cpu.language import WORD, Pointer, Register, Variable
@@ -47,7 +45,7 @@ def strips_in(extents: Shape, target: Target) -> Size:
 
 
 def depthwise_kernel(work: Tuned, x: View, weights: Array | View, window: Window, target: Target) -> Code:
-    k, (batch, channels, *extents) = Emitter(target), work.out.shape
+    k, (batch, _, *extents) = Emitter(target), work.out.shape
     strips, length = strips_in((batch, *extents), target), _strip_length(extents[-1], target)
     # A multiply-add here needs a load of its own, so it counts for two of a tile's.
     per_task = sizes.ceildiv(TASK_WORK // 2, length * sizes.product(weights.shape))
