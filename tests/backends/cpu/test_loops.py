@@ -116,3 +116,15 @@ def test_extremes_keep_nan_from_either_side(op):
 def test_integer_division_never_traps():
     a, b = np.int32([7, -(2**31), -7]), np.int32([0, -1, 2])
     assert compiled(one_node("Div", [a, b], fed=2)[0], RUNNABLE[0])(a, b).tolist() == [0, -(2**31), -3]
+
+
+@pytest.mark.parametrize("length", [1, 19, 64, 5000])
+def test_softmax_keeps_its_terms_in_the_output_whatever_follows_it(length):
+    text = "g (float[a,b,n] x, float[a,b,n] r) => (y) { s = Softmax(x)  u = Mul(s, r)  y = Add(u, x) }"
+    model = compiled(parse(text), RUNNABLE[0])
+    x, r = random(2, 3, length), random(2, 3, length, seed=1)
+    terms = np.exp(x.astype(float))
+    expected = terms / terms.sum(-1, keepdims=True) * r + x
+    assert kinds(model) == ["Softmax"]
+    assert_computes(model, {"x": x, "r": r}, expected)
+    np.testing.assert_allclose(model.run({"x": x, "r": r}, out={"y": x})["y"], expected, atol=1e-5)

@@ -93,22 +93,25 @@ def _widest(loops: Loops, vector: Size, innermost: bool, target: Target) -> int:
     return lanes
 
 
-def _keeping_terms(loops: Loops, inner: Sequence[Size], k: Emitter) -> Loops:
+def _keeping_terms(loops: Loops, outer: Sequence[Size], inner: Size, k: Emitter) -> Loops:
     """A softmax needs each term of its sum again. The output holds the terms meanwhile, so each is computed once."""
-    if len(inner) != 1 or len(loops.stores) != 1:
-        return loops
-    (store,), along = loops.stores, atom_of(inner[0])
-    parts = set(expr.walk(store.value))
-    for total in hoistable([store.value], lambda e: e.op == "reduce"):
-        if total.op != "reduce" or [*map(extent_of, total.indices)] != [along.args[0]] or along in total.variables:
-            continue
-        body, step = total.args[0], total.indices[0]
-        again = expr.substitute(body, {atom_of(step): inner[0]})
-        if body.op == "exp" and again in parts and body.dtype == store.buffer.dtype:
-            kept = expr.load(store.buffer, body.dtype, store.offset)
-            k.kept_terms[total] = Store(store.buffer, expr.substitute(kept, {along: step}).indices[0], body)
-            value = expr.rewrite(store.value, lambda _: None, lambda e: kept if e is again else e)  # noqa: B023
-            return Loops(loops.variables, (replace(store, value=value),))
+    store, along = loops.stores[0], atom_of(inner)
+    kept = expr.load(store.buffer, store.buffer.dtype, store.offset)
+
+    def reading_back(term: expr.Expr) -> expr.Expr:
+        return expr.rewrite(store.value, lambda _: None, lambda e: kept if e is term else e)
+
+    def sums_in(value: expr.Expr) -> list[expr.Expr]:
+        return [e for e in hoistable([value], lambda e: e.op == "reduce") if e.args[0].op == "exp"]
+
+    for total in sums_in(store.value):
+        (body,), step = total.args, total.indices[0]
+        once_a_row = along not in total.variables and total.variables.issuperset(map(atom_of, outer))
+        if once_a_row and [*map(extent_of, total.indices)] == [extent_of(inner)] and body.dtype == kept.dtype:
+            value = reading_back(expr.substitute(body, {atom_of(step): inner}))
+            if kept in loads_under(value) and total in sums_in(value):
+                k.kept_terms[total] = Store(store.buffer, expr.substitute(kept, {along: step}).indices[0], body)
+                return Loops(loops.variables, (replace(store, value=value),))
     return loops
 
 
@@ -117,13 +120,13 @@ def loop_kernel(loops: Loops, target: Target) -> Code:
     order, vector, parallel = _arrange(loops, target)
     widest = 1 if vector is None else _widest(loops, vector, vector == order[-1], target)
     k = Emitter(target)
-    if reductions_in(loops.stores) and not loops.ordered and vector in order[parallel:]:
-        row_bytes = (
-            target.typical(sizes.product(map(extent_of, order[parallel:]))) * loops.stores[0].buffer.dtype.itemsize
-        )
-        if parallel and row_bytes <= target.isa.cache // 8:  # Several passes over a row would leave memory idle.
-            k.ahead = {atom_of(order[parallel - 1]): order[parallel - 1] + 1}
-        loops = _keeping_terms(loops, order[parallel:], k)
+    outer, inner = order[:parallel], order[parallel:]
+    if reductions_in(loops.stores) and not loops.ordered and vector in inner:
+        row = target.typical(sizes.product(map(extent_of, inner))) * loops.stores[0].buffer.dtype.itemsize
+        if outer and row <= target.isa.cache // 8:  # Several passes over a row would leave memory idle.
+            k.ahead = {atom_of(outer[-1]): outer[-1] + 1}
+        if len(inner) == len(loops.stores) == 1:
+            loops = _keeping_terms(loops, outer, inner[0], k)
 
     def nest(depth: int, start: Register | int = 0, count: Register | int | None = None) -> None:
         k.hoist(s.value for s in loops.stores if not loops.ordered)
