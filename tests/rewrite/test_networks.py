@@ -104,29 +104,30 @@ def test_a_classifier_keeps_its_answers_even_for_a_fully_masked_row():
     check(classifier(), {"x": random(3, 7, 64), "mask": mask}, {"x": random(1, 1, 64), "mask": mask[:1, ..., :1]})
 
 
-def lookups(rows):
+def lookups(rows, opset):
     steps = "".join(f"c{i} = Gather<axis = 1>(ids, i{i})  e{i} = Gather(t{i}, c{i})\n" for i in range(len(rows)))
     parts = ", ".join(f"e{i}" for i in range(len(rows)))
     text = f"g (int64[batch, {len(rows)}] ids) => (float[batch, n] y) {{ {steps} y = Concat<axis = 1>({parts}) }}"
     tables = {f"t{i}": random(count, 5, seed=i) for i, count in enumerate(rows)}
-    return parse(text, **tables, **{f"i{i}": i for i in range(len(rows))})
+    return parse(text, opset=opset, **tables, **{f"i{i}": i for i in range(len(rows))})
 
 
-@pytest.mark.parametrize("rows", [(3, 9, 5, 7, 2, 4, 6, 8), (6,) * 8])
-def test_merged_lookups_keep_each_tables_bounds_and_negative_indices(rows):
-    model, limits = lookups(rows), np.array(rows)
+@pytest.mark.parametrize(("rows", "opset"), [((3, 9, 5, 7, 2, 4, 6, 8), 17), ((6,) * 8, 17), ((6,) * 8, 10)])
+def test_merged_lookups_keep_each_tables_bounds_and_negative_indices(rows, opset):
+    model, limits = lookups(rows, opset), np.array(rows)
     assert operators(rewritten(model).graph) == {"StackedGather": 1, "Reshape": 1}
     result = tensmith.optimize(model, inputs={"ids": np.zeros((2, 8), np.int64)}, seconds=0)
     assert "merge_lookups" in result.report.fired
     feeds = {"ids": np.stack([limits - 1, -limits, 0 * limits, 0 * limits - 1])}
     compiled = check(model, feeds)
     assert_same(onnxruntime_outputs(result.model, feeds)[0], onnxruntime_outputs(model, feeds)[0])
+    assert onnxruntime_outputs(result.model, {"ids": feeds["ids"][:0]})[0].shape == (0, 40)
     for column, index in ((0, rows[0]), (2, -rows[2] - 1), (5, 2**62), (7, -(2**63))):
         ids = feeds["ids"].copy()
         ids[1, column] = index
         with pytest.raises(tensmith.TensmithError, match=f'e{column}": index {index} .* size {rows[column]}'):
             compiled.run({"ids": ids})
-        with pytest.raises(Exception, match="out of data bounds"):
+        with pytest.raises(Exception, match=r"out of data bounds|Out of range"):
             onnxruntime_outputs(result.model, {"ids": ids})
 
 

@@ -27,7 +27,7 @@ class Expr:
     | size | | the size | |
     | load | | position or offset | what is read |
     | when | then, otherwise | the condition | |
-    | checked | an index | the extent | the node to blame |
+    | checked | an index | the extent, then 0 if it may not be negative | the node to blame |
     | reduce | the body | the variables | add, mul, max or min |
     | any other | its operands | | |
     """

@@ -63,7 +63,11 @@ def _rows_in_standard_operators(indices: Value, lookups: list[_Lookup], firsts: 
     columns = [each.columns for each in lookups]
     first, rows = np.repeat(firsts, columns), np.repeat([each.rows for each in lookups], columns)
     if (rows == rows[0]).all() and rows[0] <= _LISTED_ROWS:  # A lookup then checks bounds and wraps negative indices.
-        return apply("Add", apply("Gather", constant(np.arange(rows[0]), INT64), indices), constant(first, INT64))
+        # For single numbers, ONNX Runtime's GatherElements takes a fraction of the time of its Gather.
+        wrapped = apply(
+            "GatherElements", constant(np.arange(rows[0]), INT64), reshape(indices, sizes.product(indices.shape))
+        )
+        return apply("Add", reshape(wrapped, *indices.shape), constant(first, INT64))
     above, below = (constant(bound, INT64) for bound in (rows, -rows - 1))
     valid = apply("And", apply("Less", indices, above), apply("Greater", indices, below))
     start = apply("Where", apply("Less", indices, 0), constant(first + rows, INT64), constant(first, INT64))

@@ -192,3 +192,9 @@ def write_repeat(writer: Writer, node: Node) -> Written:
         spaced, full = ([n for pair in zip(x.shape, r, strict=True) for n in pair] for r in ([1] * x.rank, repeats))
         return reshape(apply("Expand", reshape(x, *spaced), shape=tuple(full)), *node.outputs[0].shape)
     return writer.emit("Resize", x, scales=repeats, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
+
+
+@writes("GatherElements")
+def gather_elements(writer: Writer, node: Node) -> Written | None:
+    is_gather = node.outputs[0].rank == 1 and not writer.has(node.op)
+    return [apply("Gather", *node.operands)] if is_gather else None
