@@ -210,12 +210,14 @@ class _Lowering:
     def _compressed_convolution(self, node: Node, weights: _Weights) -> Value | None:
         """The filters are stored as the matrix that a direct convolution multiplies by. Depthwise ones are too few."""
         filters, channels, *kernel = weights.codes.shape
-        if channels == 1 or not weights.varies_only_along(0):
+        block = weights.blocks[1]
+        in_blocks = block > 1 and channels % block == 0
+        if channels == 1 or not (in_blocks or weights.varies_only_along(0)):
             return None
         order = (*range(2, 2 + len(kernel)), 1, 0)
         parts = weights.codes, weights.scales, weights.zeros
         codes, scales, zeros = (part.transpose(order).reshape(-1, len(part)) for part in parts)
-        matrix = self._unpack(node.operands[1], _Weights(codes, scales, zeros, (1, 1)))
+        matrix = self._unpack(node.operands[1], _Weights(codes, scales, zeros, (block, 1)))
         unpacked = build.transpose(reshape(matrix, *kernel, channels, filters), *np.argsort(order).tolist())
         return with_inputs(node, [node.operands[0], unpacked])[0]
 

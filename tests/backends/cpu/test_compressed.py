@@ -87,6 +87,16 @@ def test_quantized_filters_stay_compressed(shape, group, memory_limit):
     assert_computes(model, {"x": x}, convolve(x, expanded, group=group, strides=(2, 1), pads=(1, 0, 1, 2)))
 
 
+def test_filters_of_four_bits_stay_compressed():
+    codes, scales = np.random.default_rng(0).integers(-8, 8, (50, 64, 3, 3)), random(50, 2, 3, 3)
+    text = """g (float[n,64,h,w] x) => (y) { f = DequantizeLinear<axis=1, block_size=32>(codes, scales)
+        y = Conv<pads=[1,1,1,1]>(x, f) }"""
+    model = compiled(parse(text, opset=21, codes=codes.astype(ml_dtypes.int4), scales=scales), RUNNABLE[0])
+    assert model._executors[0].program.weights.nbytes < 0.7 * codes.size
+    x = random(2, 64, 9, 11)
+    assert_computes(model, {"x": x}, convolve(x, codes * np.repeat(scales, 32, 1)))
+
+
 def mostly_zero(*shape):
     return random(*shape) * (random(*shape, seed=1) > 1.4)
 
