@@ -55,13 +55,15 @@ def _joins(first: Tuned, second: Tuned, target: Target) -> bool:
 
 
 def chained(steps: Sequence[Step], target: Target) -> Iterator[Step]:
+    """The steps, with each run of convolutions that gains by it as one."""
     last: Step | None = None
     for step in steps:
         if isinstance(last, Kernel) and isinstance(step, Kernel):
             first, second = last.work, step.work
             if isinstance(first, Tuned) and isinstance(second, Tuned) and _joins(first, second, target):
                 chain = Chain(second.node, second.operands, second.epilogue, second.out, second.reader, _stages(first))
-                last = replace(step, work=chain, origins=last.origins + step.origins, flops=last.flops + step.flops)
+                origins = tuple(dict.fromkeys(last.origins + step.origins))
+                last = replace(step, work=chain, origins=origins, flops=last.flops + step.flops)
                 continue
         if last:
             yield last

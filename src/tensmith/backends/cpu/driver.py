@@ -80,7 +80,7 @@ class Driver:
             if p.paired:
                 row = self.prepared + (top - first + r) * self.row_length
                 pieces, length = cast(tuple[int, int], (sizes.product(p.taps), p.depth))
-                pairing.prepare_row(k.f, k.isa.lanes, piece, pieces, length, k.pointer(p.paired.step_scales), row)
+                pairing.prepare_row(k.f, k.isa.lanes, piece, pieces, length, k.pointer(p.paired), row)
                 starts[0] = row.address
             else:
                 with k.loops(tap):
@@ -146,8 +146,8 @@ class Driver:
                 stream = share_of_next(b + steps * k.size(self.group * width), steps, panels.width, tile, tiles)
             starts = self.starts + tile * k.size(self.taps * height)
             product = Tile(starts, depth, b, width, k.size(self.taps), done, stream, wishes, p.step)
-            if p.paired:
-                terms = k.pointer(p.paired.column_terms) + first_column * 2
+            if p.paired and p.packed:
+                terms = k.pointer(p.packed[0]) + first_column * 2
                 product = replace(product, terms=last_pass.choose(terms.address, 0))
             inline = count.equals(height if columns == width and self._finishes_in_registers() else -1)
             if columns == width and self._finishes_in_registers():

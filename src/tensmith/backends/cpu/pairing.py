@@ -114,9 +114,7 @@ def prepare_row(
             total.set(x.fma(x, total.get()))
 
     if depth % group:
-        # Not over what is there: the row may be prepared in place.
-        tail = f.counting(group, INT32) >= depth % group
-        (row + depth // group * group).store(f.constant(0, FLOAT32, group), tail)
+        (row + depth // group * group).store(f.constant(0, FLOAT32, group))
     with f.loop(0, pieces) as n:
         source, start = piece(n), n * length
         with f.loop(0, length - length % group, group) as place:

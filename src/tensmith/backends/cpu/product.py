@@ -27,14 +27,6 @@ NEGLIGIBLE, SAMPLED_STEPS = 2**-8, 128
 
 
 @dataclass(frozen=True)
-class Paired:
-    """What a product needs to run as in `pairing.py`."""
-
-    step_scales: Buffer
-    column_terms: Buffer
-
-
-@dataclass(frozen=True)
 class Product:
     """For each position of `stack` and of `rows`: the sum over `taps` and `depth` of a row times a matrix.
 
@@ -53,7 +45,7 @@ class Product:
     step: str = "float"
     packed: tuple[Buffer, Callable[[Shape], Size]] | None = None  # With the offset of each matrix.
     element: Callable[[Shape, Size, Size], Expr] | None = None
-    paired: Paired | None = None
+    paired: Buffer | None = None  # The steps' scales, for `pairing.py`. Then `packed` starts with the columns' terms.
 
 
 def pass_depth(taps: Size, depth: Size, panels: Panels, target: Target) -> Size:
@@ -116,20 +108,14 @@ def with_paired_weights(p: Product, matrix: Array, target: Target) -> Product | 
         return None
     if not (balanced := pairing.Balanced(matrix)).in_range:
         return None
-    terms: list[Array] = []
+    scales, padded = balanced.step_scales, p.panels.padded
 
     def contents() -> Array:
         weights = balanced.weights()
-        terms.append(balanced.column_terms(weights))
-        return p.panels.pack(weights)
+        return np.concatenate([p.panels.pack(balanced.column_terms(weights)), p.panels.pack(weights)])
 
-    def column_terms() -> Array:
-        return p.panels.pack(terms[0] if terms else balanced.column_terms(balanced.weights()))
-
-    scales, padded = balanced.step_scales, p.panels.padded
-    paired = Paired(Buffer(FLOAT32, scales.shape, scales.copy), Buffer(FLOAT32, (2 * padded,), column_terms))
-    packed = Buffer(FLOAT32, (pairing.padded_depth(len(matrix)) * padded,), contents)
-    return replace(p, packed=(packed, lambda _: 0), paired=paired)
+    packed = Buffer(FLOAT32, ((2 + pairing.padded_depth(len(matrix))) * padded,), contents)
+    return replace(p, packed=(packed, lambda _: 2 * padded), paired=Buffer(FLOAT32, scales.shape, scales.copy))
 
 
 def padding_row(length: Size, dtype: DType = FLOAT32, fill: int = 0) -> Buffer:
