@@ -64,3 +64,9 @@ def test_a_tensor_that_is_also_an_output_is_stored_whole():
     x, wide = random(1, 16, 64, 64), random(64, 16, 1, 1)
     model = compiled(parse(text, wide=wide, each=random(64, 1, 3, 3)), with_small_cache(RUNNABLE[0]))
     np.testing.assert_allclose(model.run({"x": x})["b"], np.maximum(convolved(x, wide), 0), atol=1e-4)
+
+
+def test_a_signal_of_one_long_row_is_not_left_to_one_thread():
+    text = "g (float[1,16,1,9000] x) => (y) { a = Conv(x, wide)  b = Relu(a)  y = Conv<group=64>(b, each) }"
+    model = compiled(parse(text, wide=random(64, 16, 1, 1), each=random(64, 1, 1, 3)), RUNNABLE[0])
+    assert "Conv depthwise" in kinds(model)

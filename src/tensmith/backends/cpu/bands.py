@@ -22,8 +22,12 @@ from tensmith.schedule.storage import channels_last, whole
 from tensmith.schedule.work import Binding, HostWork, Kernel, Tuned
 
 Step = Kernel | HostWork | Binding
-# Shares of the cache. A thread's part of a smaller tensor than the first stays near anyway. The second is for a band.
-WORTH_CHAINING, BAND = 1 / 4, 1 / 3
+# A thread's part of a tensor stays near anyway if it is less than this share of the cache.
+WORTH_CHAINING = 1 / 4
+# The shares for a band's rows, and for the weights that every band reads.
+BAND, WEIGHTS = 1 / 3, 1 / 4
+# With fewer rows each, threads would share the work unevenly, and repeat much of it where their windows overlap.
+FEWEST_ROWS = 4
 
 
 @dataclass(frozen=True)
@@ -50,8 +54,8 @@ def _joins(first: Tuned, second: Tuned, target: Target) -> bool:
     if stored != whole(between.buffer).strides or convolution.copies_input(second):
         return False
     weights = sum(cast(int, sizes.product(w.shape)) * w.dtype.itemsize for stage in stages if (w := stage.operands[1]))
-    each_thread = target.typical(between.shape[2] * _row_bytes(first)) // target.typical(threads)
-    return weights <= target.isa.cache // 4 and each_thread >= WORTH_CHAINING * target.isa.cache
+    rows, passed = (target.typical(n // threads) for n in (second.out.shape[2], between.shape[2] * _row_bytes(first)))
+    return rows >= FEWEST_ROWS and passed >= WORTH_CHAINING * target.isa.cache and weights <= WEIGHTS * target.isa.cache
 
 
 def chained(steps: Sequence[Step], target: Target) -> Iterator[Step]:

@@ -96,9 +96,8 @@ def run_image_rows(k: Emitter, work: Tuned, before: Preparation, first: Register
     product, pixels = _as_product(work, x, window, k.target), k.size(sizes.product(across))
     matrices = _matrices(product, weights)
     paired = with_paired_weights(product, matrices[0], k.target)
-    Driver(paired or with_weights(product, matrices, lambda stack: stack, k.target), k).run_rows(
-        first * pixels, end * pixels
-    )
+    driver = Driver(paired or with_weights(product, matrices, lambda stack: stack, k.target), k)
+    driver.run_rows(first * pixels, end * pixels)
 
 
 def _matrices(product: Product, weights: Array) -> Array:
@@ -121,10 +120,8 @@ def _cheapest(work: Tuned, product: Product, x: View, weights: Array, window: Wi
     matrices, plain, batch = _matrices(product, weights), _is_plain(work, weights), x.shape[0]
 
     def cost(form: winograd.Form, batch: Size) -> Size:
-        share = (
-            pairing.COST if form == winograd.DIRECT and pairing.saves(weights[0].size, len(weights), target.isa) else 1
-        )
-        return form.cost((batch, *work.out.shape[1:]), weights.shape[1], window, target, share)
+        pairs = form == winograd.DIRECT and pairing.saves(weights[0].size, len(weights), target.isa)
+        return form.cost((batch, *work.out.shape[1:]), weights.shape[1], window, target, pairing.COST if pairs else 1)
 
     def generate(form: winograd.Form) -> Code:
         if form != winograd.DIRECT:
