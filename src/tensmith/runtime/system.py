@@ -20,7 +20,16 @@ def host_architecture() -> str:
 
 @cache
 def host_features() -> frozenset[str]:
-    return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
+    features = {name for name, present in llvm.get_host_cpu_features().items() if present}
+    return frozenset(features | {"dotprod"} if host_architecture() == "aarch64" and _has_dot_products() else features)
+
+
+def _has_dot_products() -> bool:
+    """LLVM does not look for them. Every Arm Mac has them, and Linux tells each process."""
+    at_hwcap, asimddp = 16, 1 << 20
+    return (
+        bool(ctypes.CDLL(None).getauxval(at_hwcap) & asimddp) if sys.platform == "linux" else sys.platform == "darwin"
+    )
 
 
 def usable_cores(root: Path = Path("/")) -> int:
