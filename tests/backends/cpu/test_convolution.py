@@ -166,3 +166,13 @@ def test_a_large_strided_convolution_runs_by_a_fast_method(isa):
     model = compiled(one_node("Conv", [x, w], strides=[2, 2], pads=[1, 1, 1, 1])[0], isa)
     assert ("Conv paired" if isa.pairs else "Conv Strassen") in kinds(model)
     assert_computes(model, {"x0": x}, convolve(x, w, strides=(2, 2)))
+
+
+@pytest.mark.parametrize(("axes", "most"), [(1, 7e-7), (2, 1.6e-6)])
+def test_winograd_rounds_little_and_without_bias(axes, most, monkeypatch):
+    monkeypatch.setattr(winograd, "FORMS", [winograd.Form(4, axes)])
+    x, w = random(1, 384, 32, 32), random(64, 384, 3, 3, seed=1)
+    expected = convolve(x, w)
+    error = compiled(one_node("Conv", [x, w], pads=[1, 1, 1, 1])[0], RUNNABLE[0])(x) - expected
+    assert np.linalg.norm(error) < most * np.linalg.norm(expected)
+    assert abs(np.vdot(error, expected)) < 1e-8 * np.vdot(expected, expected)

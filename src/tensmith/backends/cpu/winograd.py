@@ -64,10 +64,14 @@ def _output_4(m: Line) -> Line:
     ]
 
 
-def _lagrange(*points: float) -> Array:
-    """What three taps come to at each point and at infinity, over the point's distances from the others."""
-    rows = [[p**power / math.prod(p - other for other in points if other != p) for power in range(3)] for p in points]
-    return np.array([*rows, [0, 0, 1]])
+def _lagrange(*points: float) -> tuple[Array, Array]:
+    """What three taps come to at each point and at infinity, and the divisors: each point's distances from the others.
+
+    Both are exact in float32. Their quotients are not, and would bias every weight of a layer alike.
+    """
+    powers = [[p**power for power in range(3)] for p in points]
+    distances = [[math.prod(p - other for other in points if other != p)] for p in points]
+    return np.array([*powers, [0, 0, 1]], FLOAT32), np.array([*distances, [1]], FLOAT32)
 
 
 _TRANSFORMS = {2: (_input_2, _output_2), 4: (_input_4, _output_4)}
@@ -158,7 +162,7 @@ def _output_function(isa: InstructionSet, form: Form) -> tuple[str, str]:
 def _transformed_weights(weights: Array, form: Form, depth: int, panels: Panels) -> Buffer:
     """(point, piece, channel) by filter."""
     (filters, channels, *kernel), rank = weights.shape, weights.ndim - 2
-    matrix = reduce(np.kron, [_WEIGHT_TRANSFORMS[form.tile]] * form.axes).astype(FLOAT32)
+    matrix, divisors = (reduce(np.kron, [part] * form.axes) for part in _WEIGHT_TRANSFORMS[form.tile])
     cuts = list(zip(kernel, form.per_axis(rank, 3), strict=True))
 
     def contents() -> Array:
@@ -166,7 +170,8 @@ def _transformed_weights(weights: Array, form: Form, depth: int, panels: Panels)
         cut = padded.reshape(filters, channels, *(n for taps, three in cuts for n in (-(-taps // three), three)))
         taps = cut.transpose(*range(3, cut.ndim, 2), *range(2, cut.ndim, 2), 1, 0).reshape(3**form.axes, -1)
         # einsum, because a BLAS call would leave its threads spinning while the model first runs.
-        return panels.pack(np.einsum("pt,tw->pw", matrix, taps).reshape(-1, filters))
+        points = np.einsum("pt,tw->pw", matrix, taps)
+        return panels.pack(np.divide(points, divisors, out=points).reshape(-1, filters))
 
     return Buffer(FLOAT32, (form.points * depth * panels.padded,), contents)
 
