@@ -25,6 +25,10 @@ FEWEST_PREPARED_TILES = 11
 SHALLOW, SIMPLE_EPILOGUE, MANY_TILES = 128, 16, 16
 # Beyond this many panels, longer runs of a row gain nothing.
 LARGEST_GROUP = 8
+# Paired steps take few turns of the loop, so in a shallow product each must wish for this many lines.
+WISHED_AT_ONCE = 4
+# Weights within this share of the cache stay there from one block to the next, and need no fetching.
+NEAR_WEIGHTS = 1 / 3
 # A block that has to pack its panel itself is this many times as long, to spread that cost.
 LONGER_TO_PACK = 4
 # The steps of a panel that is being packed lie too far apart for the processor to foresee them.
@@ -128,6 +132,23 @@ class Driver:
                     k.bind_computed(total.get())
                     k.store(self.store)
 
+    def _paired(self, tile: Tile, panel: Register, last_pass: Register, next_rows: Register) -> Tile:
+        k, p = self.k, self.p
+        assert p.packed
+        weights, size = k.pointer(p.packed[0]), cast(int, p.packed[0].bytes)
+        wished = WISHED_AT_ONCE if cast(int, self.steps) <= pairing.padded_depth(SHALLOW) else 1
+        tile = replace(tile, terms=last_pass.choose((weights + panel * (2 * p.panels.width)).address, 0), wished=wished)
+        if size > NEAR_WEIGHTS * k.isa.cache:
+            return tile
+        # A block's rows are prepared in one burst, which would wait for memory if the block before did not fetch them.
+        pace = -(-self.height * LANE // cast(int, p.panels.count))
+        with k.scope():
+            k.bind(self.row, next_rows)
+            offset = p.row_start(self.stack, sizes.unflatten(self.row, p.rows), (0,) * len(p.taps))[0]
+            return replace(
+                tile, stream=(k.pointer(p.a) + k.size(offset) + panel * k.size(pace * p.depth // LANE), pace)
+            )
+
     def multiply(self, first: Register, end: Register, group: Register) -> None:
         """The rows that `find_rows` was last given."""
         k, p, panels, height = self.k, self.p, self.p.panels, self.height
@@ -146,9 +167,8 @@ class Driver:
                 stream = share_of_next(b + steps * k.size(self.group * width), steps, panels.width, tile, tiles)
             starts = self.starts + tile * k.size(self.taps * height)
             product = Tile(starts, depth, b, width, k.size(self.taps), done, stream, wishes, p.step)
-            if p.paired and p.packed:
-                terms = k.pointer(p.packed[0]) + first_column * 2
-                product = replace(product, terms=last_pass.choose(terms.address, 0))
+            if p.paired:
+                product = self._paired(product, panel, last_pass, top + (end - first))
             inline = count.equals(height if columns == width and self._finishes_in_registers() else -1)
             if columns == width and self._finishes_in_registers():
                 with k.when(inline):

@@ -46,6 +46,7 @@ class Tile:
     wishes: Pointer | None = None
     step: str = "float"
     terms: Register | None = None
+    wished: int = 1  # At each turn of the loop. A power of two.
 
     def accumulate(self, f: Function, isa: InstructionSet, sums: list[list[Variable]]) -> None:
         """Adds the product to sums in registers, one list of vectors for each row."""
@@ -60,7 +61,8 @@ class Tile:
                 ahead.get().pointer(dtype).prefetch(level=2)
                 ahead.set(ahead.get() + pace)
             if self.wishes:
-                self.wishes[turn % WISHES].pointer(dtype).prefetch()
+                for n in range(self.wished):
+                    self.wishes[turn * self.wished % WISHES + n].pointer(dtype).prefetch()
 
         def step(d: Register) -> None:
             line = weights.get().pointer(dtype)
@@ -109,19 +111,21 @@ class Tile:
         self, k: Emitter, rows: Register | int, out: Pointer, stride: Register | int, resume: Register | int = 0
     ) -> None:
         """Stores the product in rows of `out`, or with `resume` adds it to them."""
-        function = _shared_function(k.isa, self.width, self.step, self.wishes is not None, self.terms is not None)
+        function = _shared_function(
+            k.isa, self.width, self.step, self.wished if self.wishes else 0, self.terms is not None
+        )
         operands = (self.starts, self.depth, self.panel, self.taps, self.shift, *(self.stream or (self.panel, 0)))
         k.run(function, rows, out, stride, resume, *operands, self.wishes or 0, 0 if self.terms is None else self.terms)
 
 
 @cache
-def _shared_function(isa: InstructionSet, width: int, step: str, has_wishes: bool, paired: bool) -> tuple[str, str]:
+def _shared_function(isa: InstructionSet, width: int, step: str, wished: int, paired: bool) -> tuple[str, str]:
     """One function serves all kernels, since its loops take every extent as an argument."""
     f, dtype = Function(13), STEPS[step][0]
     rows, out, stride, resume, starts, depth, panel, taps, shift, ahead, pace, wishes, terms = f.parameters
-    stream, wanted = (ahead.pointer(dtype), pace), wishes.pointer(WORD) if has_wishes else None
+    stream, wanted = (ahead.pointer(dtype), pace), wishes.pointer(WORD) if wished else None
     tile = Tile(starts.pointer(WORD), depth, panel.pointer(dtype), width, taps, shift, stream, wanted, step)
-    tile = replace(tile, terms=terms) if paired else tile
+    tile = replace(tile, terms=terms if paired else None, wished=wished)
     for count in range(isa.tile_rows, 0, -1):
         with f.when(rows.equals(count)):
             sums = tile.zeros(f, isa, count)
@@ -134,7 +138,7 @@ def _shared_function(isa: InstructionSet, width: int, step: str, has_wishes: boo
             tile.correct(f, sums)
             for total, place in cells:
                 (out.pointer(dtype) + place).store(total.get())
-    name = f"tile_{isa.name}_{width}_{step}_{int(has_wishes)}_{int(paired)}"
+    name = f"tile_{isa.name}_{width}_{step}_{wished}_{int(paired)}"
     return name, f.text(name)
 
 
