@@ -55,6 +55,7 @@ def serve(built: Path, inputs: Path, pipe: Connection) -> None:
     """Runs when asked. Memory is how far the resident peak rises above the loaded model, its input and its output."""
     model, feeds = tensmith.load(built), dict(np.load(inputs))
     out = {"output": np.full_like(feeds["input"], np.nan)}
+    model._programs[0].weights.max()  # A limit leaves the weights out, and they become resident only when read.
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before = resident("VmRSS")
     while pipe.recv():
