@@ -46,10 +46,10 @@ def test_reductions_of_a_transposed_tensor(seed):
     declared = ",".join("?" if seed % 2 else str(n) for n in shape)
     text = f"""g (float[{declared}] x) => (y) {{
         t = Transpose<perm={perm}>(x)  y = {op}<keepdims={seed // 2 % 2}>(t, axes) }}"""
-    x = random(*shape)
+    x = np.round(64 * random(*shape))  # Whole numbers sum exactly in any order, however much they cancel.
     expected = oracle(x.astype(float).transpose(perm), tuple(axes), keepdims=bool(seed // 2 % 2))
     assert_computes(
-        compiled(parse(text, opset=18, axes=axes), RUNNABLE[seed // 4 % len(RUNNABLE)]), {"x": x}, np.asarray(expected)
+        compiled(parse(text, opset=18, axes=axes), RUNNABLE[seed % len(RUNNABLE)]), {"x": x}, np.asarray(expected)
     )
 
 
