@@ -150,9 +150,7 @@ def test_pooling_of_any_geometry_in_either_layout(seed):
     mix = random(channels, channels, *[1] * len(kernel)) if seed % 4 > 1 else None
     first = "c = Identity(x)" if mix is None else "c = Conv(x, mix)"
     text = f"g (float[n,{channels},{axes}] x) => (y) {{ {first}  y = {op}<{attributes}>(c) }}"
-    model = compiled(
-        parse(text, opset=19, **({} if mix is None else {"mix": mix})), RUNNABLE[seed // 4 % len(RUNNABLE)]
-    )
+    model = compiled(parse(text, opset=19, **({} if mix is None else {"mix": mix})), RUNNABLE[seed % len(RUNNABLE)])
     for x in inputs(generator, channels, kernel, window["dilations"]):
         mixed = x if mix is None else np.einsum("nc...,fc->nf...", x.astype(float), mix.reshape(channels, channels))
         seen = np.ma.masked_invalid(windows(mixed, kernel, fill=np.nan, **window))
