@@ -6,6 +6,7 @@ Groups that are narrower than a vector run here too, several to a vector: each l
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import cast
 
 from tensmith.backends.cpu.abi import TASK_WORK, Code, Target
@@ -18,7 +19,7 @@ from tensmith.graph.sizes import Shape, Size
 from tensmith.ops.movement import inside
 from tensmith.ops.tensor import loop_variables
 from tensmith.ops.window import Window
-from tensmith.schedule.storage import Buffer, View, whole
+from tensmith.schedule.storage import View, allocate
 from tensmith.schedule.work import Tuned
 
 # A longer row of taps is a loop, to keep the code small.
@@ -35,9 +36,8 @@ def _strip_length(width: Size, target: Target) -> int:
 def _taps_first(weights: Array) -> View:
     """With the channels of each tap next to each other."""
     order = (*range(2, weights.ndim), 1, 0)
-    stored = weights.transpose(order)
-    view = whole(Buffer(FLOAT32, stored.shape, lambda: stored.astype(FLOAT32)))
-    return View(view.buffer, weights.shape, tuple(view.strides[order.index(axis)] for axis in range(weights.ndim)))
+    view = allocate(FLOAT32, weights.shape, order)
+    return replace(view, buffer=replace(view.buffer, contents=lambda: weights.transpose(order).astype(FLOAT32)))
 
 
 def strips_in(extents: Shape, target: Target) -> Size:

@@ -169,8 +169,9 @@ class Driver:
             product = Tile(starts, depth, b, width, k.size(self.taps), done, stream, wishes, p.step)
             if p.paired:
                 product = self._paired(product, panel, last_pass, top + (end - first))
-            inline = count.equals(height if columns == width and self._finishes_in_registers() else -1)
-            if columns == width and self._finishes_in_registers():
+            in_registers = columns == width and self._finishes_in_registers()
+            inline = count.equals(height if in_registers else -1)
+            if in_registers:
                 with k.when(inline):
                     self._finish_in_registers(product, top, first_column)
             with k.when(~inline):
