@@ -7,9 +7,9 @@ from statistics import median
 from unittest import mock
 
 from benchmarks.common import model_and_feeds, parser_with_models, print_header, print_machine, print_row
-from tensmith.measure.compare import compare_outputs
-from tensmith.measure.engines import TENSMITH, Job
-from tensmith.measure.worker import Worker
+from tensmith.tools.measure.compare import compare_outputs
+from tensmith.tools.measure.engines import TENSMITH, Job
+from tensmith.tools.measure.worker import Worker
 
 
 def first_answer(job: Job) -> Worker:

@@ -18,10 +18,10 @@ import numpy as np
 import tensmith
 from benchmarks.common import milliseconds, model_and_feeds, parser_with_models, print_header, print_machine, print_row
 from benchmarks.photos import read_photo
-from tensmith.measure.engines import PEERS, Job, open_engine
-from tensmith.measure.feeds import Feeds
-from tensmith.measure.worker import Worker, take_turns
 from tensmith.runtime.pool import thread_count
+from tensmith.tools.measure.engines import PEERS, Job, open_engine
+from tensmith.tools.measure.feeds import Feeds
+from tensmith.tools.measure.worker import Worker, take_turns
 
 CALIBRATION_SAMPLES = 60
 TOKENIZER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"

@@ -15,8 +15,8 @@ import numpy as np
 
 import tensmith
 from benchmarks.common import model_and_feeds, parser_with_models, print_header, print_row
-from tensmith.measure.compare import compare_outputs
-from tensmith.measure.engines import Job, open_engine
+from tensmith.tools.measure.compare import compare_outputs
+from tensmith.tools.measure.engines import Job, open_engine
 
 _RUN = """
 import platform, sys, numpy, tensmith

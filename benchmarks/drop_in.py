@@ -17,8 +17,8 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.common import ROOT, milliseconds, print_header, print_row
-from tensmith.measure.compare import compare_outputs
-from tensmith.measure.engines import NO_TELEMETRY
+from tensmith.tools.measure.compare import compare_outputs
+from tensmith.tools.measure.engines import NO_TELEMETRY
 
 LAUNCHERS = {"onnxruntime": [], "tensmith": ["-m", "tensmith", "exec"]}
 # Idle thread pools spin for a while, which would take cores from the other engine.

@@ -11,8 +11,8 @@ import onnx
 from onnx import helper, numpy_helper
 
 from benchmarks.common import model_and_feeds, parser_with_models, print_header, print_machine, print_row
-from tensmith.measure.engines import TENSMITH, Job
-from tensmith.measure.worker import Worker
+from tensmith.tools.measure.engines import TENSMITH, Job
+from tensmith.tools.measure.worker import Worker
 
 
 def write_chained(source: Path, copies: int, path: Path) -> int:

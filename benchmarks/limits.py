@@ -12,8 +12,8 @@ import onnx
 import tensmith
 from benchmarks.common import print_header, print_machine, print_row
 from tensmith.backends.cpu.peak import measure_peak
-from tensmith.measure.compare import compare_outputs
-from tensmith.measure.engines import import_peer
+from tensmith.tools.measure.compare import compare_outputs
+from tensmith.tools.measure.engines import import_peer
 
 GENERATOR = np.random.default_rng(0)
 # A shared machine's limits drift, so each kernel takes turns with its yardstick.

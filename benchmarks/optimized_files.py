@@ -12,9 +12,9 @@ import onnx
 import tensmith
 from benchmarks.common import milliseconds, model_and_feeds, parser_with_models, print_header, print_machine, print_row
 from benchmarks.suite import ROWS
-from tensmith.measure.compare import compare_outputs
-from tensmith.measure.engines import Job
-from tensmith.measure.worker import Worker
+from tensmith.tools.measure.compare import compare_outputs
+from tensmith.tools.measure.engines import Job
+from tensmith.tools.measure.worker import Worker
 
 MOST_ERROR = 1e-9
 NAMES = [row for row in ROWS if "@" not in row]

@@ -9,7 +9,7 @@ from PIL import Image, ImageOps
 
 import tensmith
 from benchmarks.common import model_and_feeds, parser_with_models
-from tensmith.measure.engines import Job, open_engine
+from tensmith.tools.measure.engines import Job, open_engine
 
 SIDE = 224
 MEAN, DEVIATION = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])  # of ImageNet's pixels

@@ -4,9 +4,9 @@ import sys
 from statistics import median
 
 from benchmarks.common import milliseconds, model_and_feeds, parser_with_models, print_header, print_machine, print_row
-from tensmith.measure.compare import compare_outputs
-from tensmith.measure.engines import PEERS, TENSMITH, Job
-from tensmith.measure.worker import Worker, take_turns
+from tensmith.tools.measure.compare import compare_outputs
+from tensmith.tools.measure.engines import PEERS, TENSMITH, Job
+from tensmith.tools.measure.worker import Worker, take_turns
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -9,13 +9,13 @@ from itertools import pairwise
 from benchmarks.blocks import BLOCKS, block_and_feeds
 from benchmarks.common import milliseconds, model_and_feeds, parser_with_models, print_header, print_machine, print_row
 from benchmarks.suite import ROWS
-from tensmith.compiler import build_model
-from tensmith.frontend.onnx_import import ports
+from tensmith.compiler.stages import build_model
+from tensmith.frontend.read.model import ports
 from tensmith.frontend.source import load_source
-from tensmith.measure.compare import compare_outputs
-from tensmith.measure.feeds import shapes_of
 from tensmith.options import Options, typical_sizes
 from tensmith.rewrite.search import Settings
+from tensmith.tools.measure.compare import compare_outputs
+from tensmith.tools.measure.feeds import shapes_of
 
 NAMES = [*BLOCKS, *(row for row in ROWS if "@" not in row)]
 WAYS = Settings(budget=0), Settings(uphill=False), Settings()

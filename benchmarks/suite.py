@@ -12,8 +12,8 @@ from benchmarks.chart import ratio_chart
 from benchmarks.common import milliseconds, model_and_feeds, parser_with_models, print_header, print_machine, print_row
 from tensmith.backends.cpu.peak import measure_peak
 from tensmith.files import atomic_write
-from tensmith.measure.engines import PEERS
-from tensmith.measure.flops import count_flops
+from tensmith.tools.measure.engines import PEERS
+from tensmith.tools.measure.flops import count_flops
 
 # MODEL, or MODEL@BATCH.
 ROWS = ("resnet50", "resnet50@32", "mobilenetv2", "vit", "distilbert", "minilm", "whisper", "unet", "widedeep")

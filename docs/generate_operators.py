@@ -9,13 +9,13 @@ from pathlib import Path
 import onnx
 from onnx.defs import OpSchema
 
-from tensmith.frontend import readers  # noqa: F401  (fills READERS)
-from tensmith.frontend.binding import READERS
-from tensmith.frontend.contrib import CONTRIBUTED
-from tensmith.frontend.control_flow import CONTROL_FLOW
-from tensmith.frontend.functions import has_body
+from tensmith.frontend.read import operators  # noqa: F401  (fills READERS)
+from tensmith.frontend.read.binding import READERS
+from tensmith.frontend.read.contrib import CONTRIBUTED
+from tensmith.frontend.read.control_flow import CONTROL_FLOW
+from tensmith.frontend.read.functions import has_body
 from tensmith.ops.registry import OPERATORS
-from tensmith.runtime.meanings import MEANINGS
+from tensmith.runtime.numpy_ops import MEANINGS
 
 PAGE = Path(__file__).with_name("operators.md")
 
@@ -76,7 +76,7 @@ def leaky_relu(x: Expr, *, alpha: float = 0.01) -> Expr:
 
 `@operator` declares any other index map, and `@composite` or `@alias` one that is made of others. Kernels check only
 indices that come from data, so state every other condition on sizes with `facts.require`. Add a reader in
-`src/tensmith/frontend/readers/` only if opsets spell the operator differently. Then run `make docs`."""
+`src/tensmith/frontend/read/operators/` only if opsets spell the operator differently. Then run `make docs`."""
 
 
 def section_of(schema: OpSchema) -> str:

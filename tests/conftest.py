@@ -1,7 +1,7 @@
 import os
 import tempfile
 
-from tensmith.measure.engines import NO_TELEMETRY
+from tensmith.tools.measure.engines import NO_TELEMETRY
 
 os.environ.update(NO_TELEMETRY)
 

@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection
 
 import tensmith
 from benchmarks.mutations.models import mutant
-from tensmith.measure.feeds import make_feeds
+from tensmith.tools.measure.feeds import make_feeds
 
 FINE = ("result", "error")
 _LONGEST_MESSAGE = 800

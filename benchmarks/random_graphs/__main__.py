@@ -7,8 +7,8 @@ from collections import Counter
 
 import onnx
 
+from benchmarks.random_graphs.comparison import WAYS, judge
 from benchmarks.random_graphs.generator import random_graph
-from benchmarks.random_graphs.judging import WAYS, judge
 
 
 def main(argv: list[str] | None = None) -> int:

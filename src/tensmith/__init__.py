@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 from tensmith.errors import CheckError, InputError, ModelError, TensmithError, UnsupportedError
 
 if TYPE_CHECKING:
-    from tensmith.compiling import compile
-    from tensmith.compress.fitting import fit
-    from tensmith.compress.pruning import prune
-    from tensmith.compress.quantizing import quantize
-    from tensmith.measure.benchmarking import benchmark
-    from tensmith.measure.verification import verify
-    from tensmith.optimizer.optimizing import optimize
+    from tensmith.compiler.entry import compile
     from tensmith.runtime.model import Model, load
+    from tensmith.tools.compress.fitting import fit
+    from tensmith.tools.compress.pruning import prune
+    from tensmith.tools.compress.quantizing import quantize
+    from tensmith.tools.measure.benchmarking import benchmark
+    from tensmith.tools.measure.verification import verify
+    from tensmith.tools.optimize.main import optimize
     from tensmith.torch.exporting import export
 
 __version__ = "0.1.0"
@@ -41,15 +41,15 @@ __all__ = [
 # Imported on first use: running a compiled program must not pay for importing the compiler and onnx.
 _HOMES = {
     "Model": "tensmith.runtime.model",
-    "benchmark": "tensmith.measure.benchmarking",
-    "compile": "tensmith.compiling",
+    "benchmark": "tensmith.tools.measure.benchmarking",
+    "compile": "tensmith.compiler.entry",
     "export": "tensmith.torch.exporting",
-    "fit": "tensmith.compress.fitting",
+    "fit": "tensmith.tools.compress.fitting",
     "load": "tensmith.runtime.model",
-    "optimize": "tensmith.optimizer.optimizing",
-    "prune": "tensmith.compress.pruning",
-    "quantize": "tensmith.compress.quantizing",
-    "verify": "tensmith.measure.verification",
+    "optimize": "tensmith.tools.optimize.main",
+    "prune": "tensmith.tools.compress.pruning",
+    "quantize": "tensmith.tools.compress.quantizing",
+    "verify": "tensmith.tools.measure.verification",
 }
 
 

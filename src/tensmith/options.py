@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from tensmith.backends.cpu.isa import InstructionSet, best_for_host
 from tensmith.errors import InputError, quoted
-from tensmith.frontend.onnx_import import axis_symbol, ports
+from tensmith.frontend.read.model import axis_symbol, ports
 from tensmith.frontend.source import Source
 from tensmith.rewrite.costs import TYPICAL_LENGTH
 from tensmith.rewrite.search import Settings
@@ -15,7 +15,7 @@ from tensmith.runtime.device.device import Device, open_device
 from tensmith.runtime.feeds import check_names
 from tensmith.runtime.pool import thread_count
 from tensmith.runtime.program import Port
-from tensmith.runtime.tiled.limits import in_bytes
+from tensmith.tiling.run.limits import in_bytes
 
 Shapes = Mapping[str, Sequence[int]]
 

@@ -3,8 +3,8 @@ import pytest
 
 import tensmith
 from benchmarks.random_graphs.__main__ import main
+from benchmarks.random_graphs.comparison import judge
 from benchmarks.random_graphs.generator import random_graph
-from benchmarks.random_graphs.judging import judge
 
 
 @pytest.mark.parametrize(("way", "count"), [("optimized", 200), ("compiled", 50)])

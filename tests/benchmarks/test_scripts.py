@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from benchmarks import compile_time, cross, growth, optimized_files, photos, scaling, search, serving, startup, suite
-from tests.measure.models import parse
+from tests.tools.measure.models import parse
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 from tensmith.cli.main import main
-from tests.measure.models import WEIGHT, dense, parse
+from tests.tools.measure.models import WEIGHT, dense, parse
 
 X = np.random.default_rng(1).standard_normal((3, 7), dtype=np.float32)
 
@@ -83,7 +83,7 @@ def test_bench_sets_a_peer_beside_tensmith(tensmith):
 
 
 def test_the_demo_verifies_and_times_its_model(tensmith, monkeypatch):
-    monkeypatch.setattr("tensmith.measure.resnet.resnet50", dense)
+    monkeypatch.setattr("tensmith.tools.measure.resnet.resnet50", dense)
     result = tensmith("demo --seconds 0 --threads 1 --json")
     report = json.loads(result.out)
     assert result.status == 0 and report["verification"]["status"] == "passed"

@@ -6,7 +6,7 @@ import onnx
 import pytest
 
 from tensmith.cli.main import main
-from tests.compress.models import error, mlp, rows
+from tests.tools.compress.models import error, mlp, rows
 
 
 @pytest.fixture

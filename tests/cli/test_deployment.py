@@ -12,7 +12,7 @@ import pytest
 
 from tensmith.backends.cpu.peak import Peak
 from tests.cli.test_commands import X, tensmith  # noqa: F401  (a fixture)
-from tests.measure.models import WEIGHT, dense, parse
+from tests.tools.measure.models import WEIGHT, dense, parse
 
 # ruff: noqa: F811
 
@@ -21,7 +21,7 @@ HOSTILE = '</title></svg><script>alert("x")</script>&amp;\x1b[2J'
 
 @pytest.fixture(autouse=True)
 def _quick_peak(monkeypatch):
-    monkeypatch.setattr("tensmith.measure.profile.measure_peak", lambda threads: Peak(1e11, 2e10))
+    monkeypatch.setattr("tensmith.tools.measure.profile.measure_peak", lambda threads: Peak(1e11, 2e10))
 
 
 def test_a_built_file_works_in_every_command_that_runs_a_model(tensmith):

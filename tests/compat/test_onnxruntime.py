@@ -11,7 +11,7 @@ import pytest
 
 import tensmith.compat.onnxruntime as ours
 from tensmith.frontend.source import load_source
-from tensmith.measure.oracle import ask_oracle
+from tensmith.tools.measure.oracle import ask_oracle
 from tests.support import assert_same, parse, random
 
 X = random(3, 2)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import tensmith
-from tensmith.frontend.onnx_import import import_graph
+from tensmith.frontend.read.model import import_graph
 from tensmith.frontend.source import load_source
 from tests.support import check, one_node, parse, random, reference_outputs
 

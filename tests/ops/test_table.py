@@ -1,7 +1,7 @@
 import onnx
 
 from docs.generate_operators import PAGE, page
-from tensmith.frontend.binding import READERS
+from tensmith.frontend.read.binding import READERS
 from tensmith.ops.registry import OPERATORS
 
 

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 import tensmith
 from benchmarks.blocks import block_and_feeds
-from tensmith.frontend.onnx_import import import_graph
+from tensmith.frontend.read.model import import_graph
 from tensmith.frontend.source import load_source
 from tensmith.rewrite.search import superoptimize
 from tests.support import assert_same, check, onnxruntime_outputs, parse, random

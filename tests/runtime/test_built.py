@@ -12,7 +12,7 @@ import pytest
 
 import tensmith
 from tensmith.backends.cpu.isa import INSTRUCTION_SETS
-from tensmith.compiler import programs_for_file
+from tensmith.compiler.stages import programs_for_file
 from tensmith.frontend.source import load_source
 from tensmith.options import Options
 from tensmith.runtime import built, container
@@ -165,7 +165,7 @@ def test_running_a_file_imports_neither_onnx_nor_the_compiler(path):
     saved(broadcasting(), path)
     code = """import sys, numpy, tensmith
 tensmith.load(sys.argv[1])(numpy.ones((1, 7), "f"), numpy.ones((2, 7), "f"))
-print([name for name in ("onnx", "ml_dtypes", "tensmith.compiler", "tensmith.ops") if name in sys.modules])"""
+print([name for name in ("onnx", "ml_dtypes", "tensmith.compiler.stages", "tensmith.ops") if name in sys.modules])"""
     assert python(code, path) == "[]"
 
 

@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 import tensmith
-from tensmith import compiler
+from tensmith.compiler import stages as compiler
 from tensmith.runtime import cache
 from tests.runtime.models import WEIGHT, broadcasting, dense, python
 from tests.support import assert_same, random
@@ -48,7 +48,7 @@ def test_the_same_content_is_compiled_once_wherever_it_comes_from(builds):
 
 def test_a_hit_imports_neither_onnx_nor_the_compiler():
     assert_works()
-    code = "import sys, tensmith; tensmith.compile('m.onnx'); print({'onnx', 'tensmith.compiler'} & set(sys.modules))"
+    code = "import sys, tensmith; tensmith.compile('m.onnx'); print({'onnx', 'tensmith.ops'} & set(sys.modules))"
     assert python(code) == "set()"
 
 

@@ -14,8 +14,8 @@ from typer.testing import CliRunner
 
 import tensmith
 from tensmith.cli.main import app
-from tensmith.runtime.tiled import limits
-from tensmith.runtime.tiled.limits import in_bytes, shown
+from tensmith.tiling.run import limits
+from tensmith.tiling.run.limits import in_bytes, shown
 from tests.support import assert_same, onnxruntime_outputs, random
 from tests.tiling.models import MODELS, SAME, C, check_tiled, model_of, smallest_limit
 

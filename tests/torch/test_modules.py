@@ -10,9 +10,9 @@ from torch import nn
 
 import tensmith
 from examples import resnet
-from tensmith.measure.sessions import Sessions
-from tests.measure import crashes
+from tensmith.tools.measure.sessions import Sessions
 from tests.support import assert_same, onnxruntime_outputs
+from tests.tools.measure import crashes
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,7 @@ from tensmith.cli.report.kernels import add_profile_of
 from tensmith.cli.report.page import Page
 
 if TYPE_CHECKING:
-    from tensmith.measure.benchmarking import Benchmark, Timing
+    from tensmith.tools.measure.benchmarking import Benchmark, Timing
 
 Seconds = Annotated[float, typer.Option(min=0, help="About how long to time each engine.")]
 
@@ -36,8 +36,8 @@ def bench(
     debug: o.Debug = False,
 ) -> None:
     """Time a model, alone or beside other engines."""
-    from tensmith.measure.benchmarking import benchmark
-    from tensmith.measure.opening import open_model
+    from tensmith.tools.measure.benchmarking import benchmark
+    from tensmith.tools.measure.opening import open_model
 
     o.check_destination(html, model, *inputs or ())
     source = open_model(model)

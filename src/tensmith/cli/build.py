@@ -34,7 +34,7 @@ def build(
     from dataclasses import replace
 
     from tensmith.backends.cpu.isa import INSTRUCTION_SETS, best_for_host
-    from tensmith.compiler import programs_for_file
+    from tensmith.compiler.stages import programs_for_file
     from tensmith.frontend.source import load_source
     from tensmith.options import checked_options
     from tensmith.runtime import built

@@ -12,8 +12,8 @@ from tensmith.cli.report.quantized import write_quantized
 from tensmith.errors import InputError, quoted
 
 if TYPE_CHECKING:
-    from tensmith.compress import fitting, pruning, quantizing
-    from tensmith.optimizer.result import Result
+    from tensmith.tools.compress import fitting, pruning, quantizing
+    from tensmith.tools.optimize.result import Result
 
 Report = TypeVar("Report", "quantizing.Report", "pruning.Report", "fitting.Report")
 
@@ -59,7 +59,7 @@ def quantize(
     debug: o.Debug = False,
 ) -> None:
     """Write a smaller and faster ONNX file in int8, int4 or float16."""
-    from tensmith.compress import quantizing
+    from tensmith.tools.compress import quantizing
 
     options = {"mode": mode, "bits": bits, "symmetric": symmetric, "aim": aim, "max_error": max_error}
     shared = _shared(calibration, mean, std, device, seconds)
@@ -87,7 +87,7 @@ def prune(
     debug: o.Debug = False,
 ) -> None:
     """Write an ONNX file without its smallest weights, or without some of its channels and heads."""
-    from tensmith.compress import pruning
+    from tensmith.tools.compress import pruning
 
     options = {"mode": mode, "amount": amount, "refit": refit, "max_error": max_error}
     shared = _shared(calibration, mean, std, device, seconds)
@@ -109,7 +109,7 @@ def fit(
     debug: o.Debug = False,
 ) -> None:
     """Write the fastest ONNX file that pruning and quantizing can make within a size and an error."""
-    from tensmith.compress import fitting
+    from tensmith.tools.compress import fitting
 
     options = {"max_size": max_size, "max_error": max_error} | _shared(calibration, mean, std, device, seconds)
     try:

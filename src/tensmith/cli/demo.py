@@ -21,10 +21,10 @@ def demo(
 ) -> None:
     """Build ResNet-50 with seeded weights, compile it, verify it and time it beside ONNX Runtime."""
     from tensmith.frontend.source import load_source
-    from tensmith.measure.benchmarking import benchmark
-    from tensmith.measure.feeds import make_feeds
-    from tensmith.measure.resnet import resnet50
-    from tensmith.measure.verification import verify_compiled
+    from tensmith.tools.measure.benchmarking import benchmark
+    from tensmith.tools.measure.feeds import make_feeds
+    from tensmith.tools.measure.resnet import resnet50
+    from tensmith.tools.measure.verification import verify_compiled
 
     def step(text: str) -> None:
         if not as_json:

@@ -19,8 +19,8 @@ def inspect(
     debug: o.Debug = False,
 ) -> None:
     """List a model's inputs, outputs, operators, parameters, size and FLOPs."""
-    from tensmith.measure import inspection
-    from tensmith.measure.opening import Built, open_model
+    from tensmith.tools.measure import inspection
+    from tensmith.tools.measure.opening import Built, open_model
 
     source = open_model(model)
     if isinstance(source, Built):
@@ -49,7 +49,7 @@ def inspect(
 
 
 def _print_ports(inputs: "Sequence[Port]", outputs: "Sequence[Port]") -> None:
-    from tensmith.measure.feeds import shape_text
+    from tensmith.tools.measure.feeds import shape_text
 
     rows = (
         (role, port.name, "-" if port.dtype is None else port.dtype, shape_text(port.shape))

@@ -12,7 +12,7 @@ from tensmith.cli.report.kernels import add_profile_of
 from tensmith.cli.report.page import Page
 
 if TYPE_CHECKING:
-    from tensmith.optimizer.optimizing import Report
+    from tensmith.tools.optimize.main import Report
 
 
 def optimize(
@@ -32,7 +32,7 @@ def optimize(
 ) -> None:
     """Write an equivalent ONNX file that is faster in other runtimes."""
     from tensmith.frontend.source import load_source
-    from tensmith.optimizer import optimizing
+    from tensmith.tools.optimize import main as optimizing
 
     o.check_destination(output)
     o.check_destination(html, model, output, *inputs or ())

@@ -12,7 +12,7 @@ from tensmith.errors import InputError, quoted
 from tensmith.files import quoted_path
 
 if TYPE_CHECKING:
-    from tensmith.measure.opening import Opened
+    from tensmith.tools.measure.opening import Opened
 
 
 @dataclass
@@ -66,7 +66,7 @@ def check_destination(path: Path | None, *kept: str | Path | None) -> None:
 
 def parse_shapes(arguments: list[str] | None, source: "Opened") -> dict[str, tuple[int, ...]]:
     """Reads NAME=1,3,224,224 or NAME=1x3x224x224. A model with one input needs no NAME."""
-    from tensmith.measure.opening import input_ports
+    from tensmith.tools.measure.opening import input_ports
 
     names = [port.name for port in input_ports(source)]
     shapes = {}
@@ -84,8 +84,8 @@ def parse_shapes(arguments: list[str] | None, source: "Opened") -> dict[str, tup
 
 
 def given_inputs(arguments: list[str] | None, source: "Opened") -> dict[str, Any] | None:
-    from tensmith.measure.array_files import read_feeds
-    from tensmith.measure.opening import input_ports
+    from tensmith.tools.measure.array_files import read_feeds
+    from tensmith.tools.measure.opening import input_ports
 
     return read_feeds(arguments, input_ports(source)) if arguments else None
 
@@ -93,8 +93,8 @@ def given_inputs(arguments: list[str] | None, source: "Opened") -> dict[str, Any
 def feeds_for(
     source: "Opened", inputs: list[str] | None, shapes: list[str] | None, batch: int | None, seed: int
 ) -> dict[str, Any]:
-    from tensmith.measure.feeds import given_or_made_up
-    from tensmith.measure.opening import input_ports
+    from tensmith.tools.measure.feeds import given_or_made_up
+    from tensmith.tools.measure.opening import input_ports
 
     return given_or_made_up(
         input_ports(source), given_inputs(inputs, source), parse_shapes(shapes, source), batch, seed

@@ -17,9 +17,9 @@ from rich.text import Text
 from tensmith.errors import quoted
 
 if TYPE_CHECKING:
-    from tensmith.measure.opening import Opened
-    from tensmith.measure.profile import KernelRow
     from tensmith.runtime.model import Model
+    from tensmith.tools.measure.opening import Opened
+    from tensmith.tools.measure.profile import KernelRow
 
 FAILED_CHECK, BAD_INPUT, INTERNAL_ERROR = 1, 2, 3
 KERNEL_FIGURES = ("ms", "time", "rate", "of peak")
@@ -103,8 +103,8 @@ def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
 
 def compile_with_bar(source: "Opened", **options: Any) -> "Model":
     """Compiles or loads, and says on stderr if any node runs outside generated code."""
-    from tensmith.compiling import compile_cached
-    from tensmith.measure.opening import Built, load_with
+    from tensmith.compiler.entry import compile_cached
+    from tensmith.tools.measure.opening import Built, load_with
 
     with progress_bar() as progress:
         model = (

@@ -36,8 +36,8 @@ def profile(
     debug: o.Debug = False,
 ) -> None:
     """Show each kernel's time, the ONNX nodes it covers, and its share of this machine's peak."""
-    from tensmith.measure import profile as profiling
-    from tensmith.measure.opening import open_model
+    from tensmith.tools.measure import profile as profiling
+    from tensmith.tools.measure.opening import open_model
 
     o.check_destination(html, model, *inputs or ())
     source = open_model(model)

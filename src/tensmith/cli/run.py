@@ -28,9 +28,9 @@ def run(
     debug: o.Debug = False,
 ) -> None:
     """Run a model once, and summarise or save its outputs."""
-    from tensmith.measure.array_files import flattened, write_outputs
-    from tensmith.measure.feeds import shapes_of
-    from tensmith.measure.opening import open_model
+    from tensmith.tools.measure.array_files import flattened, write_outputs
+    from tensmith.tools.measure.feeds import shapes_of
+    from tensmith.tools.measure.opening import open_model
 
     source = open_model(model)
     o.check_destination(output, source.path)

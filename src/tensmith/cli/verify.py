@@ -8,7 +8,7 @@ from tensmith.cli import options as o
 from tensmith.cli.output import FAILED_CHECK, number, print_json, print_table, say, shapes_text
 
 if TYPE_CHECKING:
-    from tensmith.measure.verification import Verification
+    from tensmith.tools.measure.verification import Verification
 
 
 def verify(
@@ -27,8 +27,8 @@ def verify(
     debug: o.Debug = False,
 ) -> None:
     """Check a model's outputs against ONNX Runtime, onnx.reference or a second model."""
-    from tensmith.measure import verification
-    from tensmith.measure.opening import open_model
+    from tensmith.tools.measure import verification
+    from tensmith.tools.measure.opening import open_model
 
     source = open_model(model)
     result = verification.verify(

@@ -16,14 +16,14 @@ from onnx import helper
 
 import tensmith
 from tensmith.errors import InputError, UnsupportedError, quoted
-from tensmith.frontend.export.onnx_export import self_contained
-from tensmith.frontend.onnx_import import import_graph
+from tensmith.frontend.read.model import import_graph
 from tensmith.frontend.source import SourceLike, load_source
+from tensmith.frontend.write.model import self_contained
 from tensmith.graph import sizes
 from tensmith.graph.dtypes import Array, DType
-from tensmith.measure.feeds import choose_shapes
-from tensmith.optimizer.trials import symbol_values
 from tensmith.runtime.program import Port
+from tensmith.tools.measure.feeds import choose_shapes
+from tensmith.tools.optimize.check_inputs import symbol_values
 
 __all__ = ["OnnxStub", "Runtime", "Tensor", "backend", "from_onnx"]
 

@@ -13,7 +13,7 @@ from tensmith.graph.dtypes import FLOATS, Array
 from tensmith.graph.nodes import Graph, Value, constant
 from tensmith.graph.sizes import Sym
 from tensmith.ops.build import apply_all
-from tensmith.rewrite.draft import Draft
+from tensmith.rewrite.editable import EditableGraph
 from tensmith.rewrite.examples import Instance, instantiate
 from tensmith.rewrite.rewriter import Rewriter
 from tensmith.rewrite.rule import Rule
@@ -59,7 +59,7 @@ def _rewritten(graph: Graph, rule: Rule) -> Iterator[Graph]:
     if not any(next(rule.pattern.matches(node.outputs[0], {}), None) is not None for node in graph.nodes):
         return
     for target in rule.targets:
-        draft = Draft(graph)
+        draft = EditableGraph(graph)
         rewriter = Rewriter(draft, [rule], target)
         for node in draft.nodes():
             if edits := rewriter.attempt(rule, node):
@@ -69,7 +69,7 @@ def _rewritten(graph: Graph, rule: Rule) -> Iterator[Graph]:
 
 def _frozen(graph: Graph) -> Graph:
     """A copy that shares no node with a draft that will go on changing."""
-    return Draft(graph).finish()
+    return EditableGraph(graph).finish()
 
 
 def evaluate(graph: Graph, instance: Instance) -> list[Array]:

@@ -1,4 +1,4 @@
-"""Applies rules to a draft: one at a node, or all that always help until none does."""
+"""Applies rules to an editable graph: one at a node, or all that always help until none does."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from tensmith.graph.nodes import Node, Value
 from tensmith.ops.build import apply
 from tensmith.ops.registry import OPERATORS
 from tensmith.ops.tensor import NotNative
-from tensmith.rewrite.draft import Draft, Edit
+from tensmith.rewrite.editable import Edit, EditableGraph
 from tensmith.rewrite.patterns import labels
 from tensmith.rewrite.rule import Declined, Match, Rule, Target
 
@@ -19,8 +19,8 @@ MERGE = "merge_common_subexpressions"
 
 
 class Rewriter:
-    def __init__(self, draft: Draft, rules: Sequence[Rule], target: Target, merge: bool = True) -> None:
-        self.draft, self._rules, self._target, self._merge = draft, rules, target, merge
+    def __init__(self, editable: EditableGraph, rules: Sequence[Rule], target: Target, merge: bool = True) -> None:
+        self.editable, self._rules, self._target, self._merge = editable, rules, target, merge
         self._by_op: dict[tuple[str, bool], list[Rule]] = {}
         self.declined: dict[tuple[Node, str], str] = {}
 
@@ -33,7 +33,7 @@ class Rewriter:
 
     def attempt(self, rule: Rule, node: Node) -> list[Edit] | None:
         """Applies the rule at the node if it can, and gives the edits."""
-        match = Match(node, self._target, self.draft.users)
+        match = Match(node, self._target, self.editable.users)
         for bound in rule.pattern.matches(node.outputs[0], {}):
             try:
                 result = rule.function(match, **bound)
@@ -44,7 +44,7 @@ class Rewriter:
             if isinstance(result, Declined):
                 self.declined[node, rule.name] = result.reason
             elif result is not None:
-                return self.draft.replace(result)
+                return self.editable.replace(result)
         return None
 
     def settle(self, nodes: Iterable[Node]) -> list[str]:
@@ -55,7 +55,7 @@ class Rewriter:
         while waiting:
             node = waiting.popleft()
             queued.remove(node)
-            if node in self.draft.live and (step := self._improve(node)):
+            if node in self.editable.live and (step := self._improve(node)):
                 fired.append(step[0])
                 again = [other for other in self.affected(step[1]) if other not in queued]
                 waiting.extendleft(reversed(again))
@@ -65,22 +65,22 @@ class Rewriter:
     def settle_all(self) -> list[str]:
         """A long pattern may be completed by a change far from its root, so this sweeps until nothing fires."""
         fired = []
-        while more := self.settle(self.draft.nodes()):
+        while more := self.settle(self.editable.nodes()):
             fired += more
         return fired
 
     def affected(self, edits: Iterable[Edit]) -> list[Node]:
         """Where a rule may apply that did not before: changed nodes, and readers that are now the only one."""
-        changed, alone = [], []
+        changed, alone, users = [], [], self.editable.users
         for node, before, after in edits:
             if after is not None:
                 changed.append(node)
-            alone += [user for v in before or () if v and v.node and len(r := self.draft.users[v]) == 1 for user in r]
-        return [node for node in dict.fromkeys(changed + alone) if node in self.draft.live]
+            alone += [user for v in before or () if v and v.node and len(r := users[v]) == 1 for user in r]
+        return [node for node in dict.fromkeys(changed + alone) if node in self.editable.live]
 
     def _improve(self, node: Node) -> tuple[str, list[Edit]] | None:
-        if self._merge and (twin := self.draft.twin(node)):
-            return MERGE, self.draft.replace(dict(zip(node.outputs, twin.outputs, strict=True)))
+        if self._merge and (twin := self.editable.twin(node)):
+            return MERGE, self.editable.replace(dict(zip(node.outputs, twin.outputs, strict=True)))
         for rule in self.rules_for(node, always=True):
             if edits := self.attempt(rule, node):
                 return rule.name, edits

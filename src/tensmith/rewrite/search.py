@@ -15,7 +15,7 @@ from typing import NamedTuple
 from tensmith.graph.nodes import Graph, Node
 from tensmith.rewrite import rules  # noqa: F401  (fills RULES)
 from tensmith.rewrite.costs import COSTS, Costs
-from tensmith.rewrite.draft import Draft, Edit
+from tensmith.rewrite.editable import Edit, EditableGraph
 from tensmith.rewrite.rewriter import MERGE, Rewriter
 from tensmith.rewrite.rule import RULES, Rule, Target
 
@@ -106,23 +106,23 @@ class _Job:
 
     def optimize(self, graph: Graph) -> Graph:
         with replace(graph.facts, closed=True).active():
-            draft = Draft(graph)
-            for node in draft.nodes():
+            editable = EditableGraph(graph)
+            for node in editable.nodes():
                 if inner := {name: self.optimize(a) for name, a in node.attrs.items() if isinstance(a, Graph)}:
                     node.attrs = {**node.attrs, **inner}
-            rewriter = Rewriter(draft, self.rules, self.target, self.merge)
-            self.cost_before += self._cost(draft)
+            rewriter = Rewriter(editable, self.rules, self.target, self.merge)
+            self.cost_before += self._cost(editable)
             self.fired.update(rewriter.settle_all())
             if _Search(self, rewriter).run():
                 self.fired.update(rewriter.settle_all())
-            self.cost_after += self._cost(draft)
+            self.cost_after += self._cost(editable)
             for (node, name), reason in rewriter.declined.items():
-                if node in draft.live:
+                if node in editable.live:
                     self.declined.setdefault(name, Counter())[reason] += 1
-            return draft.finish()
+            return editable.finish()
 
-    def _cost(self, draft: Draft) -> float:
-        return sum(self.costs(node, draft.users) for node in draft.live)
+    def _cost(self, editable: EditableGraph) -> float:
+        return sum(self.costs(node, editable.users) for node in editable.live)
 
 
 class _Entry(NamedTuple):
@@ -150,17 +150,17 @@ class _State:
 
 class _Search:
     def __init__(self, job: _Job, rewriter: Rewriter) -> None:
-        self.job, self.rewriter, self.draft = job, rewriter, rewriter.draft
-        self.entries = {node: self._entry(node) for node in self.draft.live}
+        self.job, self.rewriter, self.editable = job, rewriter, rewriter.editable
+        self.entries = {node: self._entry(node) for node in self.editable.live}
         self.state = _State()
 
     def run(self) -> bool:
         """Readers come first, so that work nobody needs is gone before it is merged with other work."""
         changed, declined = False, self.rewriter.declined
         barren: dict[int, Node] = {}  # Networks repeat their layers. What failed in one is not tried in the next.
-        for node in reversed(self.draft.nodes()):
+        for node in reversed(self.editable.nodes()):
             moves = self.rewriter.rules_for(node, always=False)
-            if not moves or node not in self.draft.live or self.job.candidates >= self.job.budget:
+            if not moves or node not in self.editable.live or self.job.candidates >= self.job.budget:
                 continue
             if (model := barren.get(key := self._surroundings(node))) is not None:
                 declined.update({(node, r.name): declined[model, r.name] for r in moves if (model, r.name) in declined})
@@ -173,7 +173,7 @@ class _Search:
         return changed
 
     def _surroundings(self, node: Node) -> int:
-        users = self.draft.users
+        users = self.editable.users
         near = [node, *(v.node for v in node.operands if v.node), *users[node.outputs[0]]]
         return hash(tuple((self.entries[other].digest, *(len(users[v]) for v in other.outputs)) for other in near))
 
@@ -204,11 +204,11 @@ class _Search:
             for rule in self.rewriter.rules_for(node, always=False):
                 if self.job.candidates >= self.job.budget:
                     return
-                self.draft.journal.clear()
+                self.editable.journal.clear()
                 if edits := self.rewriter.attempt(rule, node):
                     fired = [rule.name, *self.rewriter.settle(self.rewriter.affected(edits))]
-                    state = self._priced(parent, fired, list(self.draft.journal))
-                    self.draft.undo(state.edits)
+                    state = self._priced(parent, fired, list(self.editable.journal))
+                    self.editable.undo(state.edits)
                     self.rewriter.declined[node, rule.name] = NOT_FASTER
                     self.job.candidates += 1
                     if self.job.progress:
@@ -223,29 +223,29 @@ class _Search:
         dropped = sum(old.cost for old, new in entries.values() if new is _ABSENT)
         digest = sum(new.digest - old.digest for old, new in entries.values())
         near = self.rewriter.affected(edits)
-        sites = [node for node in dict.fromkeys([*near, *parent.sites]) if node in self.draft.live][:SITES]
+        sites = [node for node in dict.fromkeys([*near, *parent.sites]) if node in self.editable.live][:SITES]
         cost = round(parent.cost + cost, 15)  # Sums in another order must not look like a gain.
         margin = parent.margin + dropped * (-DOUBT if fired[0] in self.job.favoured else WORTHWHILE)
         return _State(parent, parent.depth + 1, fired, edits, entries, sites, cost, margin, parent.digest + digest)
 
     def _entry(self, node: Node) -> _Entry:
-        if node not in self.draft.live:
+        if node not in self.editable.live:
             return _ABSENT
         digest = hash((node.op, *(v.type for v in node.outputs), *((v.op, v.type) for v in node.operands)))
-        return _Entry(self.job.costs(node, self.draft.users), digest)
+        return _Entry(self.job.costs(node, self.editable.users), digest)
 
     def _go_to(self, goal: _State) -> None:
         """Undoes steps back to the common ancestor, and redoes those that lead on from there."""
         here, there, ahead = self.state, goal, []
         while here is not there:
             if here.depth >= there.depth:
-                self.draft.undo(here.edits)
+                self.editable.undo(here.edits)
                 self.entries.update((node, old) for node, (old, _) in here.entries.items())
                 here = here.parent or here
             else:
                 ahead.append(there)
                 there = there.parent or there
         for state in reversed(ahead):
-            self.draft.redo(state.edits)
+            self.editable.redo(state.edits)
             self.entries.update((node, new) for node, (_, new) in state.entries.items())
         self.state = goal

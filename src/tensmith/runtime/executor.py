@@ -15,7 +15,7 @@ from tensmith.runtime.linker import Library
 from tensmith.runtime.pool import shared_pool
 from tensmith.runtime.program import THREADS, Bind, HostCall, Program, Routine, Segment
 from tensmith.runtime.segment import Engine, LoadedSegment, Plan
-from tensmith.runtime.tiled.runner import check_untiled, tiled_calls
+from tensmith.tiling.run.runner import check_untiled, tiled_calls
 
 
 def kernel_ready(array: Array) -> Array:

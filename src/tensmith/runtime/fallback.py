@@ -12,7 +12,7 @@ import onnx
 
 from tensmith.errors import quoted
 from tensmith.graph.dtypes import DType
-from tensmith.runtime.meanings import MEANINGS, RANDOM
+from tensmith.runtime.numpy_ops import MEANINGS, RANDOM
 from tensmith.runtime.program import HostCall
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from tensmith.errors import InputError, quoted
 from tensmith.graph.arrays import Array
 from tensmith.runtime.program import HostCall, Routine
-from tensmith.runtime.streams import RANDOM_KEY, next_key
+from tensmith.runtime.seeds import RANDOM_KEY, next_key
 
 RunBody: TypeAlias = Callable[[Routine, Sequence[Any]], list[Any]]
 

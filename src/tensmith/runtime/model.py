@@ -22,9 +22,9 @@ from tensmith.runtime.pool import thread_count
 from tensmith.runtime.program import Bind, Fallback, Port, Program, Segment
 from tensmith.runtime.segment import KEPT_PLANS, BrokenAssumption, LoadedSegment, Plan
 from tensmith.runtime.system import after_fork, release_freed_memory, release_llvm_pages
-from tensmith.runtime.tiled.blending import run_blended
-from tensmith.runtime.tiled.limits import Tiling
-from tensmith.runtime.tiled.runner import busiest
+from tensmith.tiling.run.blending import run_blended
+from tensmith.tiling.run.limits import Tiling
+from tensmith.tiling.run.runner import busiest
 
 # Programs kept for inputs that the first cannot run. Each holds its own weights.
 KEPT_PROGRAMS = 8

@@ -1,1 +1,1 @@
-"""Compiles a graph into stages that can each compute any box of their value. `runtime.tiled` chooses the boxes."""
+"""Keeps a call inside a memory limit. `compile` cuts a graph into stages, and `run` chooses their tiles."""

@@ -10,11 +10,11 @@ import onnx
 
 from tensmith.errors import CheckError, InputError, ModelError, quoted
 from tensmith.frontend import pytorch
-from tensmith.frontend.export.saving import save_model
 from tensmith.frontend.source import is_module
-from tensmith.measure.compare import check_tolerance
-from tensmith.measure.oracle import CrashedError, Oracle, RejectedError
-from tensmith.optimizer.checking import compare_where_defined, loadable
+from tensmith.frontend.write.saving import save_model
+from tensmith.tools.measure.compare import check_tolerance
+from tensmith.tools.measure.oracle import CrashedError, Oracle, RejectedError
+from tensmith.tools.optimize.checking import compare_where_defined, loadable
 
 DynamicAxes = Mapping[str, Mapping[int, str] | Sequence[int]]
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from tensmith.compiler import compile_graph
+from tensmith.compiler.stages import compile_graph
 from tensmith.errors import InputError, UnsupportedError, quoted
 from tensmith.graph.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from tensmith.graph.nodes import Graph

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tensmith.backends.cpu.isa import INSTRUCTION_SETS
-from tensmith.compiler import build_model
+from tensmith.compiler.stages import build_model
 from tensmith.frontend.source import load_source
 from tensmith.options import Options
 from tensmith.runtime import segment

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tensmith.backends.cpu import winograd
+from tensmith.backends.cpu.methods import winograd
 from tests.backends.cpu.harness import RUNNABLE, assert_computes, compiled, kinds, on_each_instruction_set
 from tests.support import one_node, parse, random
 

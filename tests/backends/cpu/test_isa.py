@@ -3,7 +3,7 @@
 import pytest
 
 from tensmith.backends.cpu.isa import INSTRUCTION_SETS, best_for_host
-from tensmith.compiler import build_program
+from tensmith.compiler.stages import build_program
 from tensmith.frontend.source import load_source
 from tensmith.options import Options
 from tests.support import parse, random

@@ -11,7 +11,7 @@ from unittest import mock
 import triton
 from triton.backends.compiler import GPUTarget
 
-from tensmith.compiler import build_program
+from tensmith.compiler.stages import build_program
 from tensmith.frontend.source import load_source
 from tensmith.options import checked_options
 from tensmith.runtime.device.kernels import CompiledKernel, KernelSource

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from tensmith.compiler import build_model
+from tensmith.compiler.stages import build_model
 from tensmith.frontend.source import load_source
 from tensmith.options import checked_options
 from tensmith.runtime.device.device import Device, DeviceArray

@@ -7,7 +7,7 @@ import transformers
 import tensmith
 from benchmarks import models
 from benchmarks.gpu_check.checks import relative_error
-from tensmith.measure.resnet import resnet50
+from tensmith.tools.measure.resnet import resnet50
 from tests.support import onnxruntime_outputs, random
 
 

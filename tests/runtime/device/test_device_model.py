@@ -10,10 +10,10 @@ import torch
 import tensmith
 from benchmarks.gpu_check import checks
 from benchmarks.gpu_check.kernels import CASES, Case, normal
-from tensmith.measure.profile import profile
 from tensmith.runtime.device import segment
 from tensmith.runtime.device.device import open_device
 from tensmith.runtime.device.vendors import INTERPRETER
+from tensmith.tools.measure.profile import profile
 from tensmith.torch import InstanceNormDropout, norm_dropout
 from tests.backends.triton.harness import compiled, guarded_device
 from tests.support import assert_same, onnxruntime_outputs, parse

@@ -8,9 +8,9 @@ from dataclasses import replace
 
 from tensmith.backends.assembly import Assembler, Progress
 from tensmith.backends.cpu.abi import Code, Target
-from tensmith.backends.cpu.bands import chained
 from tensmith.backends.cpu.generate import generate
 from tensmith.backends.cpu.isa import INSTRUCTION_SETS
+from tensmith.backends.cpu.methods.bands import chained
 from tensmith.backends.cpu.objects import object_code, processor_of
 from tensmith.backends.cpu.pool import pool_source
 from tensmith.runtime.program import Port, Program, Routine

@@ -5,12 +5,13 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import cast
 
-from tensmith.backends.cpu import pairing, sparse, strassen, winograd
+from tensmith.backends.cpu import pairing
 from tensmith.backends.cpu.abi import Code, Target
-from tensmith.backends.cpu.depthwise import depthwise_kernel, run_strips, strips_in
 from tensmith.backends.cpu.driver import Driver, product_kernel
 from tensmith.backends.cpu.emitter import Emitter
 from tensmith.backends.cpu.language import Register
+from tensmith.backends.cpu.methods import sparse, strassen, winograd
+from tensmith.backends.cpu.methods.depthwise import depthwise_kernel, run_strips, strips_in
 from tensmith.backends.cpu.operands import Preparation
 from tensmith.backends.cpu.product import Product, with_paired_weights, with_weights
 from tensmith.backends.cpu.tile import Panels

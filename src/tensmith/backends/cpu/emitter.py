@@ -13,7 +13,7 @@ from tensmith.backends.cpu.abi import CACHE_LINE, Code, Target
 from tensmith.backends.cpu.approximations import SINE_RANGE, sine_within_range, spelled_out
 from tensmith.backends.cpu.language import WORD, Function, Number, Pointer, Register, Variable
 from tensmith.backends.cpu.primitives import across_lanes, floor_division, primitive
-from tensmith.backends.nests import atom_of, hoistable, loads_under
+from tensmith.backends.loop_nests import atom_of, hoistable, loads_under
 from tensmith.graph import expr, sizes
 from tensmith.graph.dtypes import BOOL, FLOAT32, FLOATS, HALVES, INT32, DType
 from tensmith.graph.expr import Expr

@@ -6,7 +6,7 @@ from tensmith.backends.cpu.abi import CACHE_LINE
 from tensmith.backends.cpu.emitter import Emitter
 from tensmith.backends.cpu.language import WORD, Pointer, Register
 from tensmith.backends.cpu.tile import WISHES, widest_for
-from tensmith.backends.nests import loads_under
+from tensmith.backends.loop_nests import loads_under
 from tensmith.graph import sizes
 from tensmith.graph.sizes import Size
 from tensmith.schedule.storage import Buffer, Store

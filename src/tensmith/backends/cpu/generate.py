@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from tensmith.backends.cpu.abi import Code, Target
 from tensmith.backends.cpu.attention import attention_kernels
-from tensmith.backends.cpu.bands import Chain, chain_kernels
 from tensmith.backends.cpu.convolution import convolution_kernels
 from tensmith.backends.cpu.loops import loop_kernel
 from tensmith.backends.cpu.matmul import matmul_kernels
+from tensmith.backends.cpu.methods.bands import Chain, chain_kernels
 from tensmith.backends.cpu.recurrent import recurrence_kernels
 from tensmith.schedule.work import Loops, Tuned
 

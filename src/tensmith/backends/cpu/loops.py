@@ -8,7 +8,7 @@ from dataclasses import replace
 from tensmith.backends.cpu.abi import Code, Target
 from tensmith.backends.cpu.emitter import CHAINS, Emitter
 from tensmith.backends.cpu.language import Register
-from tensmith.backends.nests import SHORT_AXIS, atom_of, extent_of, hoistable, loads_under, reductions_in, tidy
+from tensmith.backends.loop_nests import SHORT_AXIS, atom_of, extent_of, hoistable, loads_under, reductions_in, tidy
 from tensmith.graph import expr, sizes
 from tensmith.graph.sizes import Size
 from tensmith.schedule.storage import Store

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from tensmith.backends.cpu import sparse, strassen
 from tensmith.backends.cpu.abi import Code, Target
 from tensmith.backends.cpu.driver import product_kernel
+from tensmith.backends.cpu.methods import sparse, strassen
 from tensmith.backends.cpu.operands import Preparation
 from tensmith.backends.cpu.product import FETCH_COST, Product, with_paired_weights, with_weights
 from tensmith.backends.cpu.tile import Panels

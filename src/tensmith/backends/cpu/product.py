@@ -12,7 +12,7 @@ from tensmith.backends.cpu import pairing
 from tensmith.backends.cpu.abi import Target
 from tensmith.backends.cpu.emitter import Emitter
 from tensmith.backends.cpu.language import Register
-from tensmith.backends.cpu.multiply import ACTIVATION_OFFSETS, as_words, step_for
+from tensmith.backends.cpu.microkernels import ACTIVATION_OFFSETS, as_words, step_for
 from tensmith.backends.cpu.tile import LANE, Panels
 from tensmith.graph import expr, sizes
 from tensmith.graph.dtypes import FLOAT32, INT32, Array, DType

@@ -13,7 +13,7 @@ from tensmith.backends.cpu.abi import CACHE_LINE
 from tensmith.backends.cpu.emitter import Emitter
 from tensmith.backends.cpu.isa import InstructionSet
 from tensmith.backends.cpu.language import WORD, Function, Pointer, Register, Variable
-from tensmith.backends.cpu.multiply import STEPS
+from tensmith.backends.cpu.microkernels import STEPS
 from tensmith.graph import sizes
 from tensmith.graph.dtypes import FLOAT32, Array
 from tensmith.graph.sizes import Size

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from tensmith.backends.cpu.approximations import spelled_out
-from tensmith.backends.nests import hoistable
+from tensmith.backends.loop_nests import hoistable
 from tensmith.backends.triton.abi import Code, Target, power_of_two
 from tensmith.backends.triton.indexing import Indexer, count_of
 from tensmith.backends.triton.primitives import across_columns, constant, primitive, template, type_name

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from functools import reduce
 from typing import Any
 
-from tensmith.backends.nests import atom_of, extent_of
+from tensmith.backends.loop_nests import atom_of, extent_of
 from tensmith.backends.triton.primitives import truncated_division
 from tensmith.backends.triton.writer import ROWS, Term, Writer
 from tensmith.graph import sizes

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tensmith.backends.nests import atom_of, extent_of, loads_under, reductions_in, tidy
+from tensmith.backends.loop_nests import atom_of, extent_of, loads_under, reductions_in, tidy
 from tensmith.backends.triton.abi import Code, Target, power_of_two, snug
 from tensmith.backends.triton.emitter import Emitter
 from tensmith.backends.triton.indexing import count_of

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from tensmith.backends.nests import loads_under
+from tensmith.backends.loop_nests import loads_under
 from tensmith.backends.triton.abi import Code, Target, power_of_two, snug
 from tensmith.backends.triton.emitter import BOTH, Emitter
 from tensmith.backends.triton.indexing import count_of, real

@@ -9,15 +9,15 @@ from tensmith.cli.report.page import COLOURS, Page, text
 from tensmith.errors import TensmithError
 
 if TYPE_CHECKING:
-    from tensmith.measure.opening import Opened
-    from tensmith.measure.profile import KernelRow, Profile
+    from tensmith.tools.measure.opening import Opened
+    from tensmith.tools.measure.profile import KernelRow, Profile
 
 _WIDTH, _LEFT, _RIGHT, _TOP, _BELOW = 920, 62, 900, 12, 42
 
 
 def add_profile_of(page: Page, source: "Opened", feeds: Callable[[], Mapping[str, Any]], **options: Any) -> None:
     """Compiles and profiles. The command's own work stands even if this fails, so the page then says why."""
-    from tensmith.measure.profile import profile
+    from tensmith.tools.measure.profile import profile
 
     try:
         add_profile(page, profile(compile_with_bar(source, **options), feeds()))

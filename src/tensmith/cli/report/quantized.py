@@ -9,15 +9,15 @@ from tensmith.cli.report.kernels import add_profile_of
 from tensmith.cli.report.page import Page
 
 if TYPE_CHECKING:
-    from tensmith.compress.quantizing import Report
+    from tensmith.tools.compress.quantizing import Report
 
 
 def write_quantized(
     path: Path, model: str, output: Path, report: "Report", inputs: list[str] | None, device: str
 ) -> None:
     from tensmith.frontend.source import load_source
-    from tensmith.measure.feeds import make_feeds
-    from tensmith.measure.opening import input_ports
+    from tensmith.tools.measure.feeds import make_feeds
+    from tensmith.tools.measure.opening import input_ports
 
     page = Page("quantize", model, f"Inputs: {shapes_text(report.shapes)}")
     before, after, accuracy = report.before, report.after, report.accuracy

@@ -12,11 +12,11 @@ from tensmith.errors import InputError, quoted
 from tensmith.graph.dtypes import NATIVE, DType
 from tensmith.runtime.device.device import Device, DeviceArray
 from tensmith.runtime.device.segment import Engine, LoadedSegment
-from tensmith.runtime.device.tiled import DeviceTiledCall
 from tensmith.runtime.executor import Executor
 from tensmith.runtime.feeds import check_names
 from tensmith.runtime.model import Model
 from tensmith.runtime.program import HostCall, Program, Segment
+from tensmith.tiling.run.device import DeviceTiledCall
 
 
 class DeviceExecutor(Executor):

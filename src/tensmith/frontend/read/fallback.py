@@ -1,0 +1,144 @@
+"""Nodes that generated code does not cover, kept as ONNX for the runtime to interpret."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import onnx
+from onnx import NodeProto, TypeProto, helper, numpy_helper, shape_inference
+from onnx.defs import OpSchema
+
+from tensmith.errors import ModelError, UnsupportedError, quoted
+from tensmith.frontend.onnx_types import EMPTY, from_onnx, innermost, to_onnx
+from tensmith.frontend.read.common_nodes import is_random
+from tensmith.frontend.structure import domain_of, free_names, subgraphs
+from tensmith.graph.nodes import Graph, Node, Type, Value, constant
+from tensmith.graph.sizes import Shape, Size
+from tensmith.ops.build import current_origin
+from tensmith.ops.tensor import replaced, resolve_axis
+from tensmith.runtime.fallback import EvaluationError, Evaluator, error_text
+
+if TYPE_CHECKING:
+    from tensmith.frontend.read.scope import Scope
+
+# Shape inference reads constants that are shapes, axes or counts. Larger ones are weights, not worth copying.
+_SHOWN_ELEMENTS = 1024
+
+
+def read(scope: Scope, schema: OpSchema, node: NodeProto, inputs: Sequence[Value | None], reason: str) -> list[Value]:
+    """The node's outputs: constants if it can be computed now, else those of a "Fallback" node."""
+    if any(free_names(graph) for graph in subgraphs(node)):
+        raise UnsupportedError(f"{reason}, and its subgraph reads values from outside")
+    alone = _renamed(node, inputs)
+    opset = helper.make_opsetid(alone.domain, scope.opsets[alone.domain])
+    opsets = [opset] if not alone.domain else [opset, helper.make_opsetid("", scope.opsets.get("", 13))]
+    labels: dict[Size, str] = {}
+    given = {
+        name: to_onnx(value.type, lambda size: labels.setdefault(size, f"size{len(labels)}"))
+        for name, value in zip(alone.input, inputs, strict=True)
+        if value
+    }
+    inferred = _inferred(schema, alone, inputs, given, opsets)
+    kinds = [_completed(inferred.get(new), scope, old) for new, old in zip(alone.output, node.output, strict=False)]
+    graph = helper.make_graph(
+        [alone],
+        "fallback",
+        [helper.make_value_info(*port) for port in given.items()],
+        [helper.make_value_info(*port) for port in zip(alone.output, kinds, strict=True)],
+    )
+    model = helper.make_model(graph, opset_imports=opsets).SerializeToString()
+    is_constant = all(v is None or v.array is not None for v in inputs) and not is_random(node, inputs)
+    if is_constant and all(kind.HasField("tensor_type") for kind in kinds):
+        try:
+            return [constant(result) for result in Evaluator(model)([v and v.array for v in inputs])]
+        except EvaluationError as error:
+            raise ModelError(str(error)) from error
+    known = {label: size for size, label in labels.items()}
+    types = [_type(scope, kind, known) for kind in kinds]
+    if node.op_type == "TopK" and (shape := _top_k_shape(scope, node, *inputs)):
+        types = [Type(kind.dtype, shape) for kind in types]
+    attrs = {"op": node.op_type, "reason": reason, "model": model}
+    return scope.bound(Node("Fallback", inputs, attrs, types, (current_origin(),)).outputs)
+
+
+def _type(scope: Scope, kind: TypeProto, known: dict[str, Size]) -> Type:
+    return from_onnx(kind, lambda axis, label: known[label] if label in known else scope.fresh_size())
+
+
+def _top_k_shape(scope: Scope, node: NodeProto, x: Value | None, count: Value | None = None) -> Shape | None:
+    """Unless k is a number, ONNX's inference forgets even the axes that it has nothing to do with."""
+    if x is None or x.type.shape is None or count is None or count.array is not None:
+        return None
+    axis = resolve_axis(next((a.i for a in node.attribute if a.name == "axis"), -1), x.rank)
+    return replaced(x.shape, axis, scope.fresh_size() if count.data is None else count.data.item())
+
+
+def _renamed(node: NodeProto, inputs: Sequence[Value | None]) -> NodeProto:
+    """The node with plain names, and with no gap among its outputs."""
+    count = max(place for place, name in enumerate(node.output) if name) + 1
+    return NodeProto(
+        op_type=node.op_type,
+        domain=domain_of(node.domain),
+        input=[f"input{place}" if value else "" for place, value in enumerate(inputs)],
+        output=[f"output{place}" for place in range(count)],
+        attribute=[attribute for attribute in node.attribute if not attribute.name.startswith("__")],
+    )
+
+
+def _inferred(
+    schema: OpSchema,
+    node: NodeProto,
+    inputs: Sequence[Value | None],
+    given: dict[str, TypeProto],
+    opsets: list[onnx.OperatorSetIdProto],
+) -> dict[str, TypeProto]:
+    if not all(kind.WhichOneof("value") for kind in given.values()):
+        return {}
+    if node.op_type == "SequenceInsert" and innermost(given["input0"]).denotation == EMPTY:
+        given = given | {"input0": helper.make_sequence_type_proto(given["input1"])}
+    data = {
+        name: numpy_helper.from_array(value.array)
+        for name, value in zip(node.input, inputs, strict=True)
+        if value and value.array is not None and value.array.size <= _SHOWN_ELEMENTS
+    }
+    try:
+        found = shape_inference.infer_node_outputs(schema, node, given, data, opset_imports=opsets)
+    except (shape_inference.InferenceError, onnx.checker.ValidationError) as error:
+        raise ModelError(error_text(error)) from error
+    if node.op_type == "SequenceEmpty":
+        innermost(found["output0"]).denotation = EMPTY
+    return found
+
+
+def _completed(inferred: TypeProto | None, scope: Scope, name: str) -> TypeProto:
+    """Takes what inference left open from the model's own notes, except sizes: those are often stale."""
+    kind = TypeProto() if inferred is None else inferred
+    declared = scope.declared(name)
+    if not kind.WhichOneof("value") and not declared.HasField("tensor_type"):
+        return declared
+    if kind.WhichOneof("value") in ("tensor_type", None) and declared.HasField("tensor_type"):
+        tensor = kind.tensor_type
+        tensor.elem_type = tensor.elem_type or declared.tensor_type.elem_type
+        if not tensor.HasField("shape") and declared.tensor_type.HasField("shape") and scope.is_read(name):
+            tensor.shape.CopyFrom(onnx.TensorShapeProto(dim=[{}] * len(declared.tensor_type.shape.dim)))
+    return kind
+
+
+def refuse_fallbacks(graph: Graph) -> None:
+    """For strict mode. Each operator is listed once, with its first node."""
+    if by_operator := {node.attrs["op"]: node for node in reversed(list(_fallbacks(graph)))}:
+        listed = "; ".join(
+            f"{quoted(op)} (node {quoted(next(iter(node.origins), ''))}: {node.attrs['reason']})"
+            for op, node in sorted(by_operator.items())
+        )
+        raise UnsupportedError(f"strict mode refuses operators that would run outside generated code: {listed}")
+
+
+def _fallbacks(graph: Graph) -> Iterator[Node]:
+    for node in graph.nodes:
+        if node.op == "Fallback":
+            yield node
+        for attribute in node.attrs.values():
+            if isinstance(attribute, Graph):
+                yield from _fallbacks(attribute)

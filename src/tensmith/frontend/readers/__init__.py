@@ -1,5 +1,0 @@
-"""Brings each opset's way of writing an operator to the one form in the operator table."""
-
-from tensmith.frontend.readers import arithmetic, attention, casts, indexing, layers, resize, shapes, slices, windows
-
-__all__ = ["arithmetic", "attention", "casts", "indexing", "layers", "resize", "shapes", "slices", "windows"]

@@ -1,0 +1,205 @@
+"""Reads a model so that it can be written back.
+
+The compiler takes every operator apart and folds every constant. Another runtime is better served by the LSTM or the
+quantized weights that it was given, so here a node is either open to the rules or kept as it came. Nothing is assumed
+of sizes, except that axes of different inputs with one name are equal.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from typing import TypeAlias
+
+import onnx
+import onnx.inliner
+from onnx import NodeProto
+
+from tensmith.frontend.read.binding import check_signature, without_unread
+from tensmith.frontend.read.context import ImportContext, initializers
+from tensmith.frontend.read.model import axis_symbol, port_of
+from tensmith.frontend.read.scope import Scope, Values
+from tensmith.frontend.read.validation import OLDEST_OPSET, schema_of, unknown_operators
+from tensmith.frontend.source import Source
+from tensmith.frontend.structure import domain_of, names_read, subgraphs
+from tensmith.frontend.write.builder import KEPT, default_opset
+from tensmith.frontend.write.operators import can_write
+from tensmith.frontend.write.size_tensors import UnwritableError
+from tensmith.frontend.write.subgraphs import all_nodes, captured_by
+from tensmith.frontend.write.value_info import inferred_types
+from tensmith.graph import sizes
+from tensmith.graph.dtypes import DType
+from tensmith.graph.facts import Facts
+from tensmith.graph.nodes import Definition, Graph, Node, Type, Value
+from tensmith.graph.sizes import Size
+from tensmith.ops.build import current_origin
+from tensmith.ops.registry import OPERATORS, Kind
+from tensmith.ops.tensor import NotNative
+from tensmith.runtime.program import Port
+
+# With the elementwise operators, those that rules look into and that can be written again at no loss.
+_OPEN = frozenset(
+    {"Constant", "ConstantOfShape", "Shape", "Size", "Range", "Identity", "Dropout", "CastLike", "Sum", "OneHot"}
+    | {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Split", "Expand", "Tile", "Concat"}
+    | {"Gather", "Pad", "Resize", "Upsample", "MatMul", "Gemm", "Conv", "ConvTranspose", "Softmax", "LogSoftmax"}
+    | {"MaxPool", "AveragePool", "GlobalAveragePool", "ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd"}
+    | {"BatchNormalization", "LayerNormalization", "InstanceNormalization", "GroupNormalization", "RMSNormalization"}
+)
+# Other runtimes choose their integer kernels by these nodes, even those on constants.
+_QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
+# How many bytes folding one node may add to the file.
+_GROWTH_BYTES = 1024
+# A weight with several readers is left alone from this size on: each reader would get its own changed copy.
+_SHARED_BYTES = 1 << 16
+
+_Outline: TypeAlias = "tuple[DType | None, tuple[Size | None, ...] | None]"  # A type in which sizes may be unknown.
+
+
+@dataclass(frozen=True)
+class Original:
+    """A model, and the graph that it was read into."""
+
+    source: Source
+    graph: Graph
+    results: Mapping[str, Sequence[tuple[str, Type]]]  # The outputs of each node of the source, by its origin.
+    labels: Mapping[str, str]  # What the file calls each symbol, where it has a name that means one size.
+
+
+def overridable(proto: onnx.ModelProto) -> set[str]:
+    """Before IR version 4 every initializer had to be listed as an input, which said nothing of its meaning."""
+    stored = {tensor.name for tensor in proto.graph.initializer}
+    return {port.name for port in proto.graph.input if port.name in stored and proto.ir_version >= 4}
+
+
+def read_for_export(source: Source) -> Original:
+    if default_opset(source.proto) < OLDEST_OPSET:
+        raise UnwritableError(f"it has no standard opset from {OLDEST_OPSET} on")
+    if source.proto.functions:
+        unknown_operators(source.proto)  # For its limits: the inliner has none. Unknown operators are simply kept.
+        source = Source(onnx.inliner.inline_local_functions(source.proto), source.path)
+    graph = source.proto.graph
+    if not all(
+        isinstance(name, str) for node in all_nodes(graph.node) for name in (node.name, *node.input, *node.output)
+    ):
+        raise UnwritableError("one of its names is not UTF-8")
+    constants = initializers(source, graph)
+    for name in overridable(source.proto):
+        del constants[name]
+    ports = [port_of(info) for info in graph.input if info.name not in constants]
+    inputs, definitions, labels = _inputs(ports)
+    readers = Counter(name for node in graph.node for name in set(names_read(node)))
+    sparse = {tensor.values.name for tensor in graph.sparse_initializer}
+    for name, value in constants.items():
+        if name in sparse or (readers[name] > 1 and _bytes([value]) >= _SHARED_BYTES):
+            inputs[name] = Value(value.type, name=name)
+    scope = _KeepingScope(source)
+    scope.definitions += definitions
+    return Original(source, scope.read(graph, inputs, constants), scope.results, labels)
+
+
+def shared_axis_names(ports: Sequence[Port]) -> set[str]:
+    """The names that each stand for one size. Neither "?" does, nor a name that one tensor gives two axes."""
+    counts = [Counter(axis for axis in port.shape or () if isinstance(axis, str)) for port in ports]
+    names = {name for count in counts for name in count if any(c.isalnum() for c in name)}
+    return {name for name in names if name.lower() != "none" and all(count[name] < 2 for count in counts)}
+
+
+def _inputs(ports: Sequence[Port]) -> tuple[dict[str, Value], list[Definition], dict[str, str]]:
+    shared = shared_axis_names(ports)
+    first: dict[str, str] = {}
+    inputs, definitions = {}, []
+    for port in ports:
+        shape: list[Size] = []
+        symbols: list[str | None] = []
+        for axis, declared in enumerate(port.shape or ()):
+            own = axis_symbol(port.name, axis)
+            name = first.setdefault(str(declared), own) if declared in shared else own
+            shape.append(declared if isinstance(declared, int) else sizes.symbol(name))
+            symbols.append(None if isinstance(declared, int) else own)
+        inputs[port.name] = Value(Type(port.dtype, None if port.shape is None else tuple(shape)), name=port.name)
+        if any(symbols):
+            definitions.append(Definition(inputs[port.name], tuple(symbols)))
+    return inputs, definitions, {symbol: label for label, symbol in first.items()}
+
+
+def _bytes(values: Sequence[Value | None]) -> int:
+    return sum(v.array.nbytes for v in values if v and v.array is not None)
+
+
+class _KeepingScope(Scope):
+    def __init__(self, source: Source) -> None:
+        super().__init__(ImportContext(source, (), ()), Facts(general=True))
+        self.results: dict[str, list[tuple[str, Type]]] = {}
+
+    def _read_node(self, node: NodeProto, inputs: Values, wanted: set[str]) -> Values:
+        results = self._open_or_kept(node, inputs, wanted)
+        self.results[current_origin()] = [(n, v.type) for n, v in zip(node.output, results, strict=False) if n and v]
+        return results
+
+    def _open_or_kept(self, node: NodeProto, inputs: Values, wanted: set[str]) -> Values:
+        schema = None if domain_of(node.domain) else schema_of("", node.op_type, self.opsets[""])
+        if schema is None or any(subgraphs(node)):
+            return self._kept(node, inputs, [])
+        check_signature(schema, node, inputs)
+        checks, defined = mark = self.mark()
+        is_quantizer = node.op_type in _QUANTIZERS
+        operands = [v and Value(v.type) for v in inputs] if is_quantizer else inputs
+        try:
+            results = self._read_natively(schema, without_unread(schema, node, wanted), operands)
+        except NotNative:
+            results = []
+        if any(check.message is None for check in islice(self.facts.checks.values(), checks, None)):
+            results = []  # Its rank depends on a size.
+        passing = {name for definition in self.definitions[defined:] for name in definition.symbols if name}
+        if results and not (passing or is_quantizer) and self._is_open(node, inputs, results):
+            return results
+        self.roll_back(mark)
+        return self._kept(node, inputs, [_outline(v.type, passing) if v else (None, None) for v in results])
+
+    def _is_open(self, node: NodeProto, inputs: Values, outputs: Values) -> bool:
+        results = [v for name, v in zip(node.output, outputs, strict=False) if name and v]
+        if node.op_type == "Constant" or all(v in inputs for v in results):
+            return True
+        if _bytes(results) > _bytes(inputs) + _GROWTH_BYTES:
+            return False
+        if all(v.data is not None for v in results):
+            return True
+        operator = OPERATORS.get(node.op_type)
+        if node.op_type not in _OPEN and not (operator and operator.kind is Kind.ELEMENTWISE):
+            return False
+        return can_write(results, list(filter(None, inputs)), self.opsets[""])
+
+    def _kept(self, node: NodeProto, inputs: Values, outlines: Sequence[_Outline]) -> Values:
+        """The node as it came. Each size that is not known becomes a symbol."""
+        types, symbols = [], []
+        for place, output in enumerate(node.output):
+            dtype, shape = outlines[place] if place < len(outlines) else self._inferred(output)
+            names = [f"{self.symbol_name(place)}[{axis}]" for axis in range(len(shape or ()))]
+            pairs = list(zip(names, shape or (), strict=True))
+            filled = tuple(sizes.symbol(name) if size is None else size for name, size in pairs)
+            types.append(Type(dtype, None if shape is None else filled))
+            symbols.append(tuple(name if size is None else None for name, size in pairs))
+        captured = tuple(captured_by(node))
+        operands = [*inputs, *map(self.value, captured)]
+        kept = Node(KEPT, operands, {"node": node, "captured": captured}, types, (current_origin(),))
+        self.definitions += [Definition(v, names) for v, names in zip(kept.outputs, symbols, strict=True) if any(names)]
+        return kept.outputs
+
+    def _inferred(self, name: str) -> _Outline:
+        """What ONNX infers is trusted for types and ranks. Its sizes may rest on a subgraph's stale annotations."""
+        port = self._inferred_ports.get(name, Port(name, None, None))
+        return port.dtype, None if port.shape is None else (None,) * len(port.shape)
+
+    @cached_property
+    def _inferred_ports(self) -> dict[str, Port]:
+        return {name: port_of(info) for name, info in inferred_types(self.source.proto).items()}
+
+
+def _outline(known: Type, unknown: set[str]) -> _Outline:
+    """The type, without the sizes that mention any of the `unknown` symbols."""
+    if known.shape is None:
+        return known.dtype, None
+    return known.dtype, tuple(None if any(v.label in unknown for v in sizes.variables(n)) else n for n in known.shape)

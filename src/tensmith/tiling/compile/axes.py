@@ -1,0 +1,85 @@
+"""Chooses the axes along which each value may be cut. The others stay as they are, so kernels stay specialised."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import TypeAlias
+
+from tensmith.graph import sizes
+from tensmith.graph.nodes import Node, Value
+from tensmith.graph.sizes import Atom, Size
+from tensmith.ops.registry import Kind
+from tensmith.schedule.lowering import CONVOLUTIONS, is_tuned, kind_of
+from tensmith.tiling.compile.regions import RESAMPLERS, positions_read
+
+Axis: TypeAlias = tuple[Value, int]
+Axes: TypeAlias = dict[Value, tuple[int, ...]]
+
+# The last axis of a rank-3 input may hold features. One this long holds samples.
+_LONG = 1 << 14
+
+
+def _steering(index: Size) -> Iterator[Atom]:
+    """The loop variables that an index grows with. A remainder only says where in a block it is."""
+    for atom in (a for monomial, _ in sizes.terms(index) for a in monomial):
+        if atom.op == "index":
+            yield atom
+        elif atom.op not in ("mod", "data"):
+            yield from (variable for arg in atom.args for variable in _steering(arg))
+
+
+def _links(node: Node) -> Iterator[tuple[Axis, Axis]]:
+    """Axes of the result and of an operand that are the same direction."""
+    out = node.outputs[0]
+    if node.op in (*CONVOLUTIONS, *RESAMPLERS, "Pad", "FusedAttention"):
+        yield from (((out, axis), (node.operands[0], axis)) for axis in range(out.rank))
+    elif kind_of(node) not in (Kind.COMPOSITE, Kind.UPDATE):
+        position, loads = positions_read(node)
+        axis_of = {sizes.as_atom(variable): axis for axis, variable in enumerate(position)}
+        for place, indices in loads:
+            for axis, index in enumerate(indices):
+                steering = [axis_of[variable] for variable in _steering(index) if variable in axis_of]
+                if steering and (operand := node.inputs[place]):
+                    yield (out, min(steering)), (operand, axis)
+
+
+def _fixed(node: Node) -> Iterator[Axis]:
+    """The axes that the node's kernel needs whole."""
+    out = node.outputs[0]
+    if node.op in CONVOLUTIONS:
+        yield from ((out, 1), (node.operands[0], 1))
+    elif is_tuned(node) and node.op.endswith("MatMul"):
+        a, b = node.operands[:2]
+        yield from ((out, out.rank - 1), (a, a.rank - 1))
+        if b.data is not None:  # Packed once, for its whole stack.
+            yield from ((out, out.rank + axis) for axis in range(-b.rank, -2) if b.shape[axis] != 1)
+    elif node.op == "FusedAttention":
+        for value in (out, *node.operands[:3]):
+            yield from ((value, axis) for axis in (value.rank - 1, value.rank - 3))
+    elif is_tuned(node) or kind_of(node) is Kind.UPDATE:
+        yield from ((out, axis) for axis in range(out.rank))
+
+
+def tiled_axes(inputs: Sequence[Value], nodes: Sequence[Node]) -> Axes:
+    """The batch, the dynamic axes and those that windows slide along, followed through the graph in both directions."""
+    values = [*inputs, *(node.outputs[0] for node in nodes)]
+    waiting = [(v, axis) for v in values for axis, extent in enumerate(v.shape) if not isinstance(extent, int)]
+    for v in inputs:
+        large = (axis for axis in range(2, v.rank) if v.rank > 3 or sizes.bounds(v.shape[axis])[0] > _LONG)
+        waiting += [(v, axis) for axis in (*range(v.rank)[:1], *large)]
+    neighbours: dict[Axis, list[Axis]] = defaultdict(list)
+    for node in nodes:
+        if "strides" in node.attrs:
+            waiting += [(node.outputs[0], axis) for axis in range(2, node.outputs[0].rank)]
+        for a, b in _links(node):
+            neighbours[a].append(b)
+            neighbours[b].append(a)
+    fixed = {axis for node in nodes for axis in _fixed(node)}
+    tiled: set[Axis] = set()
+    while waiting:
+        value, axis = found = waiting.pop()
+        if found not in tiled and found not in fixed and value.shape[axis] != 1 and value.data is None:
+            tiled.add(found)
+            waiting += neighbours[found]
+    return {v: tuple(axis for axis in range(v.rank) if (v, axis) in tiled) for v in values}

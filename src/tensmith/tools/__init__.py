@@ -1,0 +1,1 @@
+"""What is built on the compiler: optimize, compress, and the measuring that both rely on."""

@@ -1,0 +1,280 @@
+"""Sets a changed model against the original: its answers, its size and its speed."""
+
+from __future__ import annotations
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Literal, TypeAlias, TypedDict
+
+import numpy as np
+import onnx
+
+from tensmith.errors import InputError, ModelError, quoted
+from tensmith.frontend.read.model import ports
+from tensmith.frontend.source import Source, SourceLike, load_source
+from tensmith.frontend.write.saving import size_on_disk
+from tensmith.graph.facts import Facts
+from tensmith.runtime.model import Model
+from tensmith.tools.compress.network import Network, compiled, open_network, refuse_quantized
+from tensmith.tools.compress.sample_files import Normalization
+from tensmith.tools.compress.samples import Calibration, Samples, Spool, gather_samples
+from tensmith.tools.compress.statistics import Spread
+from tensmith.tools.measure.array_files import flattened
+from tensmith.tools.measure.feeds import Feeds, given_or_made_up, shapes_of
+from tensmith.tools.optimize.bisection import Progress
+from tensmith.tools.optimize.check_inputs import trial_inputs
+
+Metric: TypeAlias = Callable[[Model], float]
+
+# By default, the error may be this share of an output's standard deviation. An offset that all scores have in common
+# would hide it: ResNet-50's logits lie about -10, and at a relative error of 0.065 it loses 2.5 points.
+_SHARE_OF_DEVIATION = 0.2
+# The default stays between int8's own noise and what, for an embedding, is a cosine of 0.99.
+_LEAST_DEFAULT_ERROR, _MOST_DEFAULT_ERROR = 0.02, 0.15
+_DEFAULT_MAX_DROP = 0.01  # One point of accuracy.
+# Enough for a median, and no more than it needs.
+_FEWEST_RUNS, _MOST_RUNS = 3, 200
+
+
+class Options(TypedDict, total=False):
+    """What `quantize`, `prune` and `fit` all take. `Judge` has the defaults."""
+
+    max_error: float | None
+    metric: Metric | None
+    max_drop: float | None
+    mean: float | Sequence[float] | None
+    std: float | Sequence[float] | None
+    inputs: Feeds | None
+    device: str
+    seconds: float
+    example_inputs: Any
+    progress: Progress | None
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """`error` is the largest, over the outputs, of |new - old| / |old|; for integers, the share that differ.
+
+    `agreement` is the share of rows of class scores whose best class is unchanged. The scores are the metric's.
+    """
+
+    measured_on: Literal["held-out samples", "the given inputs", "made-up inputs", "unchecked"]
+    error: float | None = None
+    agreement: float | None = None
+    score_before: float | None = None
+    score: float | None = None
+
+
+@dataclass(frozen=True)
+class Figures:
+    """`milliseconds` is the median of `model.run` in Tensmith."""
+
+    bytes: int
+    milliseconds: float | None
+
+
+@dataclass(frozen=True)
+class Budget:
+    """A limit on the error, on the metric's drop, or on both."""
+
+    max_error: float | None
+    max_drop: float | None
+
+    def excess(self, accuracy: Accuracy) -> float:
+        """What is used of the tighter limit: 1 or less if the budget holds."""
+        drop = (
+            None if accuracy.score is None or accuracy.score_before is None else accuracy.score_before - accuracy.score
+        )
+        used = [
+            0 if found <= 0 else found / limit if limit and not math.isnan(found) else math.inf
+            for found, limit in ((accuracy.error, self.max_error), (drop, self.max_drop))
+            if found is not None and limit is not None
+        ]
+        return max(used, default=0)
+
+    def holds(self, accuracy: Accuracy) -> bool:
+        return self.excess(accuracy) <= 1
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, int | float | np.number)
+
+
+def _check_limits(max_error: float | None, metric: Metric | None, max_drop: float | None) -> None:
+    for name, limit in (("max_error", max_error), ("max_drop", max_drop)):
+        if limit is not None and not (is_number(limit) and limit >= 0):
+            raise InputError(f"{name} must be a number of at least 0, not {quoted(str(limit))}")
+    if metric is None and max_drop is not None:
+        raise InputError("max_drop limits the fall of a metric; give metric too, or use max_error")
+    if metric is not None and not callable(metric):
+        raise InputError("metric must be a function from a compiled model to a score, where higher is better")
+
+
+def _default_error(answers: Iterable[Feeds]) -> float:
+    spreads: dict[str, Spread] = {}
+    for name, array in (entry for answer in answers for entry in flattened(answer) if entry[1].dtype.kind == "f"):
+        spreads.setdefault(name, Spread(axis=0)).add(array.astype(float).reshape(1, -1))
+    shares = (math.sqrt(spread.variance[0] / spread.power[0]) for spread in spreads.values() if spread.power[0])
+    return float(
+        f"{np.clip(_SHARE_OF_DEVIATION * min(shares, default=1), _LEAST_DEFAULT_ERROR, _MOST_DEFAULT_ERROR):.2g}"
+    )
+
+
+def differences(answers: Iterable[tuple[Feeds, Feeds]]) -> tuple[float, float | None]:
+    """The error and the agreement, from pairs of found and expected outputs."""
+    totals: dict[tuple[str, bool], Any] = {}
+    rows = same = 0
+    for found, expected in answers:
+        ours = dict(flattened(found))
+        for name, theirs in flattened(expected):
+            is_float, own = theirs.dtype.kind in "fV", ours.get(name)
+            if own is None or own.shape != theirs.shape:  # As when another number of boxes is found: all is wrong.
+                size = float(np.square(theirs, dtype=float).sum()) if is_float else theirs.size
+                terms = max(size, 1), max(size, 1)
+            elif is_float:
+                a, b = own.astype(float), theirs.astype(float)
+                alike = (a == b) | (np.isnan(a) & np.isnan(b))
+                with np.errstate(all="ignore"):
+                    terms = np.square(a - b)[~alike].sum(), np.square(b[np.isfinite(b)]).sum()
+                if b.ndim == 2 and b.shape[1] > 1:
+                    rows, same = rows + len(b), same + int((a.argmax(1) == b.argmax(1)).sum())
+            else:
+                terms = int(np.count_nonzero(own != theirs)), theirs.size
+            totals[name, is_float] = totals.get((name, is_float), 0) + np.array(terms, float)
+    errors = [
+        0.0 if wrong == 0 else (wrong / size) ** (0.5 if is_float else 1) if size and wrong == wrong else math.inf
+        for (_, is_float), (wrong, size) in totals.items()
+    ]
+    return float(max(errors, default=0)), same / rows if rows else None
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A changed model, and how it answers."""
+
+    model: onnx.ModelProto
+    runnable: Model
+    accuracy: Accuracy
+
+
+class Judge:
+    """Holds the original model, the data, the original's answers, and the budget for differing from them."""
+
+    def __init__(
+        self,
+        model: SourceLike,
+        calibration: Calibration | None,
+        *,
+        max_error: float | None = None,
+        metric: Metric | None = None,
+        max_drop: float | None = None,
+        mean: float | Sequence[float] | None = None,
+        std: float | Sequence[float] | None = None,
+        inputs: Feeds | None = None,
+        device: str = "cpu",
+        seconds: float = 0.5,
+        example_inputs: Any = None,
+        progress: Progress | None = None,
+    ) -> None:
+        _check_limits(max_error, metric, max_drop)
+        if not (is_number(seconds) and 0 <= seconds < math.inf):
+            raise InputError("seconds must be finite and at least 0")
+        source = load_source(model, example_inputs)
+        refuse_quantized(source)
+        self.progress: Progress = progress or (lambda stage, done, total: None)
+        self.progress("reading", 0, 1)
+        self._source, self._metric, self._device, self._seconds = source, metric, device, seconds
+        needed = ports(source)[0]
+        self.samples: Samples | None = None
+        if calibration is not None:
+            self.samples = gather_samples(calibration, needed, Normalization(mean, std))
+        self.notes = list(self.samples.notes if self.samples else ())
+        self._given = inputs is not None
+        self.typical = next(iter(self.samples.held_out)) if self.samples and inputs is None else None
+        if self.typical is None:
+            try:
+                self.typical = given_or_made_up(needed, source.examples if inputs is None else inputs)
+            except InputError:
+                if self._given:
+                    raise
+        self.shapes = shapes_of(self.typical or {})
+        self._original = compiled(source, self.shapes, device)
+        self.questions: Sequence[Feeds] | Spool = self.samples.held_out if self.samples else self._accepted()
+        self._answers = Spool()
+        for feeds in self.questions:
+            self._answers.append(self._original.run(feeds))
+        if metric is None:
+            self.budget = Budget(_default_error(self._answers) if max_error is None else max_error, None)
+        else:
+            self.budget = Budget(max_error, _DEFAULT_MAX_DROP if max_drop is None else max_drop)
+
+    def _accepted(self) -> list[Feeds]:
+        """Made-up inputs may well be rejected, and are tried at several sizes."""
+        if self._given or self.typical is None:
+            return [] if self.typical is None else [self.typical]
+        accepted = []
+        for feeds in trial_inputs(ports(self._source)[0], self.typical, Facts()):
+            try:
+                self._original.run(feeds)
+                accepted.append(feeds)
+            except (InputError, ModelError):
+                continue
+        self.typical = accepted[0] if accepted else None
+        return accepted
+
+    @property
+    def fitting(self) -> Spool | None:
+        """The samples that are not held out."""
+        return self.samples.fitting if self.samples else None
+
+    @property
+    def has_data(self) -> bool:
+        """Whether the error means enough to act on."""
+        return bool(self.samples or self._given or self._metric)
+
+    def network(self, opset: int = 0, search: bool = False, model: onnx.ModelProto | None = None) -> Network:
+        """Of the original, or of a model made from it."""
+        network = open_network(self._source if model is None else Source(model), self.shapes, opset, search)
+        if not network.layers:
+            raise ModelError("the model has no Conv, MatMul or embedding table with float32 weights to compress")
+        return network
+
+    def trial(self, model: onnx.ModelProto) -> Trial:
+        self.progress("checking", 0, 1)
+        runnable = compiled(model, self.shapes, self._device)
+        accuracy = Accuracy("unchecked")
+        if self.questions:
+            found = differences(zip(map(runnable.run, self.questions), self._answers, strict=True))
+            accuracy = Accuracy("the given inputs" if self._given else "made-up inputs", *found)
+        if self.samples:
+            accuracy = replace(accuracy, measured_on="held-out samples")
+        if self._metric:
+            accuracy = replace(accuracy, score_before=self._score_before, score=float(self._metric(runnable)))
+        return Trial(model, runnable, accuracy)
+
+    @cached_property
+    def _score_before(self) -> float:
+        assert self._metric
+        score = float(self._metric(self._original))
+        if not math.isfinite(score):
+            raise InputError(f"the metric gives {score} for the original model")
+        return score
+
+    def figures(self, trial: Trial) -> tuple[Figures, Figures]:
+        """Before and after. The models take turns, so that a machine that speeds up or slows down does so for both."""
+        self.progress("timing", 0, 1)
+        times: tuple[list[float], list[float]] = [], []
+        end = time.perf_counter() + self._seconds
+        while self.typical is not None and self._seconds and len(times[0]) < _MOST_RUNS:
+            for model, own in zip((self._original, trial.runnable), times, strict=True):
+                began = time.perf_counter()
+                model.run(self.typical)
+                own.append(time.perf_counter() - began)
+            if len(times[0]) > _FEWEST_RUNS and time.perf_counter() > end:
+                break
+        before, after = (1e3 * statistics.median(own[1:]) if own else None for own in times)
+        return Figures(size_on_disk(self._source.proto), before), Figures(size_on_disk(trial.model), after)

@@ -1,0 +1,202 @@
+"""`tensmith.fit`: the fastest combination of pruning and quantization that stays within a size and an error."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Unpack
+
+import onnx
+
+from tensmith.errors import CheckError, InputError, UnsupportedError
+from tensmith.frontend.source import SourceLike
+from tensmith.frontend.write.saving import size_on_disk
+from tensmith.tiling.run.limits import in_bytes
+from tensmith.tools.compress.evaluation import Accuracy, Budget, Figures, Judge, Options, Trial
+from tensmith.tools.compress.guard import guarded
+from tensmith.tools.compress.narrowing import narrowed
+from tensmith.tools.compress.network import Network
+from tensmith.tools.compress.quantizing import Recipe
+from tensmith.tools.compress.samples import Calibration
+from tensmith.tools.compress.sparsifying import sparsified
+from tensmith.tools.optimize.result import Result
+
+_RECIPES = {
+    "fp16": Recipe("fp16", bits=16),
+    "static int8": Recipe("static"),
+    "dynamic int8": Recipe("dynamic"),
+    "int8 weights": Recipe("weights"),
+    "int4 weights": Recipe("weights", bits=4),
+}
+# Each leaves a convolutional network with two thirds to a third of the weights of the one before.
+_CHANNEL_AMOUNTS = (0.15, 0.3, 0.5, 0.7)
+# Zeros take as much room in a file as other weights, and below this share they save little time.
+_SPARSITY = 0.8
+# A recipe whose weights alone would be this many times the limit is not tried.
+_HOPELESS = 1.5
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """`speedup` is over the original, timed in turns with it. Only what is small enough is timed."""
+
+    recipe: str
+    bytes: int
+    accuracy: Accuracy
+    within_size: bool
+    within_budget: bool
+    speedup: float | None
+
+
+@dataclass(frozen=True)
+class Report:
+    recipe: str
+    shapes: dict[str, tuple[int, ...]]
+    before: Figures
+    after: Figures
+    accuracy: Accuracy
+    max_size: int | None
+    budget: Budget
+    tried: tuple[Attempt, ...]
+    notes: tuple[str, ...]
+
+
+class NoFitError(CheckError):
+    """`tried` is the table that the report would have had."""
+
+    def __init__(self, message: str, tried: Sequence[Attempt] = ()) -> None:
+        super().__init__(message)
+        self.tried = tuple(tried)
+
+
+def fit(
+    source: SourceLike,
+    max_size: int | str | None = None,
+    calibration: Calibration | None = None,
+    **options: Unpack[Options],
+) -> Result[Report]:
+    """The model that is fastest on `device`, among those whose file is at most `max_size` (bytes, or "30MB").
+
+    Every way to quantize is tried, on the model as it is and with more and more channels removed. If none keeps both
+    the size and the accuracy, CheckError says how close they came. The other options are as in `quantize`.
+    """
+    limit = None if max_size is None else in_bytes(max_size, "max_size")
+    judge = Judge(source, calibration, **options)
+    if not judge.questions and options.get("metric") is None:
+        raise InputError("the model rejects made-up inputs, so no error can be measured; give calibration data")
+    search = _Search(judge, limit)
+    search.run()
+    if search.best is None:
+        raise NoFitError(_how_close(search.tried, judge.budget), search.tried)
+    notes = [*search.best.report.notes, *judge.notes, *dict.fromkeys(search.skipped)]
+    if not judge.has_data:
+        notes.append("the error was measured on made-up inputs; calibration data makes it real and allows static int8")
+    return Result(search.best.model, replace(search.best.report, tried=tuple(search.tried), notes=tuple(notes)))
+
+
+class _Search:
+    def __init__(self, judge: Judge, limit: int | None) -> None:
+        self._judge, self._limit, self._room = judge, limit, limit or math.inf
+        self._network = judge.network()
+        self.tried: list[Attempt] = []
+        self.skipped: list[str] = []
+        self.best: Result[Report] | None = None
+        self._best_rank = (-math.inf, 0.0)
+
+    def run(self) -> None:
+        judge, network = self._judge, self._network
+        self._try_recipes("", None)
+        if self._has_room(network, 32):
+            sparse = network.export(sparsified(network, _SPARSITY, judge.fitting)[0])
+            self._record(f"{_SPARSITY:.0%} zeros, float32", judge.trial(sparse))
+        sizes = {sum(layer.weight.size for layer in network.products)}
+        for amount in _CHANNEL_AMOUNTS:
+            graph, kept = narrowed(network, amount, judge.fitting)
+            if sum(kept.values()) in sizes:
+                continue
+            sizes.add(sum(kept.values()))
+            prefix, trial = f"{amount:.0%} of channels removed, ", judge.trial(network.export(graph))
+            if judge.budget.holds(trial.accuracy):
+                self._try_recipes(prefix, trial.model)
+                continue
+            self._record(f"{prefix}float32", trial)
+            if not any(attempt.within_size for attempt in self.tried):  # Only to say what error the size would cost.
+                self._quantize(prefix, "int4 weights", self._opener(trial.model), guard=False)
+            if any(attempt.within_size for attempt in self.tried):
+                return
+
+    def _has_room(self, network: Network, bits: int) -> bool:
+        return sum(layer.weight.size for layer in network.layers) * bits / 8 <= _HOPELESS * self._room
+
+    def _opener(self, model: onnx.ModelProto | None) -> Callable[[int], Network]:
+        """From an opset to the network. Recipes that follow each other in one opset share its search and its probe."""
+        return lru_cache(1)(lambda opset: self._judge.network(opset, search=True, model=model))
+
+    def _try_recipes(self, prefix: str, model: onnx.ModelProto | None) -> None:
+        opened = self._opener(model)
+        network = opened(0)
+        plain = self._record(f"{prefix}float32", self._judge.trial(network.export(network.graph)))
+        for name, recipe in _RECIPES.items():
+            is_possible = recipe.mode != "static" or self._judge.samples
+            if is_possible and (recipe.bits == 4 or self._has_room(network, recipe.bits)):
+                # The guard can at best return to the float model, so it is of use only if that keeps the budget.
+                self._quantize(prefix, name, opened, guard=plain.within_budget)
+
+    def _quantize(self, prefix: str, name: str, opened: Callable[[int], Network], guard: bool) -> None:
+        judge, recipe = self._judge, _RECIPES[name]
+        try:
+            network = opened(recipe.opset)
+            scheme = recipe.scheme(judge, network)
+        except UnsupportedError as error:
+            self.skipped.append(f"{name} was not tried: {error}")
+            return
+        if recipe.mode == "dynamic" and not any(layer.is_product for layer in scheme.layers):
+            return
+        made = scheme.model(scheme.layers)
+        spare_bytes = 3 * sum(layer.weight.size for layer in scheme.left)  # From four to one for each weight.
+        if 0 < size_on_disk(made) - self._room <= spare_bytes and recipe.mode != "fp16":
+            scheme = replace(recipe, aim="size").scheme(judge, network)
+            made = scheme.model(scheme.layers)
+        trial = judge.trial(made)
+        attempt = self._record(prefix + name, trial, network.notes)
+        # With layers back in float32, its speed will lie between this and the float model's.
+        could_win = max(attempt.speedup or 0, 1) >= self._best_rank[0]
+        if guard and could_win and attempt.within_size and not attempt.within_budget:
+            outcome = guarded(scheme, judge, trial, self._room)
+            if len(outcome.returned) < len(scheme.layers):
+                self._record(
+                    f"{prefix}{name}, {len(outcome.returned)} layer(s) in float32", outcome.trial, network.notes
+                )
+
+    def _record(self, recipe: str, trial: Trial, notes: Sequence[str] = ()) -> Attempt:
+        judge, size, speedup = self._judge, size_on_disk(trial.model), None
+        within_size, within_budget = size <= self._room, judge.budget.holds(trial.accuracy)
+        if within_size:
+            before, after = judge.figures(trial)
+            speedup = before.milliseconds and after.milliseconds and before.milliseconds / after.milliseconds
+            rank = speedup or 0, -judge.budget.excess(trial.accuracy)
+            if within_budget and rank > self._best_rank:
+                limits, notes = (self._limit, judge.budget), tuple(dict.fromkeys([*self._network.notes, *notes]))
+                report = Report(recipe, judge.shapes, before, after, trial.accuracy, *limits, (), notes)
+                self.best, self._best_rank = Result(trial.model, report), rank
+        self.tried.append(Attempt(recipe, size, trial.accuracy, within_size, within_budget, speedup))
+        return self.tried[-1]
+
+
+def _how_close(tried: Sequence[Attempt], budget: Budget) -> str:
+    def described(attempt: Attempt) -> str:
+        found = attempt.accuracy
+        quality = f"error {found.error:.2g}" if found.score is None else f"a score of {found.score:.4g}"
+        return f"{attempt.bytes / 1e6:.3g} MB with {quality} ({attempt.recipe})"
+
+    parts = []
+    if accurate := [attempt for attempt in tried if attempt.within_budget]:
+        parts.append(f"the smallest that is accurate enough is {described(min(accurate, key=lambda a: a.bytes))}")
+    if small := [attempt for attempt in tried if attempt.within_size]:
+        closest = min(small, key=lambda attempt: (budget.excess(attempt.accuracy), attempt.accuracy.error or 0))
+        parts.append(f"the best that is small enough is {described(closest)}")
+    else:
+        parts.append(f"the smallest of all is {described(min(tried, key=lambda a: a.bytes))}")
+    return f"nothing fits the limits: {'; '.join(parts)}"

@@ -1,0 +1,156 @@
+"""A float model, opened so that its layers can be replaced, its values watched and the result written."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import onnx
+from onnx import helper, version_converter
+
+from tensmith.compiler.stages import compile_with_progress
+from tensmith.errors import ModelError, UnsupportedError, quoted
+from tensmith.frontend.read.model import ports
+from tensmith.frontend.read.validation import schema_of
+from tensmith.frontend.source import Source
+from tensmith.frontend.structure import domain_of, subgraphs
+from tensmith.frontend.write.builder import KEPT, default_opset
+from tensmith.frontend.write.model import export_graph, self_contained
+from tensmith.frontend.write.round_trip import Original, overridable, read_for_export
+from tensmith.frontend.write.size_tensors import UnwritableError
+from tensmith.frontend.write.subgraphs import all_nodes
+from tensmith.graph.dtypes import Array
+from tensmith.graph.nodes import Graph, Value, constant
+from tensmith.options import typical_sizes
+from tensmith.rewrite.search import superoptimize
+from tensmith.runtime.model import Model
+from tensmith.tools.compress.layers import Layer, find_layers, remade
+from tensmith.tools.measure.engines import failure_text
+from tensmith.tools.measure.feeds import Feeds, Shapes
+
+Probe = Callable[[Feeds], dict[Value, Array]]
+
+_QUANTIZED = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantize", "QLinear", "QGemm", "QAttention")
+_QUANTIZED_PRODUCTS = ("MatMulInteger", "ConvInteger", "MatMulNBits", "MatMulBnb4", "GatherBlockQuantized")
+
+
+@dataclass(frozen=True, eq=False)
+class Network:
+    original: Original
+    graph: Graph
+    shapes: Shapes  # Typical ones.
+    notes: tuple[str, ...] = ()
+    _probes: dict[frozenset[Value], Probe] = field(default_factory=dict, init=False)
+
+    @cached_property
+    def layers(self) -> list[Layer]:
+        return find_layers(self.graph, {node.name: node.op_type for node in self.original.source.proto.graph.node})
+
+    @property
+    def products(self) -> list[Layer]:
+        return [layer for layer in self.layers if layer.is_product]
+
+    def export(self, graph: Graph) -> onnx.ModelProto:
+        """`graph` may have more inputs than the model, and other outputs."""
+        try:
+            model = export_graph(graph, self.original)
+        except UnwritableError as error:
+            raise UnsupportedError(f"the model cannot be written back: {error}") from None
+        for value in (value for value in graph.inputs if value not in self.graph.inputs):
+            shape = [size if isinstance(size, int) else None for size in value.shape]
+            kind = helper.np_dtype_to_tensor_dtype(value.dtype)
+            model.graph.input.append(helper.make_tensor_value_info(value.name, kind, shape))
+        if graph.output_names != self.graph.output_names:
+            del model.graph.output[:]
+            model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in graph.output_names)
+        return model
+
+    def probe(self, values: Iterable[Value]) -> Probe:
+        """A compiled model that gives these values. One that was made earlier serves if it gives them all."""
+        wanted = tuple(dict.fromkeys(values))
+        for given, earlier in self._probes.items():
+            if given.issuperset(wanted):
+                return earlier
+        if not wanted:
+            return lambda feeds: {}
+        names = tuple(f"tensmith.probe.{place}" for place in range(len(wanted)))
+        model = compiled(self.export(replace(self.graph, outputs=wanted, output_names=names)), self.shapes)
+        self._probes.clear()  # Each holds a copy of the weights.
+        self._probes[frozenset(wanted)] = lambda feeds: dict(zip(wanted, model.run(feeds).values(), strict=True))
+        return self._probes[frozenset(wanted)]
+
+
+def compiled(model: onnx.ModelProto | Source, shapes: Shapes, device: str = "cpu") -> Model:
+    """Past the cache on disk: these models are used once."""
+    return compile_with_progress(model, lambda stage, done, total: None, device=device, shapes=shapes)
+
+
+def refuse_quantized(source: Source) -> None:
+    nodes = (*source.proto.graph.node, *(node for function in source.proto.functions for node in function.node))
+    for node in all_nodes(nodes):
+        if node.op_type.startswith(_QUANTIZED + _QUANTIZED_PRODUCTS):
+            raise ModelError(f"the model is already quantized: it has {quoted(node.op_type)}. Start from the float one")
+
+
+def open_network(source: Source, shapes: Shapes, opset: int = 0, search: bool = False) -> Network:
+    """In `opset` or later, with BatchNorm folded. With `search`, it is the cheapest graph that `optimize` would find.
+
+    Few rules can see through a quantized layer, so that search is made first or never.
+    """
+    notes = []
+    if defaults := overridable(source.proto):
+        source = _edited(source)
+        inputs = [port for port in source.proto.graph.input if port.name not in defaults]
+        del source.proto.graph.input[:]
+        source.proto.graph.input.extend(inputs)
+        notes.append(f"{len(defaults)} initializer(s) were also listed as inputs, and can no longer be overridden")
+    try:
+        original = read_for_export(source)
+        if (before := default_opset(source.proto)) < opset:
+            original = _in_opset(original, opset)
+            notes.append(f"the opset was raised from {before} to {opset}")
+    except UnwritableError as error:
+        raise UnsupportedError(f"the model cannot be written back: {error}") from None
+    bodies = (body for node in original.source.proto.graph.node for body in subgraphs(node))
+    if any(node.op_type in ("Conv", "MatMul", "Gemm") for body in bodies for node in all_nodes(body.node)):
+        notes.append("the layers inside If, Loop and Scan were left as they are")
+    typical = typical_sizes(ports(source)[0], shapes)
+    graph = superoptimize(original.graph, target="onnx", typical=typical, budget=None if search else 0).graph
+    return Network(original, _with_shared_weights(graph, original.source), shapes, tuple(notes))
+
+
+def _edited(source: Source) -> Source:
+    proto = onnx.ModelProto()
+    proto.CopyFrom(source.proto)
+    return Source(proto, source.path)
+
+
+def _in_opset(original: Original, opset: int) -> Original:
+    """The graph belongs to no opset. Only the nodes that it kept as they came may need ONNX's converter."""
+    before = default_opset(original.source.proto)
+    kept = all_nodes(node.attrs["node"] for node in original.graph.nodes if node.op == KEPT)
+    schemas = ([schema_of("", n.op_type, v) for v in (before, opset)] for n in kept if not domain_of(n.domain))
+    if all(old and new and old.since_version == new.since_version for old, new in schemas):
+        original = replace(original, source=_edited(original.source))
+        for entry in original.source.proto.opset_import:
+            entry.version = entry.version if domain_of(entry.domain) else opset
+    else:
+        try:
+            converted = version_converter.convert_version(self_contained(original.source), opset)
+        except Exception as error:  # The converter has no base class for its errors.
+            raise UnwritableError(
+                f"it needs opset {opset}, and ONNX cannot convert it: {failure_text(error)}"
+            ) from None
+        original = read_for_export(Source(converted))
+    proto = original.source.proto
+    proto.ir_version = max(proto.ir_version, helper.find_min_ir_version_for([helper.make_opsetid("", opset)]))
+    return original
+
+
+def _with_shared_weights(graph: Graph, source: Source) -> Graph:
+    """A weight with several readers was hidden from the rules, as an input. Here it is a constant again."""
+    stored = {tensor.name: tensor for tensor in source.proto.graph.initializer}
+    shared: Sequence[Value] = [value for value in graph.inputs if value.name in stored]
+    swaps = {value: constant(source.array(stored[value.name]), name=value.name) for value in shared}
+    return remade(graph, lambda node, current: None, swaps) if swaps else graph

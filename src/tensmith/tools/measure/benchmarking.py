@@ -1,0 +1,181 @@
+"""Timing Tensmith, alone or in turns with its peers."""
+
+import math
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tensmith.errors import InputError, quoted
+from tensmith.frontend.source import SourceLike
+from tensmith.runtime.device.vendors import TOLERANCES
+from tensmith.tools.measure.child import EngineError
+from tensmith.tools.measure.compare import check_tolerance, compare_outputs
+from tensmith.tools.measure.engines import PEERS, TENSMITH, Job
+from tensmith.tools.measure.feeds import Feeds, Shapes, given_or_made_up, shapes_of
+from tensmith.tools.measure.opening import Built, input_ports, open_model
+from tensmith.tools.measure.worker import Worker, take_turns
+
+
+@dataclass(frozen=True)
+class Timing:
+    """One engine's figures. A peer's `relative_error` and `mismatch` set Tensmith's outputs against its own."""
+
+    engine: str
+    version: str
+    device: str
+    threads: int | None
+    runs: int
+    mean_ms: float
+    deviation_ms: float
+    min_ms: float
+    median_ms: float
+    p99_ms: float
+    max_ms: float
+    samples_per_second: float
+    startup_seconds: float  # from the start of a process to its first answer
+    peak_memory_bytes: int | None
+    relative_error: float | None = None
+    mismatch: str | None = None
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    """`speedup` is the median of the fastest peer with the same outputs, over Tensmith's."""
+
+    shapes: dict[str, tuple[int, ...]]
+    tensmith: Timing
+    peers: tuple[Timing, ...]
+    failures: dict[str, str]  # peers that could not run the model, and why
+    fastest_peer: str | None
+    speedup: float | None
+    other_devices: tuple[Timing, ...] = ()  # Tensmith on each device after the first, and checked against that
+
+    @property
+    def ok(self) -> bool:
+        """False if peers were asked for and none confirmed Tensmith's outputs, or if two devices disagree."""
+        if any(timing.mismatch for timing in self.other_devices):
+            return False
+        return self.speedup is not None or not (self.peers or self.failures)
+
+
+def benchmark(
+    source: "SourceLike | Built",
+    *,
+    inputs: Feeds | None = None,
+    shapes: Shapes | None = None,
+    batch: int | None = None,
+    against: str | Sequence[str] = (),
+    threads: int | None = None,
+    device: str = "cpu",
+    seconds: float = 3.0,
+    runs: int | None = None,
+    warmup: int = 3,
+    tolerance: float | None = None,
+    seed: int | None = None,
+    example_inputs: Any = None,
+    progress: Callable[[str, int, int], None] | None = None,
+    **options: Any,
+) -> Benchmark:
+    """Times `model.run`, and the same model in the peers named by `against`: "onnxruntime", "openvino".
+
+    Each engine runs in its own process, for about `seconds` or for exactly `runs` calls. Without `inputs`, seeded
+    ones are made up from `shapes` and `batch`. Other options go to `tensmith.compile`. With several
+    devices, as in "cpu,cuda", each is timed, peers use the first, and `precision` is for those other than the CPU.
+    """
+    peers = _peer_names(against)
+    check_tolerance(tolerance)
+    if not 0 <= seconds < math.inf or warmup < 0 or (runs is not None and runs < 1):
+        raise InputError("seconds and warmup must be finite and at least 0, and runs at least 1")
+    report = progress or (lambda stage, done, total: None)
+    with ExitStack() as stack:
+        model = open_model(source, example_inputs)
+        if isinstance(model, Built) and peers:
+            raise InputError("a peer cannot run a built file; give the ONNX model to compare engines")
+        if inputs is None and not shapes and batch is None:
+            inputs = model.examples
+        feeds = given_or_made_up(input_ports(model), inputs, shapes, batch, seed)
+        path = model.file
+        if path is None:
+            assert not isinstance(model, Built)
+            path = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "model.onnx"
+            path.write_bytes(model.serialized())
+        del model
+
+        report(f"starting {TENSMITH}", 0, 1 + len(peers))
+        job, *more = (Job(TENSMITH, str(path), feeds, threads, *each) for each in _devices(device, options))
+        workers, failures = [stack.enter_context(Worker(each)) for each in (job, *more)], {}
+        for done, peer in enumerate(peers, 1):
+            report(f"starting {peer}", done, 1 + len(peers))
+            try:
+                peer_job = replace(job, engine=peer, threads=workers[0].started.threads)
+                workers.append(stack.enter_context(Worker(peer_job)))
+            except EngineError as error:
+                failures[peer] = str(error)
+        times = take_turns(workers, seconds, runs, warmup, lambda done, total: report("timing", done, total))
+        samples = batch or next((shape[0] for shape in shapes_of(feeds).values() if shape), 1)
+        ours, *theirs = (_timing(worker, each, samples) for worker, each in zip(workers, times, strict=True))
+
+    if tolerance is None:
+        tolerance = TOLERANCES.get(options.get("precision", ""))
+    others = tuple(
+        _checked(timing, workers[0].started.outputs, worker.started.outputs, tolerance)
+        for timing, worker in zip(theirs, workers[1:], strict=True)
+    )
+    devices, checked = others[: len(more)], others[len(more) :]
+    fastest = min((peer for peer in checked if peer.mismatch is None), key=lambda peer: peer.median_ms, default=None)
+    if fastest is None:
+        return Benchmark(shapes_of(feeds), ours, checked, failures, None, None, devices)
+    return Benchmark(
+        shapes_of(feeds), ours, checked, failures, fastest.engine, fastest.median_ms / ours.median_ms, devices
+    )
+
+
+def _devices(device: str, options: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
+    names = list(dict.fromkeys(name.strip() for name in str(device).split(",")))
+    return [(name, options | {"precision": "fp32"} if name == "cpu" and len(names) > 1 else options) for name in names]
+
+
+def _peer_names(against: str | Sequence[str]) -> list[str]:
+    given = against.split(",") if isinstance(against, str) else against
+    names = list(dict.fromkeys(name.strip().lower() for name in given if name.strip()))
+    for name in names:
+        if name not in PEERS:
+            raise InputError(f"unknown peer {quoted(name)}; choose from {', '.join(PEERS)}")
+        if find_spec(name) is None:
+            raise InputError(f"the peer {name} is not installed: pip install {name}")
+    return names
+
+
+def _timing(worker: Worker, seconds: list[float], samples: int) -> Timing:
+    ms = 1e3 * np.array(seconds)
+    return Timing(
+        engine=worker.name,
+        version=worker.started.version,
+        device=worker.started.device,
+        threads=worker.started.threads,
+        runs=len(ms),
+        mean_ms=float(ms.mean()),
+        deviation_ms=float(ms.std()),
+        min_ms=float(ms.min()),
+        median_ms=float(np.median(ms)),
+        p99_ms=float(np.percentile(ms, 99)),
+        max_ms=float(ms.max()),
+        samples_per_second=samples * 1e3 / float(ms.mean()),
+        startup_seconds=worker.startup_seconds,
+        peak_memory_bytes=worker.peak_memory(),
+    )
+
+
+def _checked(timing: Timing, ours: Feeds, theirs: Feeds, tolerance: float | None) -> Timing:
+    differences = compare_outputs(ours, theirs, tolerance)
+    return replace(
+        timing,
+        relative_error=max((d.relative_error for d in differences if d.relative_error is not None), default=None),
+        mismatch=next((f"output {quoted(d.name)} {d.problem}" for d in differences if not d.ok), None),
+    )

@@ -1,0 +1,111 @@
+"""Tensmith and its peers behind one face. Importing this imports none of them, so start-up can be timed."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+import tensmith
+from tensmith.errors import quoted
+from tensmith.files import is_built
+
+TENSMITH = "tensmith"
+PEERS = ("onnxruntime", "openvino")
+# Both peers report usage over the network unless these are set before they are imported.
+NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "OPENVINO_TELEMETRY_OPTOUT": "1"}
+
+
+@dataclass(frozen=True)
+class Job:
+    """What an engine is asked to run. `options` are `tensmith.compile`'s, and peers ignore them."""
+
+    engine: str
+    path: str
+    feeds: Mapping[str, Any]
+    threads: int | None = None
+    device: str = "cpu"
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Engine:
+    """A loaded model. `call` is the engine's public call and nothing more; `named` makes a dict of its result."""
+
+    call: Callable[[Mapping[str, Any]], Any]
+    named: Callable[[Any], dict[str, Any]]
+    version: str
+    device: str
+    threads: int | None
+
+
+def import_peer(name: str) -> Any:
+    os.environ.update(NO_TELEMETRY)
+    peer = import_module(name)
+    if peer.__name__ != name:  # After install(), a check against it would compare Tensmith with itself.
+        raise ImportError(f"Tensmith stands in for {name} in this process")
+    return peer
+
+
+def open_engine(job: Job) -> Engine:
+    return {TENSMITH: _tensmith, "onnxruntime": _onnxruntime, "openvino": _openvino}[job.engine](job)
+
+
+def _tensmith(job: Job) -> Engine:
+    options: dict[str, Any] = {"threads": job.threads, "device": job.device, **job.options}
+    if is_built(job.path):
+        from tensmith.tools.measure.opening import load_with
+
+        model = load_with(job.path, options)
+    else:
+        model = tensmith.compile(job.path, **options)
+    return Engine(model.run, dict, tensmith.__version__, model.device, model.threads)
+
+
+def _onnxruntime(job: Job) -> Engine:
+    ort = import_peer("onnxruntime")
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = job.threads or 0
+    options.log_severity_level = 4  # errors arrive as exceptions too
+    providers: list[Any] = ["CPUExecutionProvider"]
+    kind, _, index = job.device.partition(":")
+    if kind == "cuda" and "CUDAExecutionProvider" in ort.get_available_providers():
+        use_tf32 = job.options.get("precision", "fp32") != "fp32"
+        providers.insert(0, ("CUDAExecutionProvider", {"device_id": int(index or 0), "use_tf32": int(use_tf32)}))
+    session = ort.InferenceSession(job.path, options, providers=providers)
+    session.disable_fallback()
+    names = [output.name for output in session.get_outputs()]
+    return Engine(
+        call=lambda feeds: session.run(None, feeds),
+        named=lambda outputs: dict(zip(names, outputs, strict=True)),
+        version=ort.__version__,
+        # A provider that fails to start is dropped without an error, so ask the session which it has.
+        device=session.get_providers()[0].removesuffix("ExecutionProvider").lower(),
+        threads=job.threads,
+    )
+
+
+def _openvino(job: Job) -> Engine:
+    core = (ov := import_peer("openvino")).Core()
+    model = core.read_model(job.path)
+    # It drops inputs that nothing reads, and is fastest when it knows every size.
+    used = {name for port in model.inputs for name in port.get_names()} & set(job.feeds)
+    model.reshape({name: ov.PartialShape(list(np.shape(job.feeds[name]))) for name in used})
+    settings: dict[str, Any] = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32"}
+    if job.threads:
+        settings["INFERENCE_NUM_THREADS"] = job.threads
+    compiled = core.compile_model(model, "CPU", settings)
+    return Engine(
+        call=compiled if used == set(job.feeds) else lambda feeds: compiled({name: feeds[name] for name in used}),
+        named=lambda outputs: {port.get_any_name(): outputs[i] for i, port in enumerate(compiled.outputs)},
+        version=ov.__version__.split("-")[0],
+        device=",".join(compiled.get_property("EXECUTION_DEVICES")).lower(),
+        threads=int(compiled.get_property("INFERENCE_NUM_THREADS")),
+    )
+
+
+def failure_text(error: BaseException) -> str:
+    """Another library's exception on one printable line."""
+    return quoted(" ".join(str(error).split()) or type(error).__name__, limit=300)

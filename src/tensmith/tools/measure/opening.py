@@ -1,0 +1,62 @@
+"""What can be run and measured: a source, or a built file."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from tensmith.errors import InputError, UnsupportedError, quoted
+from tensmith.files import is_built, quoted_path
+from tensmith.runtime.built import read
+from tensmith.runtime.model import Model, load
+from tensmith.runtime.program import Port, Program
+
+if TYPE_CHECKING:
+    from tensmith.frontend.source import Source, SourceLike
+
+Opened: TypeAlias = "Source | Built"
+
+
+@dataclass(frozen=True)
+class Built:
+    """A built file, which may be for another processor."""
+
+    path: Path
+    programs: tuple[Program, ...]
+    examples = None
+
+    @property
+    def file(self) -> Path:
+        return self.path
+
+
+def open_model(source: "SourceLike | Built", example_inputs: Any = None) -> Opened:
+    if isinstance(source, str | os.PathLike) and is_built(source):
+        return Built(Path(source).absolute(), read(source, anywhere=True))
+    if isinstance(source, Built):
+        return source
+    from tensmith.frontend.source import load_source
+
+    return load_source(source, example_inputs)
+
+
+def input_ports(opened: Opened) -> tuple[Port, ...]:
+    if isinstance(opened, Built):
+        return opened.programs[0].inputs
+    from tensmith.frontend.read.model import ports
+
+    return ports(opened)[0]
+
+
+def load_with(path: str | os.PathLike[str], options: Mapping[str, Any]) -> Model:
+    """`load`, given the options of `compile`. One that can no longer take effect is refused."""
+    settled = {"device": "cpu", "precision": "fp32"}
+    for name, value in options.items():
+        if name not in ("threads", "strict") and value not in (settled.get(name), False):
+            raise InputError(f"{name} {quoted(str(value))} needs the ONNX model; {quoted_path(path)} is already built")
+    model = load(path, threads=options.get("threads"))
+    if options.get("strict") and model.fallbacks:
+        listed = ", ".join(sorted({quoted(fallback.op) for fallback in model.fallbacks}))
+        raise UnsupportedError(f"strict mode refuses operators that would run outside generated code: {listed}")
+    return model

@@ -1,0 +1,148 @@
+"""Checking Tensmith's outputs against an oracle, and finding the node at which they part."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import tensmith
+from tensmith.errors import InputError, TensmithError, quoted
+from tensmith.frontend.source import Source, SourceLike, is_module, load_source
+from tensmith.frontend.structure import needed_in_order
+from tensmith.runtime.model import Model
+from tensmith.tools.measure.compare import Difference, check_tolerance, compare_outputs, compare_values
+from tensmith.tools.measure.feeds import Feeds, Shapes, given_or_made_up, shapes_of
+from tensmith.tools.measure.opening import Built, Opened, input_ports, load_with, open_model
+from tensmith.tools.measure.oracle import CrashedError, RejectedError, ask_oracle, with_outputs
+
+
+@dataclass(frozen=True)
+class Parting:
+    """The first node whose result differs."""
+
+    node: str
+    op: str
+    value: Difference
+
+
+@dataclass(frozen=True)
+class Verification:
+    """True only if it passed. "unchecked" means that there was no answer to compare with."""
+
+    status: Literal["passed", "failed", "unchecked"]
+    against: str | None
+    shapes: dict[str, tuple[int, ...]]
+    outputs: tuple[Difference, ...] = ()
+    first_node: Parting | None = None
+    note: str | None = None
+
+    @property
+    def ok(self) -> bool:
+        return self.status == "passed"
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        lines = [f"{self.status} against {self.against}" if self.against else self.status]
+        lines += [f"output {quoted(output.name)} {output.problem}" for output in self.outputs if not output.ok]
+        if first := self.first_node:
+            lines.append(
+                f"they part at the {quoted(first.op)} node {quoted(first.node)}: "
+                f"{quoted(first.value.name)} {first.value.problem}"
+            )
+        return "\n".join([*lines, self.note] if self.note else lines)
+
+
+def verify(
+    source: "SourceLike | Built",
+    other: "SourceLike | None" = None,
+    *,
+    inputs: Feeds | None = None,
+    shapes: Shapes | None = None,
+    batch: int | None = None,
+    tolerance: float | None = None,
+    seed: int | None = None,
+    example_inputs: Any = None,
+    **options: Any,
+) -> Verification:
+    """Runs `source` in Tensmith and compares with `other`, or `source` itself, in ONNX Runtime or onnx.reference.
+
+    A float output passes if ‖found - expected‖ / ‖expected‖ is at most `tolerance` (1e-4 for float32); any other
+    must be equal. NaN fails. Without `inputs`, seeded ones are made up from `shapes` and `batch`. Other options go to
+    `tensmith.compile`.
+    """
+    check_tolerance(tolerance)
+    ours = open_model(source, example_inputs if is_module(source) or not is_module(other) else None)
+    theirs = ours if other is None else load_source(other, example_inputs if is_module(other) else None)
+    if inputs is None and not shapes and batch is None:
+        inputs = ours.examples
+    feeds = given_or_made_up(input_ports(ours), inputs, shapes, batch, seed)
+    model = load_with(ours.path, options) if isinstance(ours, Built) else tensmith.compile(ours, **options)
+    return verify_compiled(model, ours, feeds, theirs, made_up=inputs is None, tolerance=tolerance, **options)
+
+
+def verify_compiled(
+    model: Model,
+    ours: Opened,
+    feeds: Feeds,
+    theirs: "Opened | None" = None,
+    *,
+    made_up: bool = False,
+    tolerance: float | None = None,
+    **options: Any,
+) -> Verification:
+    """`verify`, for a model already compiled from `ours` with `options`."""
+    theirs = theirs or ours
+    if isinstance(theirs, Built):
+        raise InputError("a built file is checked against its ONNX model; give that as the second model")
+    # The caller's own inputs go to Tensmith first, so that a mistake in them raises instead of going unchecked.
+    found = None if made_up else model.run(feeds)
+    try:
+        answer = ask_oracle(theirs, _renamed(feeds, ours, theirs))
+    except RejectedError as error:
+        advice = (
+            "; the inputs were made up, so give real ones" if made_up and not isinstance(error, CrashedError) else ""
+        )
+        return Verification("unchecked", None, shapes_of(feeds), note=f"{error}{advice}")
+    if found is None:
+        found = model.run(feeds)
+    against = answer.engine if theirs is ours else f"the second model in {answer.engine}"
+    differences = compare_outputs(found, answer.outputs, tolerance)
+    if all(difference.ok for difference in differences):
+        return Verification("passed", against, shapes_of(feeds), differences, note=answer.crash)
+    if isinstance(ours, Built):
+        return Verification("failed", against, shapes_of(feeds), differences)
+    try:
+        first, note = _first_parting(ours, theirs, feeds, tolerance, options)
+    except TensmithError as error:
+        first, note = None, f"intermediate values could not be compared: {error}"
+    return Verification("failed", against, shapes_of(feeds), differences, first, note)
+
+
+def _renamed(feeds: Feeds, ours: Opened, theirs: Source) -> Feeds:
+    """The feeds under the second model's names. Inputs whose names differ pair up in order."""
+    our_names, their_names = ([port.name for port in input_ports(source)] for source in (ours, theirs))
+    only_ours = [name for name in our_names if name not in their_names]
+    only_theirs = [name for name in their_names if name not in our_names]
+    partners = dict(zip(only_ours, only_theirs, strict=False))
+    return {partners.get(name, name): value for name, value in feeds.items()}
+
+
+def _first_parting(
+    ours: Source, theirs: Source, feeds: Feeds, tolerance: float | None, options: dict[str, Any]
+) -> tuple[Parting | None, str | None]:
+    known = {name for node in theirs.proto.graph.node for name in node.output if name}
+    graph = ours.proto.graph
+    nodes = [graph.node[place] for place in needed_in_order(graph.node, (o.name for o in graph.output))[0]]
+    shared = [name for node in nodes for name in node.output if name in known]
+    if not shared:
+        return None, "the models have no value names in common, so no node can be blamed"
+    found = tensmith.compile(with_outputs(ours, shared), **options).run(feeds)
+    expected = ask_oracle(theirs, _renamed(feeds, ours, theirs), also=shared).outputs
+    for node in nodes:
+        for name in filter(known.__contains__, node.output):
+            for difference in compare_values(name, found[name], expected[name], tolerance):
+                if not difference.ok:
+                    return Parting(node.name or name, node.op_type, difference), None
+    if ours is theirs:
+        return None, "no node differs once every value is an output, which points to a fusion or a rewrite"
+    return None, "no value that both models name differs"

@@ -1,0 +1,121 @@
+"""One engine in a process of its own, so that engines share no threads, heap or libraries."""
+
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from tensmith.tools.measure.child import Child
+from tensmith.tools.measure.engines import Job, open_engine
+
+_TURN_SECONDS = 0.25  # short beside the drift of a shared machine's speed, long beside a refill of the caches
+_FEWEST_TURNS = 5  # so that two disturbed turns do not move a median
+
+
+@dataclass(frozen=True)
+class Started:
+    """What an engine says once it has given its first answer."""
+
+    outputs: dict[str, Any]
+    version: str
+    device: str
+    threads: int | None
+
+
+class Worker:
+    """The parent's end. Use it in a `with` block, which ends the process."""
+
+    def __init__(self, job: Job) -> None:
+        self.name = job.engine
+        began = time.perf_counter()
+        self._child = Child(job.engine, Timer)
+        try:
+            self.started = self._child.call(Timer.start, job)
+            self.startup_seconds = time.perf_counter() - began
+            self.time_calls(0, 0)  # returns once the process is idle
+        except BaseException:
+            self._child.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._child.close()
+
+    def time_calls(self, seconds: float, calls: int, warmup: int = 0) -> list[float]:
+        """Each call's duration, over at least this long and this many calls. Returns once the engine is idle."""
+        return self._child.call(Timer.time_calls, seconds, calls, warmup)
+
+    def peak_memory(self) -> int | None:
+        return self._child.call(Timer.peak_memory)
+
+
+def take_turns(
+    workers: Sequence[Worker],
+    seconds: float,
+    runs: int | None = None,
+    warmup: int = 3,
+    progress: Callable[[int, int], None] | None = None,
+) -> list[list[float]]:
+    """Each worker's call times: `runs` of them, or about `seconds` worth. Only one worker runs at a time."""
+    warm = [worker.time_calls(0, warmup) for worker in workers]
+    # A turn opens with an untimed call, which wakes the threads and refills the caches. Long calls do not notice.
+    slowest = max(min(times, default=0.0) for times in warm)
+    rewarm = int(warmup > 0 and slowest < _TURN_SECONDS)
+    turns = max(_FEWEST_TURNS, round(seconds / max(slowest, _TURN_SECONDS)))
+    turns = min(turns, runs or turns)
+    times: list[list[float]] = [[] for _ in workers]
+    for turn in range(turns):
+        for position in range(len(workers)):
+            index = (position + turn) % len(workers)  # nobody always goes first
+            if runs is None:
+                times[index] += workers[index].time_calls(seconds / turns, 1, rewarm)
+            else:
+                times[index] += workers[index].time_calls(0, len(range(turn, runs, turns)), rewarm)
+        if progress:
+            progress(turn + 1, turns)
+    return times
+
+
+class Timer:
+    """The child's end."""
+
+    def start(self, job: Job) -> Started:
+        engine = open_engine(job)
+        self._call, self._feeds = engine.call, job.feeds
+        return Started(engine.named(engine.call(job.feeds)), engine.version, engine.device, engine.threads)
+
+    def time_calls(self, seconds: float, calls: int, warmup: int) -> list[float]:
+        call, feeds = self._call, self._feeds
+        for _ in range(warmup):
+            call(feeds)
+        times: list[float] = []
+        end = time.perf_counter() + seconds
+        while len(times) < calls or time.perf_counter() < end:
+            began = time.perf_counter()
+            call(feeds)
+            times.append(time.perf_counter() - began)
+        _wait_until_idle()
+        return times
+
+    def peak_memory(self) -> int | None:
+        if sys.platform == "linux":  # there getrusage would report the parent's peak, if that was higher
+            return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+        if sys.platform == "darwin":
+            import resource
+
+            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return None
+
+
+def _wait_until_idle() -> None:
+    """Thread pools spin for a while after their last job, which would take cores from the next engine."""
+    pause = 0.02  # two ticks of the slowest scheduler clock, by which running threads are accounted
+    for _ in range(100):
+        used = time.process_time()
+        time.sleep(pause)
+        if time.process_time() - used < pause / 10:
+            return

@@ -1,0 +1,89 @@
+"""Runs the search, writes its result and checks it. If that goes wrong, finds the rule at fault."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Set
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import onnx
+
+from tensmith.errors import CheckError, quoted
+from tensmith.frontend.write.model import export_graph
+from tensmith.frontend.write.round_trip import Original
+from tensmith.frontend.write.size_tensors import UnwritableError
+from tensmith.rewrite.search import superoptimize
+from tensmith.tools.measure.feeds import Shapes
+from tensmith.tools.optimize.check_inputs import symbol_values
+from tensmith.tools.optimize.checking import Check, Checker, loadable
+
+Progress = Callable[[str, int, int], None]
+
+
+@dataclass(frozen=True)
+class Attempt:
+    model: onnx.ModelProto
+    check: Check
+    fired: Mapping[str, int] = field(default_factory=dict)
+    declined: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
+    candidates: int = 0
+
+
+def best_attempt(
+    original: Original, checker: Checker, shapes: Shapes, budget: int | None, disabled: Set[str], progress: Progress
+) -> Attempt | str:
+    """A model that passed the check or could not be checked, or else the reason why none can be written.
+
+    A rule whose result this opset or this runtime lacks is left out. One that changes the answers is an error.
+    """
+    without = partial(_attempt, original, checker, symbol_values(shapes), budget, progress)
+    refused: dict[str, dict[str, int]] = {}
+    while (attempt := without({*disabled, *refused})).check.status in ("failed", "invalid"):
+        rule = _rule_at_fault(attempt, lambda more: without({*disabled, *refused, *more}))
+        if attempt.check.status == "failed":
+            blamed = f"the rule {quoted(rule)} changes" if rule else "writing the graph back, with no rule, changes"
+            advice = f"; leave it out with --disable {rule}" if rule else ""
+            raise CheckError(f"{blamed} the model's answers, so nothing was written{advice}\n{attempt.check.note}")
+        if rule is None:
+            return str(attempt.check.note)
+        refused[rule] = {f"its result cannot be written: {attempt.check.note}": attempt.fired.get(rule, 1)}
+    return replace(attempt, declined={**attempt.declined, **refused})
+
+
+def _attempt(
+    original: Original,
+    checker: Checker,
+    typical: Mapping[str, int],
+    budget: int | None,
+    progress: Progress,
+    disabled: Set[str],
+) -> Attempt:
+    searching = partial(progress, "searching")
+    outcome = superoptimize(
+        original.graph, target="onnx", typical=typical, budget=budget, progress=searching, disabled=disabled
+    )
+    tally = outcome.fired, outcome.declined, outcome.candidates
+    progress("checking", 0, 1)
+    try:
+        model = export_graph(outcome.graph, original)
+    except UnwritableError as error:
+        return Attempt(onnx.ModelProto(), Check("invalid", note=str(error)), *tally)
+    with loadable(model) as candidate:
+        return Attempt(model, checker.check(candidate), *tally)
+
+
+def _rule_at_fault(bad: Attempt, without: Callable[[Set[str]], Attempt]) -> str | None:
+    """None if the fault remains with no rule at all."""
+    left_out: set[str] = set()
+    fired = set(bad.fired)
+    while fired:
+        cures = {}
+        for rule in sorted(fired):
+            if (attempt := without(left_out | {rule})).check.status != bad.check.status:
+                cures[rule] = set(attempt.fired)
+        if cures:
+            # Leaving out a sound rule helps too, if it made the place for the faulty one. The reverse leaves it firing.
+            return max(cures, key=lambda rule: len(cures[rule] & cures.keys()))
+        left_out.add(min(fired))  # Several are at fault, or none.
+        fired = set(without(left_out).fired) - left_out
+    return None

@@ -1,0 +1,240 @@
+"""Compares a new ONNX model with the one it was made from, in an engine that is not ours."""
+
+from __future__ import annotations
+
+import math
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import onnx
+
+from tensmith.compiler.entry import compile
+from tensmith.errors import InputError, TensmithError, quoted
+from tensmith.frontend.read.validation import FunctionKey, function_key, functions_of
+from tensmith.frontend.source import Source, load_source
+from tensmith.frontend.structure import needed_in_order
+from tensmith.frontend.write.saving import INLINE_LIMIT, save_model, size_on_disk
+from tensmith.frontend.write.subgraphs import all_nodes
+from tensmith.frontend.write.value_info import without_weights
+from tensmith.runtime.numpy_ops import RANDOM
+from tensmith.tools.measure.compare import FLOAT32_TOLERANCE, Difference, compare_outputs
+from tensmith.tools.measure.engines import failure_text
+from tensmith.tools.measure.feeds import Feeds, shapes_of
+from tensmith.tools.measure.oracle import ONNXRUNTIME, REFERENCE, Answer, CrashedError, Oracle, RejectedError
+
+# The error may be this many times what rounding alone does to the original, but never more than the second figure.
+_NOISE_FACTOR, _MOST_NOISE = 8, 0.05
+_NUDGES = 3  # One alone may happen to leave a small output as it was.
+
+Outputs = Mapping[str, Any]
+Excuse = tuple[Sequence[Difference], str]  # Another comparison, which passes, and why it counts.
+
+
+@dataclass(frozen=True)
+class Check:
+    """The errors are the worst of any output at any of `shapes`. An "invalid" model is one that cannot be loaded."""
+
+    status: Literal["passed", "unchecked", "failed", "invalid"]
+    engine: str | None = None
+    shapes: tuple[dict[str, tuple[int, ...]], ...] = ()
+    relative_error: float | None = None
+    mean_squared_error: float | None = None
+    note: str | None = None
+
+
+@contextmanager
+def loadable(model: onnx.ModelProto) -> Iterator[Source]:
+    """The model in a form that another engine can open: past protobuf's limit, that is a file."""
+    if size_on_disk(model) <= INLINE_LIMIT:
+        yield Source(model)
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        save_model(model, Path(folder) / "model.onnx")
+        yield load_source(Path(folder) / "model.onnx")
+
+
+def checker_complaint(model: onnx.ModelProto) -> str | None:
+    try:
+        onnx.checker.check_model(without_weights(model), full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError) as error:
+        return f"onnx.checker refuses it: {failure_text(error)}"
+    return None
+
+
+class Checker:
+    """Holds the original's answers to those of the `trials` that it accepts."""
+
+    def __init__(self, original: Source, trials: Sequence[Feeds], tolerance: float | None) -> None:
+        self._original, self._tolerance = original, tolerance
+        self.answers: list[tuple[Feeds, Answer]] = []
+        self.rejections: dict[int, RejectedError] = {}
+        oracle = Oracle(original)
+        self._loads = oracle.loads_in_onnxruntime()
+        for place, feeds in enumerate(trials):
+            try:
+                self.answers.append((feeds, oracle.ask(feeds)))
+            except RejectedError as error:
+                self.rejections[place] = type(error)(str(error))  # Its traceback would keep the model loaded.
+
+    def check(self, candidate: Source) -> Check:
+        if (complaint := checker_complaint(candidate.proto)) and not checker_complaint(self._original.proto):
+            return Check("invalid", note=complaint)
+        oracle = Oracle(candidate)
+        if self._loads and not oracle.loads_in_onnxruntime():
+            return Check("invalid", note=f"{ONNXRUNTIME} cannot load it")
+        if not self.answers:
+            why = next(iter(self.rejections.values()), "no inputs could be made up")
+            return Check("unchecked", note=str(why) if isinstance(why, CrashedError) else f"{why}; give real inputs")
+        checks = []
+        for feeds, expected in self.answers:
+            check = self._check_at(feeds, expected, oracle)
+            if check.status == "passed":
+                checks.append(check)
+            elif not self._has_invalid_sizes(feeds):
+                return check
+        return Check(
+            "passed",
+            " and ".join(dict.fromkeys(str(check.engine) for check in checks)),
+            tuple(shapes for check in checks for shapes in check.shapes),
+            max(check.relative_error or 0.0 for check in checks),
+            max(check.mean_squared_error or 0.0 for check in checks),
+            "; ".join(dict.fromkeys(check.note for check in checks if check.note)) or None,
+        )
+
+    def _check_at(self, feeds: Feeds, expected: Answer, candidate: Oracle) -> Check:
+        shapes = shapes_of(feeds)
+        where = ", ".join(f"{quoted(name)} {shape}" for name, shape in shapes.items()) or "no inputs"
+        try:
+            found = candidate.ask(feeds) if expected.engine == ONNXRUNTIME else candidate.ask_reference(feeds)
+        except RejectedError as error:
+            return Check("invalid" if isinstance(error, CrashedError) else "failed", note=f"with {where}, {error}")
+        if found.crash:  # Even if it is right, a file that crashes where the original runs is not better.
+            return Check("invalid", note=f"with {where}, {found.crash}")
+        compared = self._compare(found.outputs, expected.outputs)
+        note = expected.crash and f"on the original, {expected.crash}, so {REFERENCE} stood in"
+        if wrong := next((difference for difference in compared if not difference.ok), None):
+            excuse = None
+            if expected.engine == ONNXRUNTIME:
+                excuse = self._within_noise(feeds, found.outputs, expected.outputs)
+                excuse = excuse or self._second_opinion(feeds, found.outputs)
+            if excuse is None:
+                return Check("failed", note=f"with {where}, output {quoted(wrong.name)} {wrong.problem}")
+            compared, note = excuse
+        relative = max((d.relative_error or 0.0 for d in compared), default=0.0)
+        squared = max((d.mean_squared_error or 0.0 for d in compared), default=0.0)
+        return Check("passed", expected.engine, (shapes,), relative, squared, note)
+
+    def _within_noise(self, feeds: Feeds, found: Outputs, expected: Outputs) -> Excuse | None:
+        """Any rounding moves some outputs by more than the tolerance: probabilities that are all nearly 0, say."""
+        if self._tolerance is not None:
+            return None
+        random, oracle = np.random.default_rng(0), Oracle(self._original, optimizing=True)
+
+        def nudged(x: Any) -> Any:
+            if not (isinstance(x, np.ndarray) and x.dtype.kind == "f"):
+                return x
+            moved = np.nextafter(x, random.choice([-np.inf, np.inf], x.shape).astype(x.dtype))
+            return np.where(x == np.round(x), x, moved)  # Whole numbers may be indices.
+
+        try:
+            again = [oracle.ask({name: nudged(x) for name, x in feeds.items()}).outputs for _ in range(_NUDGES)]
+        except RejectedError:
+            return None
+        compared: list[Difference] = []
+        for name, value in expected.items():
+            own = [d for outputs in again for d in self._compare(outputs, {name: value})]
+            allowed = min(_NOISE_FACTOR * max((d.relative_error or 0.0 for d in own), default=0.0), _MOST_NOISE)
+            differences = self._compare(found, {name: value}, allowed if allowed > FLOAT32_TOLERANCE else None)
+            if _is_residue(value, differences, own):
+                differences = self._compare(found, {name: value}, math.inf)  # NaN and infinity must still match.
+            compared += differences
+        note = "the original is unstable under rounding on these inputs, and the error is within that noise"
+        return (compared, note) if all(difference.ok for difference in compared) else None
+
+    def _second_opinion(self, feeds: Feeds, found: Outputs) -> Excuse | None:
+        """ONNX Runtime departs from the specification in a few corners, which the new model may not have."""
+        expected = self._in_reference(feeds)
+        if expected is not None and all(difference.ok for difference in self._compare(found, expected)):
+            note = "ONNX Runtime and onnx.reference disagree on the original; it follows the latter"
+            return self._compare(found, expected), note
+        return None
+
+    def _has_invalid_sizes(self, feeds: Feeds) -> bool:
+        """ONNX Runtime answers at some sizes that the model does not allow, even with memory that it never wrote.
+
+        Sizes that we chose count as such if onnx.reference and our own compiler both reject the original there.
+        """
+        first = self.answers[0][0]
+        if feeds is first or not Oracle(self._original).is_small(feeds):
+            return False
+        if self._in_reference(first) is None or self._in_reference(feeds) is not None:
+            return False
+        try:
+            compile(self._original, threads=1).run(feeds)
+        except TensmithError as error:
+            return isinstance(error, InputError)
+        return False
+
+    def _in_reference(self, feeds: Feeds) -> Outputs | None:
+        oracle = Oracle(self._original)
+        with suppress(RejectedError):
+            return oracle.ask_reference(feeds).outputs if oracle.is_small(feeds) else None
+        return None
+
+    def _compare(self, found: Outputs, expected: Outputs, tolerance: float | None = None) -> Sequence[Difference]:
+        settled = {name: value for name, value in expected.items() if name not in self._random_outputs}
+        return compare_where_defined(found, settled, self._tolerance if tolerance is None else tolerance)
+
+    @cached_property
+    def _random_outputs(self) -> set[str]:
+        graph, functions = self._original.proto.graph, functions_of(self._original.proto)
+
+        @cache
+        def calls_random(key: FunctionKey) -> bool:
+            return key in functions and any_random(functions[key].node)
+
+        def any_random(nodes: Iterable[onnx.NodeProto]) -> bool:
+            return any(
+                node.op_type in RANDOM
+                or (node.op_type == "Dropout" and len(node.input) > 2)
+                or calls_random(function_key(node))
+                for node in all_nodes(nodes)
+            )
+
+        if not any_random(graph.node):
+            return set()
+        behind = {o.name: needed_in_order(graph.node, [o.name])[0] for o in graph.output}
+        return {name for name, places in behind.items() if any_random(graph.node[place] for place in places)}
+
+
+def _is_residue(expected: Any, differences: Sequence[Difference], noise: Sequence[Difference]) -> bool:
+    """Whether an output is what rounding leaves of terms that cancel, and the new one is no further off than the noise.
+
+    A relative error means nothing there, as for the sum of a centred vector.
+    """
+    if not (isinstance(expected, np.ndarray) and expected.dtype.kind == "f"):
+        return False
+    error, own = (max((d.mean_squared_error or 0.0 for d in each), default=0.0) for each in (differences, noise))
+    return bool((np.abs(expected) <= FLOAT32_TOLERANCE).all()) and error <= _NOISE_FACTOR**2 * own
+
+
+def compare_where_defined(
+    found: Mapping[str, Any], expected: Mapping[str, Any], tolerance: float | None
+) -> Sequence[Difference]:
+    """Two forms of one model agree where both give NaN."""
+
+    def defined(a: Any, b: Any) -> Any:
+        if isinstance(a, list) and isinstance(b, list) and len(a) == len(b):
+            return list(map(defined, a, b))
+        if isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and a.shape == b.shape and a.dtype.kind in "fcV":
+            return np.where((a != a) & (b != b), np.zeros((), a.dtype), a)
+        return a
+
+    ours, theirs = ({n: defined(a[n], b[n]) for n in expected} for a, b in ((found, expected), (expected, found)))
+    return compare_outputs(ours, theirs, tolerance)
