@@ -17,6 +17,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.common import ROOT, milliseconds, print_header, print_row
+from tensmith.timing import Stopwatch
 from tensmith.tools.measure.compare import compare_outputs
 from tensmith.tools.measure.engines import NO_TELEMETRY
 
@@ -29,18 +30,6 @@ PAUSE_SECONDS = 0.25
 class Round:
     seconds: float
     answers: dict
-
-
-class Stopwatch:
-    """Sums the time inside `with` blocks, so that making inputs and keeping answers do not count."""
-
-    seconds = 0.0
-
-    def __enter__(self) -> None:
-        self._began = time.perf_counter()
-
-    def __exit__(self, *_: object) -> None:
-        self.seconds += time.perf_counter() - self._began
 
 
 @contextmanager

@@ -4,7 +4,6 @@ import multiprocessing
 import re
 import statistics
 import tempfile
-import time
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -13,6 +12,7 @@ import onnx
 
 import tensmith
 from benchmarks.common import milliseconds, model_and_feeds, parser_with_models, print_header, print_machine, print_row
+from tensmith.timing import time_call
 
 CHANNELS, LIMIT = 48, 200_000_000
 CASES = ("convolutional", "norms", "unet", "tenfold")
@@ -59,9 +59,8 @@ def serve(built: Path, inputs: Path, pipe: Connection) -> None:
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before = resident("VmRSS")
     while pipe.recv():
-        start = time.perf_counter()
-        model.run(feeds, out)
-        pipe.send((1000 * (time.perf_counter() - start), resident("VmHWM") - before, str(model.tiling)))
+        seconds = time_call(model.run, feeds, out)
+        pipe.send((1000 * seconds, resident("VmHWM") - before, str(model.tiling)))
     np.save(built.with_suffix(".npy"), out["output"])
 
 

@@ -2,7 +2,6 @@
 
 import argparse
 import sys
-import time
 from functools import partial
 from statistics import median
 
@@ -12,6 +11,7 @@ import onnx
 import tensmith
 from benchmarks.common import print_header, print_machine, print_row
 from tensmith.backends.cpu.peak import measure_peak
+from tensmith.timing import time_calls
 from tensmith.tools.measure.compare import compare_outputs
 from tensmith.tools.measure.engines import import_peer
 
@@ -40,12 +40,7 @@ def checked(body: str, feeds: dict[str, np.ndarray], **weights: np.ndarray):
 
 
 def seconds(call, repeats: int) -> float:
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return median(times)
+    return median(time_calls(call, repeats))
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -2,13 +2,21 @@
 
 import argparse
 import statistics
-import time
+from functools import partial
 
 import torch
 from torch import nn
 
 from benchmarks.common import milliseconds, print_header, print_machine, print_row
+from tensmith.timing import Stopwatch, in_turns
 from tensmith.torch import InstanceNormDropout
+
+
+def seconds_to_result(engine, x: torch.Tensor) -> float:
+    with Stopwatch() as watch:
+        result = engine(x)
+    del result  # Freeing it is not timed.
+    return watch.seconds
 
 
 @torch.no_grad()
@@ -31,14 +39,9 @@ def main() -> None:
     torch.testing.assert_close(last, eager[0](x[-2:]) * (last != 0) / 0.9)
     dropped = float((last == 0).float().mean())
     del last
-    times = {name: [] for name in engines}
-    for _ in range(1 + options.rounds):  # The first round compiles.
-        for name, engine in engines.items():
-            start = time.perf_counter()
-            y = engine(x)
-            times[name].append(1000 * (time.perf_counter() - start))
-            del y
-    medians = {name: statistics.median(each[1:]) for name, each in times.items()}
+    timers = [partial(seconds_to_result, engine, x) for engine in engines.values()]
+    times = in_turns(timers, 0, options.rounds)  # Its untimed round compiles.
+    medians = {name: 1000 * statistics.median(each) for name, each in zip(engines, times, strict=True)}
     print_header("Engine", "ms", "Against Tensmith")
     for name, median in medians.items():
         print_row(name, milliseconds(median), f"{median / medians['Tensmith']:.2f}x")

@@ -3,7 +3,6 @@
 import statistics
 import sys
 import tempfile
-import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -12,6 +11,7 @@ import onnx
 import tensmith
 from benchmarks.common import milliseconds, model_and_feeds, parser_with_models, print_header, print_machine, print_row
 from benchmarks.suite import ROWS
+from tensmith import timing
 from tensmith.tools.measure.compare import compare_outputs
 from tensmith.tools.measure.engines import Job
 from tensmith.tools.measure.worker import Worker
@@ -44,8 +44,7 @@ def rounds_and_outputs(jobs: list[Job], seconds: float, starts: int) -> tuple[li
         with ExitStack() as stack:
             workers = {place: stack.enter_context(Worker(jobs[place])) for place in order}
             is_short = min(min(worker.time_calls(0, 1)) for worker in workers.values()) < 2 * TURN_SECONDS
-            end = time.perf_counter() + seconds / starts
-            while len(rounds) <= start or time.perf_counter() < end:
+            for _ in timing.rounds(seconds / starts, 1):
                 order = [*order[1:], order[0]]
                 # An untimed call wakes the threads and refills the caches, which a long call does not notice.
                 turns = {place: workers[place].time_calls(TURN_SECONDS, 1, int(is_short)) for place in order}

@@ -2,9 +2,7 @@
 
 import statistics
 import sys
-import time
 from functools import partial
-from itertools import pairwise
 
 from benchmarks.blocks import BLOCKS, block_and_feeds
 from benchmarks.common import milliseconds, model_and_feeds, parser_with_models, print_header, print_machine, print_row
@@ -14,6 +12,7 @@ from tensmith.frontend.read.model import ports
 from tensmith.frontend.source import load_source
 from tensmith.options import Options, typical_sizes
 from tensmith.rewrite.search import Settings
+from tensmith.timing import in_turns, median_ratio, time_calls
 from tensmith.tools.measure.compare import compare_outputs
 from tensmith.tools.measure.feeds import shapes_of
 
@@ -23,17 +22,8 @@ WAYS = Settings(budget=0), Settings(uphill=False), Settings()
 TURN_SECONDS = 0.02
 
 
-def take_turns(calls, seconds: float) -> list[list[float]]:
-    """For each call, its time in each round."""
-    times, end = [[] for _ in calls], time.perf_counter() + seconds
-    while len(times[0]) < 5 or time.perf_counter() < end:
-        for call, found in zip(calls, times, strict=True):
-            marks = [time.perf_counter()]
-            while marks[-1] - marks[0] < TURN_SECONDS:
-                call()
-                marks.append(time.perf_counter())
-            found.append(statistics.median(b - a for a, b in pairwise(marks)))
-    return times
+def turn_seconds(call) -> float:
+    return statistics.median(time_calls(call, 1, TURN_SECONDS))
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -52,9 +42,9 @@ def main(argv: list[str] | None = None) -> int:
         calls = [partial(each.run, feeds) for each in compiled]
         expected, *others = (call() for call in calls)
         agrees = all(difference.ok for outputs in others for difference in compare_outputs(outputs, expected))
-        fixed, greedy, searched = take_turns(calls, arguments.seconds)
+        fixed, greedy, searched = in_turns([partial(turn_seconds, call) for call in calls], arguments.seconds, 5)
         ratios = (
-            f"{statistics.median(a / b for a, b in zip(slow, fast, strict=True)):.2f}x" if agrees else "wrong"
+            f"{median_ratio(slow, fast):.2f}x" if agrees else "wrong"
             for slow, fast in ((fixed, greedy), (fixed, searched), (greedy, searched))
         )
         print_row(name, milliseconds(1e3 * statistics.median(fixed)), *ratios)

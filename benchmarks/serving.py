@@ -12,6 +12,7 @@ import numpy as np
 
 import tensmith
 from benchmarks.common import model_and_feeds, parser_with_models, print_header, print_machine, print_row
+from tensmith.timing import time_calls
 
 # Resident memory may wander by this much without being a leak.
 FLAT_MEGABYTES = 5
@@ -62,12 +63,7 @@ def in_a_fork(function):
 
 
 def call_seconds(model, feeds) -> float:
-    times, end = [], time.perf_counter() + 0.15
-    while len(times) < 3 or time.perf_counter() < end:
-        start = time.perf_counter()
-        model.run(feeds)
-        times.append(time.perf_counter() - start)
-    return median(times)
+    return median(time_calls(lambda: model.run(feeds), 3, 0.15))
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -2,7 +2,6 @@
 
 import copy
 import statistics
-import time
 from functools import partial
 
 import torch
@@ -12,6 +11,7 @@ from benchmarks.gpu_check.checks import FLOAT32_TOLERANCE, relative_error
 from benchmarks.gpu_check.networks import NETWORKS, build
 from tensmith.runtime.device.device import open_device
 from tensmith.runtime.device.vendors import TOLERANCES
+from tensmith.timing import Stopwatch
 from tensmith.torch import InstanceNormDropout
 
 TURNS, CALLS = 5, 10
@@ -30,10 +30,10 @@ def _medians(calls, target, alone, small):
             for name, call in calls.items():
                 for _ in range(1 if small else CALLS):
                     target.synchronize()
-                    start = time.perf_counter()
-                    call()
-                    target.synchronize()
-                    times[name].append(1e3 * (time.perf_counter() - start))
+                    with Stopwatch() as watch:
+                        call()
+                        target.synchronize()
+                    times[name].append(1e3 * watch.seconds)
     return {name: statistics.median(each) for name, each in times.items()}
 
 

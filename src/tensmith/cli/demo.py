@@ -1,6 +1,5 @@
 """`tensmith demo`."""
 
-import time
 from importlib.util import find_spec
 
 import typer
@@ -21,6 +20,7 @@ def demo(
 ) -> None:
     """Build ResNet-50 with seeded weights, compile it, verify it and time it beside ONNX Runtime."""
     from tensmith.frontend.source import load_source
+    from tensmith.timing import Stopwatch
     from tensmith.tools.measure.benchmarking import benchmark
     from tensmith.tools.measure.feeds import make_feeds
     from tensmith.tools.measure.resnet import resnet50
@@ -33,11 +33,10 @@ def demo(
     step("1. Building ResNet-50 with seeded weights")
     source = load_source(resnet50())
     step(f"2. Compiling its {len(source.proto.graph.node)} nodes to native kernels")
-    began = time.perf_counter()
-    model = compile_with_bar(source, threads=threads, device=device, strict=True)
-    compile_seconds = time.perf_counter() - began
+    with Stopwatch() as compiling:
+        model = compile_with_bar(source, threads=threads, device=device, strict=True)
 
-    step(f"3. Verifying (the compile took {compile_seconds:.1f} s)")
+    step(f"3. Verifying (the compile took {compiling.seconds:.1f} s)")
     feeds = make_feeds(model.inputs, batch=batch)
     verification = verify_compiled(model, source, feeds, threads=threads, device=device)
     del model
@@ -55,6 +54,6 @@ def demo(
         if not as_json:
             print_benchmark(timing)
     if as_json:
-        print_json({"compile_seconds": compile_seconds, "verification": verification, "benchmark": timing})
+        print_json({"compile_seconds": compiling.seconds, "verification": verification, "benchmark": timing})
     if timing is None or not timing.ok:
         raise typer.Exit(FAILED_CHECK)

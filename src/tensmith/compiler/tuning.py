@@ -5,8 +5,6 @@ Each variant is one change to the best so far: a rule left out or favoured, or a
 
 from __future__ import annotations
 
-import statistics
-import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
@@ -27,6 +25,7 @@ from tensmith.rewrite.rule import RULES
 from tensmith.rewrite.search import NOT_FASTER, Outcome, superoptimize
 from tensmith.runtime import cache
 from tensmith.runtime.model import Model
+from tensmith.timing import in_turns, median_ratio, time_call
 
 # Two programs take turns for this long, and at least this often.
 SECONDS, ROUNDS = 0.4, 7
@@ -129,19 +128,7 @@ def _tournament(
 
 
 def time_ratio(a: Callable[[], object], b: Callable[[], object], seconds: float = SECONDS) -> float:
-    """The median over turns, so that a change in the machine's load falls on both."""
-
-    def duration(call: Callable[[], object]) -> float:
-        start = time.perf_counter()
-        call()
-        return time.perf_counter() - start
-
-    a(), b()
-    ratios: list[float] = []
-    end = time.perf_counter() + seconds
-    while len(ratios) < ROUNDS or time.perf_counter() < end:
-        ratios.append(duration(a) / duration(b))
-    return statistics.median(ratios)
+    return median_ratio(*in_turns([partial(time_call, a), partial(time_call, b)], seconds, ROUNDS))
 
 
 def _made_up(graph: Graph, typical: Mapping[str, int]) -> Feeds:

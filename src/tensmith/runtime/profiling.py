@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import statistics
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +14,7 @@ from tensmith.runtime.host import run_host
 from tensmith.runtime.model import Model
 from tensmith.runtime.program import HostCall
 from tensmith.runtime.segment import LoadedSegment, Plan
+from tensmith.timing import Stopwatch, time_call
 
 
 @dataclass(frozen=True)
@@ -38,11 +38,7 @@ def time_kernels(model: Model, feeds: Mapping[str, Any], repeats: int) -> list[K
         totals[repeat] = [a + b for a, b in zip(totals[repeat], amounts, strict=True)]
 
     def timed_segment(loaded: LoadedSegment, plan: Plan, arrays: Sequence[Array]) -> None:
-        times = []
-        for single in list(loaded.single_launches(plan)):
-            start = time.perf_counter()
-            loaded.run(single, arrays)
-            times.append(time.perf_counter() - start)
+        times = [time_call(loaded.run, single, arrays) for single in list(loaded.single_launches(plan))]
         for launch, seconds in zip(loaded.segment.launches, times, strict=True):
             if plan.registers[launch.tasks]:
                 note(
@@ -55,10 +51,10 @@ def time_kernels(model: Model, feeds: Mapping[str, Any], repeats: int) -> list[K
                 )
 
     def timed_host(call: HostCall, arguments: list[Any], run_body: Any) -> Sequence[Any]:
-        start = time.perf_counter()
-        results = run_host(call, arguments, run_body)
+        with Stopwatch() as watch:
+            results = run_host(call, arguments, run_body)
         if not call.bodies:
-            note(call, f"{call.attrs.get('op', call.op)} in Python", (call.node,), time.perf_counter() - start, 0, 0)
+            note(call, f"{call.attrs.get('op', call.op)} in Python", (call.node,), watch.seconds, 0, 0)
         return results
 
     executor.run_segment, executor.run_host = timed_segment, timed_host

@@ -12,9 +12,9 @@ from tensmith.errors import CheckError, InputError, ModelError, quoted
 from tensmith.frontend import pytorch
 from tensmith.frontend.source import is_module
 from tensmith.frontend.write.saving import save_model
-from tensmith.tools.measure.compare import check_tolerance
+from tensmith.tools.measure.compare import check_tolerance, compare_outputs
 from tensmith.tools.measure.oracle import CrashedError, Oracle, RejectedError
-from tensmith.tools.optimize.checking import compare_where_defined, loadable
+from tensmith.tools.optimize.checking import loadable
 
 DynamicAxes = Mapping[str, Mapping[int, str] | Sequence[int]]
 
@@ -88,8 +88,7 @@ def _check(
                     found = oracle.ask({n: pytorch.to_numpy(x) for n, x in trial.items() if n in read})
                     if found.crash:
                         warnings.warn(f"on the exported model with {where}, {found.crash}", stacklevel=3)
-                    compared = compare_where_defined(found.outputs, expected, tolerance)
-                    problem = next((f"output {quoted(d.name)} {d.problem}" for d in compared if not d.ok), None)
+                    problem = compare_outputs(found.outputs, expected, tolerance, equal_nan=True).problem
                 except RejectedError as error:
                     if isinstance(error, CrashedError):
                         warnings.warn(f"the exported model is unchecked with {where}: {error}", stacklevel=3)

@@ -2,7 +2,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tensmith.tools.measure.compare import compare_outputs, compare_values
+from tensmith.tools.measure.compare import compare_outputs, compare_values, drift
 
 X = np.random.default_rng(0).standard_normal((3, 7), dtype=np.float32)
 
@@ -69,3 +69,32 @@ def test_outputs_pair_by_name_and_then_in_order():
     assert all(d.ok for d in compare_outputs({"a": X, "b": -X, "c": 2 * X}, {"b": -X, "first": X, "last": 2 * X}))
     assert [d.ok for d in compare_outputs({"a": X}, {"a": X, "b": X})] == [True, False]
     assert [d.ok for d in compare_outputs({"a": X, "b": X}, {"a": X})] == [True, False]
+
+
+def test_nan_matches_only_nan_and_only_when_asked():
+    holed = {"y": [changed((0, 1), np.nan)]}
+    assert compare_outputs(holed, holed, equal_nan=True).ok
+    assert 'output "y[0]" is NaN' in compare_outputs(holed, holed).problem
+    assert not compare_outputs(holed, {"y": [X]}, equal_nan=True).ok
+    assert not compare_outputs({"y": [X]}, holed, equal_nan=True).ok
+
+
+def test_batches_pool_as_if_they_were_one():
+    found = X + np.float32(0.7) * X[::-1]
+    pooled = drift(({"y": found[rows]}, {"y": X[rows]}) for rows in (slice(1), slice(1, 1), slice(1, 3)))
+    assert pooled.error == pytest.approx(np.linalg.norm(found - X) / np.linalg.norm(X))
+    assert pooled.agreement == np.mean(found.argmax(1) == X.argmax(1))
+
+
+@pytest.mark.parametrize(
+    ("found", "expected", "error"),
+    [
+        (np.int64([1, 2, 3, 4]), np.int64([1, 2, 3, 5]), 0.25),
+        (X[:2], X, 1),
+        (changed((0, 1), np.nan), X, np.inf),
+        (changed((0, 1), np.nan), changed((0, 1), np.nan), 0),
+        (X, 0 * X, np.inf),
+    ],
+)
+def test_the_drift_of_awkward_outputs(found, expected, error):
+    assert drift([({"y": found}, {"y": expected})]).error == pytest.approx(error)

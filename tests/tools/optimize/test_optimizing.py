@@ -207,7 +207,7 @@ def test_a_cast_to_no_type_leaves_the_model_unchecked():
 
 def test_complex_outputs_agree_where_both_are_nan():
     both = {"y": np.array([complex(np.nan, np.nan), 1j], np.complex64)}
-    assert all(difference.ok for difference in checking.compare_where_defined(both, both, None))
+    assert checking.compare_outputs(both, both, equal_nan=True).ok
 
 
 def test_large_weights_go_into_a_second_file_and_leave_the_earlier_one_whole(tmp_path, monkeypatch):

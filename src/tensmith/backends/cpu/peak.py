@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from tensmith.backends.cpu.language import Function, Variable
 from tensmith.backends.cpu.objects import object_code
 from tensmith.graph.dtypes import FLOAT32
 from tensmith.runtime.linker import Library
+from tensmith.timing import time_calls
 
 # More independent sums than any processor's multiply-add units can have in flight, within 16 registers.
 _SUMS = 12
@@ -30,13 +30,8 @@ class Peak:
 
 
 def _best_time(task: Callable[[int], object], threads: int) -> float:
-    times = []
     with ThreadPoolExecutor(threads) as workers:
-        for _ in range(8):
-            start = time.perf_counter()
-            list(workers.map(task, range(threads)))
-            times.append(time.perf_counter() - start)
-    return min(times)
+        return min(time_calls(lambda: list(workers.map(task, range(threads))), 8))
 
 
 def measure_peak(threads: int) -> Peak:

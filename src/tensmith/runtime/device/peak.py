@@ -1,9 +1,9 @@
 """What a device can do at best, as the profiler's yardstick."""
 
-import timeit
 from collections.abc import Callable
 
 from tensmith.runtime.device.device import Device
+from tensmith.timing import time_calls
 
 
 def measure_device_peak(device: Device) -> tuple[float, float]:
@@ -19,7 +19,7 @@ def measure_device_peak(device: Device) -> tuple[float, float]:
             call()
             device.synchronize()
 
-        return min(timeit.repeat(finish, repeat=5, number=1))
+        return min(time_calls(finish, 5))
 
     with device.active():
         matrix, halves = (

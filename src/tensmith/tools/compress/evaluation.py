@@ -24,9 +24,9 @@ from tensmith.tools.compress.sample_files import Normalization
 from tensmith.tools.compress.samples import Calibration, Samples, Spool, gather_samples
 from tensmith.tools.compress.statistics import Spread
 from tensmith.tools.measure.array_files import flattened
+from tensmith.tools.measure.check_inputs import trial_inputs
 from tensmith.tools.measure.feeds import Feeds, given_or_made_up, shapes_of
 from tensmith.tools.optimize.bisection import Progress
-from tensmith.tools.optimize.check_inputs import trial_inputs
 
 Metric: TypeAlias = Callable[[Model], float]
 

@@ -173,9 +173,6 @@ def _timing(worker: Worker, seconds: list[float], samples: int) -> Timing:
 
 
 def _checked(timing: Timing, ours: Feeds, theirs: Feeds, tolerance: float | None) -> Timing:
-    differences = compare_outputs(ours, theirs, tolerance)
-    return replace(
-        timing,
-        relative_error=max((d.relative_error for d in differences if d.relative_error is not None), default=None),
-        mismatch=next((f"output {quoted(d.name)} {d.problem}" for d in differences if not d.ok), None),
-    )
+    compared = compare_outputs(ours, theirs, tolerance)
+    is_measured = any(difference.relative_error is not None for difference in compared)
+    return replace(timing, relative_error=compared.relative_error if is_measured else None, mismatch=compared.problem)

@@ -4,7 +4,6 @@ import atexit
 import itertools
 import os
 import threading
-import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -13,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensmith.runtime.system import release_freed_memory
+from tensmith.timing import time_call
 from tensmith.tools.measure.child import Child, DiedError
 from tensmith.tools.measure.engines import import_peer
 
@@ -68,9 +68,7 @@ class Sessions:
         return self._sessions[key].run(None, feeds)
 
     def seconds(self, key: int, feeds: dict[str, Any]) -> float:
-        began = time.perf_counter()
-        self.run(key, feeds)
-        return time.perf_counter() - began
+        return time_call(self.run, key, feeds)
 
     def drop(self, key: int) -> None:
         del self._sessions[key]

@@ -106,7 +106,7 @@ def verify_compiled(
     if found is None:
         found = model.run(feeds)
     against = answer.engine if theirs is ours else f"the second model in {answer.engine}"
-    differences = compare_outputs(found, answer.outputs, tolerance)
+    differences = tuple(compare_outputs(found, answer.outputs, tolerance))
     if all(difference.ok for difference in differences):
         return Verification("passed", against, shapes_of(feeds), differences, note=answer.crash)
     if isinstance(ours, Built):

@@ -4,9 +4,11 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
+from tensmith.timing import Stopwatch, time_calls
 from tensmith.tools.measure.child import Child
 from tensmith.tools.measure.engines import Job, open_engine
 
@@ -29,11 +31,12 @@ class Worker:
 
     def __init__(self, job: Job) -> None:
         self.name = job.engine
-        began = time.perf_counter()
-        self._child = Child(job.engine, Timer)
+        with Stopwatch() as starting:
+            self._child = Child(job.engine, Timer)
         try:
-            self.started = self._child.call(Timer.start, job)
-            self.startup_seconds = time.perf_counter() - began
+            with starting:
+                self.started = self._child.call(Timer.start, job)
+            self.startup_seconds = starting.seconds
             self.time_calls(0, 0)  # returns once the process is idle
         except BaseException:
             self._child.close()
@@ -85,19 +88,12 @@ class Timer:
 
     def start(self, job: Job) -> Started:
         engine = open_engine(job)
-        self._call, self._feeds = engine.call, job.feeds
-        return Started(engine.named(engine.call(job.feeds)), engine.version, engine.device, engine.threads)
+        self._call = partial(engine.call, job.feeds)
+        return Started(engine.named(self._call()), engine.version, engine.device, engine.threads)
 
     def time_calls(self, seconds: float, calls: int, warmup: int) -> list[float]:
-        call, feeds = self._call, self._feeds
-        for _ in range(warmup):
-            call(feeds)
-        times: list[float] = []
-        end = time.perf_counter() + seconds
-        while len(times) < calls or time.perf_counter() < end:
-            began = time.perf_counter()
-            call(feeds)
-            times.append(time.perf_counter() - began)
+        time_calls(self._call, warmup)
+        times = time_calls(self._call, calls, seconds)
         _wait_until_idle()
         return times
 

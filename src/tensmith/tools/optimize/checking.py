@@ -23,7 +23,7 @@ from tensmith.frontend.write.saving import INLINE_LIMIT, save_model, size_on_dis
 from tensmith.frontend.write.subgraphs import all_nodes
 from tensmith.frontend.write.value_info import without_weights
 from tensmith.runtime.numpy_ops import RANDOM
-from tensmith.tools.measure.compare import FLOAT32_TOLERANCE, Difference, compare_outputs
+from tensmith.tools.measure.compare import FLOAT32_TOLERANCE, Comparison, Difference, compare_outputs
 from tensmith.tools.measure.engines import failure_text
 from tensmith.tools.measure.feeds import Feeds, shapes_of
 from tensmith.tools.measure.oracle import ONNXRUNTIME, REFERENCE, Answer, CrashedError, Oracle, RejectedError
@@ -33,7 +33,7 @@ _NOISE_FACTOR, _MOST_NOISE = 8, 0.05
 _NUDGES = 3  # One alone may happen to leave a small output as it was.
 
 Outputs = Mapping[str, Any]
-Excuse = tuple[Sequence[Difference], str]  # Another comparison, which passes, and why it counts.
+Excuse = tuple[Comparison, str]  # Another comparison, which passes, and why it counts.
 
 
 @dataclass(frozen=True)
@@ -118,17 +118,15 @@ class Checker:
             return Check("invalid", note=f"with {where}, {found.crash}")
         compared = self._compare(found.outputs, expected.outputs)
         note = expected.crash and f"on the original, {expected.crash}, so {REFERENCE} stood in"
-        if wrong := next((difference for difference in compared if not difference.ok), None):
+        if not compared.ok:
             excuse = None
             if expected.engine == ONNXRUNTIME:
                 excuse = self._within_noise(feeds, found.outputs, expected.outputs)
                 excuse = excuse or self._second_opinion(feeds, found.outputs)
             if excuse is None:
-                return Check("failed", note=f"with {where}, output {quoted(wrong.name)} {wrong.problem}")
+                return Check("failed", note=f"with {where}, {compared.problem}")
             compared, note = excuse
-        relative = max((d.relative_error or 0.0 for d in compared), default=0.0)
-        squared = max((d.mean_squared_error or 0.0 for d in compared), default=0.0)
-        return Check("passed", expected.engine, (shapes,), relative, squared, note)
+        return Check("passed", expected.engine, (shapes,), compared.relative_error, compared.mean_squared_error, note)
 
     def _within_noise(self, feeds: Feeds, found: Outputs, expected: Outputs) -> Excuse | None:
         """Any rounding moves some outputs by more than the tolerance: probabilities that are all nearly 0, say."""
@@ -148,21 +146,21 @@ class Checker:
             return None
         compared: list[Difference] = []
         for name, value in expected.items():
-            own = [d for outputs in again for d in self._compare(outputs, {name: value})]
-            allowed = min(_NOISE_FACTOR * max((d.relative_error or 0.0 for d in own), default=0.0), _MOST_NOISE)
+            own = Comparison(d for outputs in again for d in self._compare(outputs, {name: value}))
+            allowed = min(_NOISE_FACTOR * own.relative_error, _MOST_NOISE)
             differences = self._compare(found, {name: value}, allowed if allowed > FLOAT32_TOLERANCE else None)
             if _is_residue(value, differences, own):
                 differences = self._compare(found, {name: value}, math.inf)  # NaN and infinity must still match.
             compared += differences
         note = "the original is unstable under rounding on these inputs, and the error is within that noise"
-        return (compared, note) if all(difference.ok for difference in compared) else None
+        return (Comparison(compared), note) if Comparison(compared).ok else None
 
     def _second_opinion(self, feeds: Feeds, found: Outputs) -> Excuse | None:
         """ONNX Runtime departs from the specification in a few corners, which the new model may not have."""
         expected = self._in_reference(feeds)
-        if expected is not None and all(difference.ok for difference in self._compare(found, expected)):
+        if expected is not None and (compared := self._compare(found, expected)).ok:
             note = "ONNX Runtime and onnx.reference disagree on the original; it follows the latter"
-            return self._compare(found, expected), note
+            return compared, note
         return None
 
     def _has_invalid_sizes(self, feeds: Feeds) -> bool:
@@ -187,9 +185,10 @@ class Checker:
             return oracle.ask_reference(feeds).outputs if oracle.is_small(feeds) else None
         return None
 
-    def _compare(self, found: Outputs, expected: Outputs, tolerance: float | None = None) -> Sequence[Difference]:
+    def _compare(self, found: Outputs, expected: Outputs, tolerance: float | None = None) -> Comparison:
         settled = {name: value for name, value in expected.items() if name not in self._random_outputs}
-        return compare_where_defined(found, settled, self._tolerance if tolerance is None else tolerance)
+        limit = self._tolerance if tolerance is None else tolerance
+        return compare_outputs({name: found[name] for name in settled}, settled, limit, equal_nan=True)
 
     @cached_property
     def _random_outputs(self) -> set[str]:
@@ -213,28 +212,12 @@ class Checker:
         return {name for name, places in behind.items() if any_random(graph.node[place] for place in places)}
 
 
-def _is_residue(expected: Any, differences: Sequence[Difference], noise: Sequence[Difference]) -> bool:
+def _is_residue(expected: Any, compared: Comparison, noise: Comparison) -> bool:
     """Whether an output is what rounding leaves of terms that cancel, and the new one is no further off than the noise.
 
     A relative error means nothing there, as for the sum of a centred vector.
     """
     if not (isinstance(expected, np.ndarray) and expected.dtype.kind == "f"):
         return False
-    error, own = (max((d.mean_squared_error or 0.0 for d in each), default=0.0) for each in (differences, noise))
+    error, own = compared.mean_squared_error, noise.mean_squared_error
     return bool((np.abs(expected) <= FLOAT32_TOLERANCE).all()) and error <= _NOISE_FACTOR**2 * own
-
-
-def compare_where_defined(
-    found: Mapping[str, Any], expected: Mapping[str, Any], tolerance: float | None
-) -> Sequence[Difference]:
-    """Two forms of one model agree where both give NaN."""
-
-    def defined(a: Any, b: Any) -> Any:
-        if isinstance(a, list) and isinstance(b, list) and len(a) == len(b):
-            return list(map(defined, a, b))
-        if isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and a.shape == b.shape and a.dtype.kind in "fcV":
-            return np.where((a != a) & (b != b), np.zeros((), a.dtype), a)
-        return a
-
-    ours, theirs = ({n: defined(a[n], b[n]) for n in expected} for a, b in ((found, expected), (expected, found)))
-    return compare_outputs(ours, theirs, tolerance)

@@ -19,11 +19,11 @@ from tensmith.frontend.write.size_tensors import UnwritableError
 from tensmith.graph.facts import Facts
 from tensmith.rewrite.rewriter import MERGE
 from tensmith.rewrite.rule import RULES
+from tensmith.tools.measure.check_inputs import trial_inputs, with_small_indices
 from tensmith.tools.measure.compare import check_tolerance
 from tensmith.tools.measure.feeds import Feeds, Shapes, choose_shapes, given_or_made_up, shapes_of
 from tensmith.tools.measure.oracle import CrashedError
 from tensmith.tools.optimize.bisection import Attempt, Progress, best_attempt
-from tensmith.tools.optimize.check_inputs import trial_inputs, with_small_indices
 from tensmith.tools.optimize.checking import Check, Checker, loadable
 from tensmith.tools.optimize.figures import Figures, figures_of
 from tensmith.tools.optimize.result import Result
