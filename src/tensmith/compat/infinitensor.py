@@ -22,8 +22,8 @@ from tensmith.frontend.write.model import self_contained
 from tensmith.graph import sizes
 from tensmith.graph.dtypes import Array, DType
 from tensmith.runtime.program import Port
+from tensmith.tools.measure.check_inputs import symbol_values
 from tensmith.tools.measure.feeds import choose_shapes
-from tensmith.tools.optimize.check_inputs import symbol_values
 
 __all__ = ["OnnxStub", "Runtime", "Tensor", "backend", "from_onnx"]
 
