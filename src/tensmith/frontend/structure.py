@@ -1,8 +1,7 @@
-"""How the nodes of an ONNX graph depend on each other."""
+"""How the nodes of an ONNX graph depend on each other: the names that they read and define, in subgraphs too."""
 
-from __future__ import annotations
-
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from graphlib import CycleError, TopologicalSorter
 
 from onnx import AttributeProto, GraphProto, NodeProto
 
@@ -26,21 +25,45 @@ def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
             yield from attribute.graphs
 
 
-def names_read(node: NodeProto) -> list[str]:
-    """Its inputs, and what its subgraphs take from outside."""
-    return [*filter(None, node.input), *(name for graph in subgraphs(node) for name in free_names(graph))]
+def all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    for node in nodes:
+        yield node
+        for graph in subgraphs(node):
+            yield from all_nodes(graph.node)
+
+
+def defined_in(graph: GraphProto) -> set[str]:
+    stored = (*graph.input, *graph.initializer, *(sparse.values for sparse in graph.sparse_initializer))
+    return {*(entry.name for entry in stored), *(name for node in graph.node for name in node.output)}
 
 
 def free_names(graph: GraphProto) -> list[str]:
-    own = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
-    own.update(sparse.values.name for sparse in graph.sparse_initializer)
-    own.update(name for node in graph.node for name in node.output)
+    own = defined_in(graph)
     read = [*(name for node in graph.node for name in names_read(node)), *(value.name for value in graph.output)]
     return [name for name in dict.fromkeys(read) if name not in own]
 
 
+def captured_by(node: NodeProto) -> list[str]:
+    """What its subgraphs read from the graphs around them."""
+    return list(dict.fromkeys(name for graph in subgraphs(node) for name in free_names(graph)))
+
+
+def names_read(node: NodeProto) -> list[str]:
+    return [*filter(None, node.input), *(captured_by(node) if node.attribute else ())]
+
+
+def rename_reads(node: NodeProto, new: Mapping[str, str]) -> None:
+    node.input[:] = [new.get(name, name) for name in node.input]
+    for graph in subgraphs(node):
+        outer = {name: new[name] for name in free_names(graph) if name in new}
+        for inner in graph.node:
+            rename_reads(inner, outer)
+        for output in graph.output:
+            output.name = outer.get(output.name, output.name)
+
+
 def needed_in_order(nodes: Sequence[NodeProto], outputs: Iterable[str]) -> tuple[list[int], set[str]]:
-    """The places of the nodes behind `outputs`, producers first but otherwise as listed, and the names they read."""
+    """The places of the nodes behind `outputs`, producers first and as listed if possible, and the names read."""
     producers: dict[str, int] = {}
     for place, node in enumerate(nodes):
         for name in filter(None, node.output):
@@ -55,21 +78,10 @@ def needed_in_order(nodes: Sequence[NodeProto], outputs: Iterable[str]) -> tuple
             read.update(names := names_read(nodes[place]))
             sources[place] = [producers[name] for name in names if name in producers]
             waiting += sources[place]
-    return _sorted(nodes, sources), read
-
-
-def _sorted(nodes: Sequence[NodeProto], sources: dict[int, list[int]]) -> list[int]:
-    done: dict[int, None] = {}
-    started: set[int] = set()
-    stack = [(-1, iter(sorted(sources)))]
-    while stack:
-        owner, rest = stack[-1]
-        place = next((place for place in rest if place not in done), None)
-        if place is None:
-            done[stack.pop()[0]] = None
-        elif place in started:
-            raise ModelError(f"the graph has a cycle: node {quoted(name_of(nodes[owner]))} depends on its own output")
-        else:
-            started.add(place)
-            stack.append((place, iter(sources[place])))
-    return list(done)[:-1]
+    if all(source < place for place, found in sources.items() for source in found):
+        return sorted(sources), read
+    try:
+        return list(TopologicalSorter(sources).static_order()), read
+    except CycleError as error:
+        name = name_of(nodes[max(error.args[1])])
+        raise ModelError(f"the graph has a cycle: node {quoted(name)} depends on its own output") from None

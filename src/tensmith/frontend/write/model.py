@@ -9,11 +9,10 @@ from onnx import NodeProto, numpy_helper
 
 from tensmith.frontend.external_data import external_tensors
 from tensmith.frontend.source import Source
-from tensmith.frontend.structure import needed_in_order, subgraphs
+from tensmith.frontend.structure import all_nodes, defined_in, needed_in_order, rename_reads, subgraphs
 from tensmith.frontend.write.builder import Names, Writer, default_opset
 from tensmith.frontend.write.operators import write_node
 from tensmith.frontend.write.round_trip import Original, overridable
-from tensmith.frontend.write.subgraphs import all_nodes, defined_in, rename_reads
 from tensmith.frontend.write.value_info import annotate
 from tensmith.graph.nodes import Graph
 

@@ -24,11 +24,10 @@ from tensmith.frontend.read.model import axis_symbol, port_of
 from tensmith.frontend.read.scope import Scope, Values
 from tensmith.frontend.read.validation import OLDEST_OPSET, schema_of, unknown_operators
 from tensmith.frontend.source import Source
-from tensmith.frontend.structure import domain_of, names_read, subgraphs
+from tensmith.frontend.structure import all_nodes, captured_by, domain_of, names_read, subgraphs
 from tensmith.frontend.write.builder import KEPT, default_opset
 from tensmith.frontend.write.operators import can_write
 from tensmith.frontend.write.size_tensors import UnwritableError
-from tensmith.frontend.write.subgraphs import all_nodes, captured_by
 from tensmith.frontend.write.value_info import inferred_types
 from tensmith.graph import sizes
 from tensmith.graph.dtypes import DType

@@ -14,12 +14,11 @@ from tensmith.errors import ModelError, UnsupportedError, quoted
 from tensmith.frontend.read.model import ports
 from tensmith.frontend.read.validation import schema_of
 from tensmith.frontend.source import Source
-from tensmith.frontend.structure import domain_of, subgraphs
+from tensmith.frontend.structure import all_nodes, domain_of, subgraphs
 from tensmith.frontend.write.builder import KEPT, default_opset
 from tensmith.frontend.write.model import export_graph, self_contained
 from tensmith.frontend.write.round_trip import Original, overridable, read_for_export
 from tensmith.frontend.write.size_tensors import UnwritableError
-from tensmith.frontend.write.subgraphs import all_nodes
 from tensmith.graph.dtypes import Array
 from tensmith.graph.nodes import Graph, Value, constant
 from tensmith.options import typical_sizes

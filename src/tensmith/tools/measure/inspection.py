@@ -10,8 +10,7 @@ from tensmith.errors import InputError, UnsupportedError
 from tensmith.frontend.external_data import all_tensors, bits_per_element
 from tensmith.frontend.read.model import ports
 from tensmith.frontend.source import SourceLike, load_source
-from tensmith.frontend.structure import domain_of
-from tensmith.frontend.write.subgraphs import all_nodes
+from tensmith.frontend.structure import all_nodes, domain_of
 from tensmith.runtime.program import Port
 from tensmith.tools.measure.feeds import Shapes, choose_shapes
 from tensmith.tools.measure.flops import count_flops

@@ -18,9 +18,8 @@ from tensmith.compiler.entry import compile
 from tensmith.errors import InputError, TensmithError, quoted
 from tensmith.frontend.read.validation import FunctionKey, function_key, functions_of
 from tensmith.frontend.source import Source, load_source
-from tensmith.frontend.structure import needed_in_order
+from tensmith.frontend.structure import all_nodes, needed_in_order
 from tensmith.frontend.write.saving import INLINE_LIMIT, save_model, size_on_disk
-from tensmith.frontend.write.subgraphs import all_nodes
 from tensmith.frontend.write.value_info import without_weights
 from tensmith.runtime.numpy_ops import RANDOM
 from tensmith.tools.measure.compare import FLOAT32_TOLERANCE, Comparison, Difference, compare_outputs

@@ -7,8 +7,8 @@ from functools import partial
 
 from tensmith.errors import TensmithError
 from tensmith.frontend.source import Source
+from tensmith.frontend.structure import all_nodes
 from tensmith.frontend.write.saving import size_on_disk
-from tensmith.frontend.write.subgraphs import all_nodes
 from tensmith.timing import median_milliseconds
 from tensmith.tools.measure.child import EngineError
 from tensmith.tools.measure.feeds import Feeds, shapes_of

@@ -5,9 +5,9 @@ from typing import TypeVar
 
 from onnx import NodeProto
 
+from tensmith.frontend.structure import rename_reads
 from tensmith.frontend.write.builder import KEPT, Writer, Written, current_schema
 from tensmith.frontend.write.size_tensors import SizeTensors, UnwritableError
-from tensmith.frontend.write.subgraphs import rename_reads
 from tensmith.graph.dtypes import Array
 from tensmith.graph.nodes import Graph, Node, Value
 from tensmith.graph.sizes import Shape
