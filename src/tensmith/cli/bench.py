@@ -1,10 +1,12 @@
 """`tensmith bench`."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+import tensmith
 from tensmith.cli import options as o
 from tensmith.cli.output import FAILED_CHECK, number, print_json, print_table, progress_bar, say, shapes_text
 from tensmith.cli.report.kernels import add_profile_of
@@ -16,59 +18,44 @@ if TYPE_CHECKING:
 Seconds = Annotated[float, typer.Option(min=0, help="About how long to time each engine.")]
 
 
+@dataclass(frozen=True)
+class Targets(o.Target):
+    device: Annotated[str, typer.Option(help="Where to run. Several, as in cpu,cuda, are timed side by side.")] = "cpu"
+
+
 def bench(
     model: o.RunnablePath,
+    inputs: o.Inputs,
+    target: Targets,
     against: Annotated[str, typer.Option(metavar="PEERS", help="onnxruntime, openvino, or both with a comma.")] = "",
-    inputs: o.Inputs = None,
-    shape: o.ShapeList = None,
-    batch: o.Batch = None,
-    seed: o.Seed = 0,
     seconds: Seconds = 3.0,
     runs: Annotated[int | None, typer.Option(min=1, help="Time exactly this many calls instead.")] = None,
     warmup: Annotated[int, typer.Option(min=0, help="Untimed calls before the timing.")] = 3,
     tolerance: o.Tolerance = None,
-    threads: o.Threads = None,
-    device: Annotated[str, typer.Option(help="Where to run. Several, as in cpu,cuda, are timed side by side.")] = "cpu",
-    precision: o.Precision = "fp32",
-    strict: o.Strict = False,
     html: o.Html = None,
     as_json: o.Json = False,
-    debug: o.Debug = False,
 ) -> None:
     """Time a model, alone or beside other engines."""
-    from tensmith.tools.measure.benchmarking import benchmark
     from tensmith.tools.measure.opening import open_model
 
-    o.check_destination(html, model, *inputs or ())
+    o.check_destination(html, model, *inputs.files or ())
     source = open_model(model)
+    options = inputs.keywords(source) | vars(target)
     with progress_bar() as progress:
-        result = benchmark(
+        result = tensmith.benchmark(
             source,
-            inputs=o.given_inputs(inputs, source),
-            shapes=o.parse_shapes(shape, source),
-            batch=batch,
             against=against,
-            threads=threads,
-            device=device,
             seconds=seconds,
             runs=runs,
             warmup=warmup,
             tolerance=tolerance,
-            seed=seed,
             progress=progress,
-            precision=precision,
-            strict=strict,
+            **options,
         )
     if html:
-        page = _page(model, result)
-        last = device.rpartition(",")[2].strip()
-        options = {
-            "threads": threads,
-            "device": last,
-            "precision": "fp32" if last == "cpu" else precision,
-            "strict": strict,
-        }
-        add_profile_of(page, source, lambda: o.feeds_for(source, inputs, shape, batch, seed), **options)
+        page, last = _page(model, result), target.device.rpartition(",")[2].strip()
+        profiled = vars(target) | {"device": last, "precision": "fp32" if last == "cpu" else target.precision}
+        add_profile_of(page, source, lambda: inputs.feeds(source), **profiled)
         page.write(html)
     if as_json:
         print_json(result)
@@ -90,7 +77,7 @@ def print_benchmark(result: "Benchmark") -> None:
 def _page(model: str, result: "Benchmark") -> Page:
     page, ours = Page("bench", model, f"Inputs: {shapes_text(result.shapes)}"), result.tensmith
     page.figures(
-        *[(f"{result.speedup:.2f}x", f"the speed of {result.fastest_peer}")] if result.speedup else [],
+        (result.speedup and f"{result.speedup:.2f}x", f"the speed of {result.fastest_peer}"),
         (f"{ours.median_ms:.4g} ms", "median call"),
         (f"{ours.p99_ms:.4g} ms", "99th percentile"),
         (f"{ours.samples_per_second:,.1f}", "samples a second"),

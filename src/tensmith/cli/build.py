@@ -28,7 +28,6 @@ def build(
     strict: o.Strict = False,
     memory_limit: o.MemoryLimit = None,
     as_json: o.Json = False,
-    debug: o.Debug = False,
 ) -> None:
     """Compile a model to one file that starts at once, with no compiler and no ONNX."""
     from dataclasses import replace

@@ -1,13 +1,14 @@
 """`tensmith quantize`, `tensmith prune` and `tensmith fit`."""
 
 from collections.abc import Callable, Sequence
-from pathlib import Path
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
+import tensmith
 from tensmith.cli import options as o
-from tensmith.cli.output import number, print_json, print_table, progress_bar, say, shapes_text
+from tensmith.cli.output import number, print_json, print_table, progress_bar, say, shapes_text, speedup_text
 from tensmith.cli.report.quantized import write_quantized
 from tensmith.errors import InputError, quoted
 
@@ -17,121 +18,109 @@ if TYPE_CHECKING:
 
 Report = TypeVar("Report", "quantizing.Report", "pruning.Report", "fitting.Report")
 
-Output = Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The ONNX file to write.")]
-Calibration = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--calibration", "-c", metavar="PATH", help="A .npz or .npy, or a folder of those or of photos; repeatable."
-    ),
-]
-Mean = Annotated[str | None, typer.Option(metavar="R,G,B", help="For photos: subtracted from pixels of 0 to 1.")]
-Std = Annotated[str | None, typer.Option(metavar="R,G,B", help="For photos: what they are then divided by.")]
-MaxError = Annotated[
-    float | None,
-    typer.Option(help="The relative error allowed in the outputs. Default: 0.02 to 0.15, by their spread."),
-]
-Timed = Annotated[
-    list[str] | None,
-    typer.Option("--input", "-i", metavar="FILE", help="The inputs to time. Default: a calibration sample, or noise."),
-]
 Seconds = Annotated[float, typer.Option(min=0, help="About how long to time each model; 0 does not.")]
 
 
+@dataclass(frozen=True)
+class Task:
+    """What all three commands take."""
+
+    model: o.ModelPath
+    output: o.Output
+    calibration: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--calibration", "-c", metavar="PATH", help="A .npz or .npy, or a folder of those or of photos; repeatable."
+        ),
+    ] = None
+    mean: Annotated[str | None, typer.Option(metavar="R,G,B", help="For photos: subtracted from pixels of 0 to 1.")] = (
+        None
+    )
+    std: Annotated[str | None, typer.Option(metavar="R,G,B", help="For photos: what they are then divided by.")] = None
+    max_error: Annotated[
+        float | None,
+        typer.Option(help="The relative error allowed in the outputs. Default: 0.02 to 0.15, by their spread."),
+    ] = None
+    inputs: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--input", "-i", metavar="FILE", help="The inputs to time. Default: a calibration sample, or noise."
+        ),
+    ] = None
+    device: o.Device = "cpu"
+    as_json: o.Json = False
+
+    @property
+    def files_read(self) -> list[str]:
+        return [self.model, *(self.calibration or ()), *(self.inputs or ())]
+
+    def run(
+        self, tool: Callable[..., "Result[Report]"], print_text: Callable[[Report], None], **options: Any
+    ) -> Report:
+        from tensmith.frontend.source import load_source
+
+        options |= {"mean": _numbers("--mean", self.mean), "std": _numbers("--std", self.std)}
+        options |= {"calibration": self.calibration or None, "max_error": self.max_error, "device": self.device}
+        o.check_destination(self.output, *self.files_read)
+        source = load_source(self.model)
+        with progress_bar() as progress:
+            result = tool(source, inputs=o.given_inputs(self.inputs, source), progress=progress, **options)
+        result.save(self.output)
+        if self.as_json:
+            print_json(result.report)
+        else:
+            print_text(result.report)
+            say(f"Wrote {self.output}")
+        return result.report
+
+
 def quantize(
-    model: o.ModelPath,
-    output: Output,
+    task: Task,
     mode: Annotated[str, typer.Option(help="static, dynamic, weights or fp16.")] = "static",
-    calibration: Calibration = None,
-    mean: Mean = None,
-    std: Std = None,
-    max_error: MaxError = None,
     bits: Annotated[int, typer.Option(help="8, or 4 in the mode weights.")] = 8,
     symmetric: Annotated[bool, typer.Option("--symmetric", help="One scale per tensor, and no zero points.")] = False,
     aim: Annotated[
         str,
         typer.Option(help="speed; size, to quantize layers that get no faster; or portability, for other runtimes."),
     ] = "speed",
-    inputs: Timed = None,
-    device: o.Device = "cpu",
     seconds: Seconds = 1.0,
     html: o.Html = None,
-    as_json: o.Json = False,
-    debug: o.Debug = False,
 ) -> None:
     """Write a smaller and faster ONNX file in int8, int4 or float16."""
-    from tensmith.tools.compress import quantizing
-
-    options = {"mode": mode, "bits": bits, "symmetric": symmetric, "aim": aim, "max_error": max_error}
-    shared = _shared(calibration, mean, std, device, seconds)
-    o.check_destination(html, model, output, *(calibration or ()), *(inputs or ()))
-    show = print_json if as_json else _print_quantized
-    report = _write(quantizing.quantize, model, inputs, options | shared | {"rank_layers": bool(html)}, output, show)
+    o.check_destination(html, task.output, *task.files_read)
+    options = {"mode": mode, "bits": bits, "symmetric": symmetric, "aim": aim, "seconds": seconds}
+    report = task.run(tensmith.quantize, _print_quantized, rank_layers=bool(html), **options)
     if html:
-        write_quantized(html, model, output, report, inputs, device)
+        write_quantized(html, task.model, task.output, report, task.inputs, task.device)
 
 
 def prune(
-    model: o.ModelPath,
-    output: Output,
+    task: Task,
     amount: Annotated[float, typer.Option(help="The share of each layer to take out, from 0 to 1.")] = 0.2,
     mode: Annotated[str, typer.Option(help="magnitude or channels.")] = "magnitude",
-    calibration: Calibration = None,
-    mean: Mean = None,
-    std: Std = None,
     refit: Annotated[bool, typer.Option(help="Fit the remaining weights to the calibration data.")] = True,
-    max_error: MaxError = None,
-    inputs: Timed = None,
-    device: o.Device = "cpu",
     seconds: Seconds = 1.0,
-    as_json: o.Json = False,
-    debug: o.Debug = False,
 ) -> None:
     """Write an ONNX file without its smallest weights, or without some of its channels and heads."""
-    from tensmith.tools.compress import pruning
-
-    options = {"mode": mode, "amount": amount, "refit": refit, "max_error": max_error}
-    shared = _shared(calibration, mean, std, device, seconds)
-    _write(pruning.prune, model, inputs, options | shared, output, print_json if as_json else _print_pruned)
+    task.run(tensmith.prune, _print_pruned, mode=mode, amount=amount, refit=refit, seconds=seconds)
 
 
 def fit(
-    model: o.ModelPath,
-    output: Output,
+    task: Task,
     max_size: Annotated[str | None, typer.Option(metavar="SIZE", help="The largest file, such as 30MB.")] = None,
-    max_error: MaxError = None,
-    calibration: Calibration = None,
-    mean: Mean = None,
-    std: Std = None,
-    inputs: Timed = None,
-    device: o.Device = "cpu",
     seconds: Seconds = 0.5,
-    as_json: o.Json = False,
-    debug: o.Debug = False,
 ) -> None:
     """Write the fastest ONNX file that pruning and quantizing can make within a size and an error."""
-    from tensmith.tools.compress import fitting
+    from tensmith.tools.compress.fitting import NoFitError
 
-    options = {"max_size": max_size, "max_error": max_error} | _shared(calibration, mean, std, device, seconds)
     try:
-        _write(fitting.fit, model, inputs, options, output, print_json if as_json else _print_fitted)
-    except fitting.NoFitError as error:
-        if as_json:
+        task.run(tensmith.fit, _print_fitted, max_size=max_size, seconds=seconds)
+    except NoFitError as error:
+        if task.as_json:
             print_json({"recipe": None, "tried": error.tried})
         else:
             _print_tried(error.tried)
         raise
-
-
-def _shared(
-    calibration: list[str] | None, mean: str | None, std: str | None, device: str, seconds: float
-) -> dict[str, Any]:
-    return {
-        "calibration": calibration or None,
-        "mean": _numbers("--mean", mean),
-        "std": _numbers("--std", std),
-        "device": device,
-        "seconds": seconds,
-    }
 
 
 def _numbers(option: str, text: str | None) -> list[float] | None:
@@ -139,27 +128,6 @@ def _numbers(option: str, text: str | None) -> list[float] | None:
         return None if text is None else [float(part) for part in text.strip("()[] ").replace(",", " ").split()]
     except ValueError:
         raise InputError(f"cannot read {option} {quoted(str(text))}; write it as 0.5 or 0.485,0.456,0.406") from None
-
-
-def _write(
-    function: Callable[..., "Result[Report]"],
-    model: str,
-    inputs: list[str] | None,
-    options: dict[str, Any],
-    output: Path,
-    show: Callable[[Report], None],
-) -> Report:
-    from tensmith.frontend.source import load_source
-
-    o.check_destination(output, model, *(options["calibration"] or ()), *(inputs or ()))
-    source = load_source(model)
-    with progress_bar() as progress:
-        result = function(source, inputs=o.given_inputs(inputs, source), progress=progress, **options)
-    result.save(output)
-    show(result.report)
-    if show is not print_json:
-        say(f"Wrote {output}")
-    return result.report
 
 
 def _print_quantized(report: "quantizing.Report") -> None:
@@ -205,9 +173,9 @@ def _print_outcome(report: Report) -> None:
     before, after, accuracy = report.before, report.after, report.accuracy
     say()
     say(f"Size:  {before.bytes / 1e6:.4g} MB to {after.bytes / 1e6:.4g} MB, {before.bytes / after.bytes:.2f}x smaller")
-    if before.milliseconds and after.milliseconds:
+    if speedup := speedup_text(before.milliseconds, after.milliseconds):
         times = f"{before.milliseconds:.4g} ms to {after.milliseconds:.4g} ms"
-        say(f"Time:  {times}, {before.milliseconds / after.milliseconds:.2f}x as fast, at {shapes_text(report.shapes)}")
+        say(f"Time:  {times}, {speedup} as fast, at {shapes_text(report.shapes)}")
     if accuracy.error is None:
         say("Error: unchecked, because the original model rejects made-up inputs", "yellow")
     else:

@@ -16,7 +16,6 @@ def demo(
     threads: o.Threads = None,
     device: o.Device = "cpu",
     as_json: o.Json = False,
-    debug: o.Debug = False,
 ) -> None:
     """Build ResNet-50 with seeded weights, compile it, verify it and time it beside ONNX Runtime."""
     from tensmith.frontend.source import load_source

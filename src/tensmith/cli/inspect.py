@@ -16,7 +16,6 @@ def inspect(
     shape: o.ShapeList = None,
     batch: o.Batch = None,
     as_json: o.Json = False,
-    debug: o.Debug = False,
 ) -> None:
     """List a model's inputs, outputs, operators, parameters, size and FLOPs."""
     from tensmith.tools.measure import inspection

@@ -24,17 +24,8 @@ from tensmith.errors import CheckError, TensmithError
 app = typer.Typer(
     add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
 )
-app.command()(demo)
-app.command()(run)
-app.command()(bench)
-app.command()(profile)
-app.command()(verify)
-app.command()(inspect)
-app.command()(optimize)
-app.command()(quantize)
-app.command()(prune)
-app.command()(fit)
-app.command()(build)
+for command in (demo, run, bench, profile, verify, inspect, optimize, quantize, prune, fit, build):
+    app.command(command.__name__, help=command.__doc__)(options.with_shared_flags(command))
 app.command("exec", context_settings=SETTINGS)(execute)
 
 

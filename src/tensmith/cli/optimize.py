@@ -1,13 +1,13 @@
 """`tensmith optimize`."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+import tensmith
 from tensmith.cli import options as o
-from tensmith.cli.output import number, print_json, print_table, progress_bar, say, shapes_text
+from tensmith.cli.output import number, print_json, print_table, progress_bar, say, shapes_text, speedup_text
 from tensmith.cli.report.kernels import add_profile_of
 from tensmith.cli.report.page import Page
 
@@ -17,43 +17,36 @@ if TYPE_CHECKING:
 
 def optimize(
     model: o.ModelPath,
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The ONNX file to write.")],
+    output: o.Output,
+    inputs: o.Inputs,
     budget: Annotated[int | None, typer.Option(min=0, help="The most candidates that the search may try.")] = None,
     disable: Annotated[list[str] | None, typer.Option(metavar="RULE", help="A rule to leave out; repeatable.")] = None,
-    inputs: o.Inputs = None,
-    shape: o.ShapeList = None,
-    batch: o.Batch = None,
-    seed: o.Seed = 0,
     tolerance: o.Tolerance = None,
     seconds: Annotated[float, typer.Option(min=0, help="About how long to time both models; 0 does not.")] = 1.0,
     html: o.Html = None,
     as_json: o.Json = False,
-    debug: o.Debug = False,
 ) -> None:
     """Write an equivalent ONNX file that is faster in other runtimes."""
     from tensmith.frontend.source import load_source
-    from tensmith.tools.optimize import main as optimizing
 
     o.check_destination(output)
-    o.check_destination(html, model, output, *inputs or ())
+    o.check_destination(html, model, output, *inputs.files or ())
     source = load_source(model)
+    given = inputs.keywords(source)
     with progress_bar() as progress:
-        result = optimizing.optimize(
+        result = tensmith.optimize(
             source,
-            inputs=o.given_inputs(inputs, source),
-            shapes=o.parse_shapes(shape, source),
-            batch=batch,
             budget=budget,
             disable=disable or (),
             tolerance=tolerance,
             seconds=seconds,
-            seed=seed,
             progress=progress,
+            **given,
         )
     result.save(output)
     if html:
         page, written = _page(model, result.report), load_source(output)
-        add_profile_of(page, written, lambda: o.feeds_for(source, inputs, shape, batch, seed))
+        add_profile_of(page, written, lambda: inputs.feeds(source))
         page.write(html)
     if as_json:
         print_json(result.report)
@@ -75,9 +68,8 @@ def _print_report(report: "Report") -> None:
 def _page(model: str, report: "Report") -> Page:
     page = Page("optimize", model, f"Inputs: {shapes_text(report.shapes)}")
     before, after = report.before, report.after
-    gain = before.milliseconds and after.milliseconds and before.milliseconds / after.milliseconds
     page.figures(
-        *[(f"{gain:.2f}x", "the speed in ONNX Runtime")] if gain else [],
+        (speedup_text(before.milliseconds, after.milliseconds), "the speed in ONNX Runtime"),
         (f"{before.nodes:,} → {after.nodes:,}", "nodes"),
         (f"{sum(report.fired.values()):,}", "rewrites"),
         (f"{report.candidates:,}", "candidates tried"),

@@ -2,7 +2,9 @@
 
 import os
 import re
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, fields, is_dataclass
+from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -29,27 +31,75 @@ ModelPath = Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX file, o
 RunnablePath = Annotated[
     str, typer.Argument(metavar="MODEL", help="An ONNX file, hf://owner/repo/file.onnx, or a built .tsm file.")
 ]
-Inputs = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--input", "-i", metavar="FILE", help="x.npz, x.npy or NAME=x.npy; repeatable. Default: seeded noise."
-    ),
-]
+Output = Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The ONNX file to write.")]
 ShapeList = Annotated[
     list[str] | None,
     typer.Option("--shape", metavar="NAME=SIZES", help="A made-up input's shape, as in x=1,3,224,224; repeatable."),
 ]
 Batch = Annotated[int | None, typer.Option(min=1, help="The batch size of made-up inputs.")]
-Seed = Annotated[int, typer.Option(min=0, help="The seed of made-up inputs.")]
 Threads = Annotated[int | None, typer.Option(min=1, help="Default: the cores that this process may use.")]
 Device = Annotated[str, typer.Option(help="Where to run.")]
-Precision = Annotated[str, typer.Option(help="The precision of the arithmetic.")]
 MemoryLimit = Annotated[str | None, typer.Option(metavar="SIZE", help="Tile to keep working memory under, say, 200MB.")]
 Strict = Annotated[bool, typer.Option("--strict", help="Refuse to run any node outside generated code.")]
 Tolerance = Annotated[float | None, typer.Option(min=0, help="The relative error allowed. Default: 1e-4 for float32.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the report as one web page, with charts.")]
 Debug = Annotated[bool, typer.Option("--debug", callback=_note_debug, help="Show a traceback with an error.")]
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What a model is run on: files, or else made-up arrays."""
+
+    files: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--input", "-i", metavar="FILE", help="x.npz, x.npy or NAME=x.npy; repeatable. Default: seeded noise."
+        ),
+    ] = None
+    shape: ShapeList = None
+    batch: Batch = None
+    seed: Annotated[int, typer.Option(min=0, help="The seed of made-up inputs.")] = 0
+
+    def keywords(self, source: "Opened") -> dict[str, Any]:
+        """As `verify`, `benchmark` and `optimize` take them."""
+        inputs, shapes = given_inputs(self.files, source), parse_shapes(self.shape, source)
+        return {"inputs": inputs, "shapes": shapes, "batch": self.batch, "seed": self.seed}
+
+    def feeds(self, source: "Opened") -> dict[str, Any]:
+        from tensmith.tools.measure.feeds import given_or_made_up
+        from tensmith.tools.measure.opening import input_ports
+
+        return given_or_made_up(input_ports(source), **self.keywords(source))
+
+
+@dataclass(frozen=True)
+class Target:
+    """How a model is compiled. The fields are named as `tensmith.compile` takes them."""
+
+    threads: Threads = None
+    device: Device = "cpu"
+    precision: Annotated[str, typer.Option(help="The precision of the arithmetic.")] = "fp32"
+    strict: Strict = False
+
+
+def with_shared_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """The command as typer reads it: with --debug, and with the fields of each dataclass parameter in its place."""
+    own = signature(command).parameters.values()
+    groups: dict[str, Any] = {each.name: each.annotation for each in own if is_dataclass(each.annotation)}
+
+    def call(debug: bool, **values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group(**{field.name: values.pop(field.name) for field in fields(group)})
+        command(**values)
+
+    flags: list[Parameter] = []
+    for each in own:
+        flags += signature(each.annotation).parameters.values() if each.name in groups else [each]
+    flags.append(Parameter("debug", Parameter.KEYWORD_ONLY, default=False, annotation=Debug))
+    call.__signature__ = Signature([flag.replace(kind=Parameter.KEYWORD_ONLY) for flag in flags])  # type: ignore[attr-defined]
+    call.__annotations__ = {flag.name: flag.annotation for flag in flags}
+    return call
 
 
 def check_destination(path: Path | None, *kept: str | Path | None) -> None:
@@ -88,14 +138,3 @@ def given_inputs(arguments: list[str] | None, source: "Opened") -> dict[str, Any
     from tensmith.tools.measure.opening import input_ports
 
     return read_feeds(arguments, input_ports(source)) if arguments else None
-
-
-def feeds_for(
-    source: "Opened", inputs: list[str] | None, shapes: list[str] | None, batch: int | None, seed: int
-) -> dict[str, Any]:
-    from tensmith.tools.measure.feeds import given_or_made_up
-    from tensmith.tools.measure.opening import input_ports
-
-    return given_or_made_up(
-        input_ports(source), given_inputs(inputs, source), parse_shapes(shapes, source), batch, seed
-    )

@@ -33,6 +33,10 @@ def number(value: float | None, form: str = ".3g") -> str:
     return "-" if value is None else format(value, form)
 
 
+def speedup_text(before: float | None, after: float | None) -> str | None:
+    return f"{before / after:.2f}x" if before and after else None
+
+
 def shapes_text(shapes: Mapping[str, Sequence[int]]) -> str:
     return ", ".join(f"{name} {tuple(shape)}" for name, shape in shapes.items()) or "no inputs"
 

@@ -21,28 +21,21 @@ from tensmith.cli.report.page import Page
 
 def profile(
     model: o.RunnablePath,
-    inputs: o.Inputs = None,
-    shape: o.ShapeList = None,
-    batch: o.Batch = None,
-    seed: o.Seed = 0,
+    inputs: o.Inputs,
+    target: o.Target,
     runs: Annotated[int, typer.Option(min=1, help="Each kernel's time is the median of this many runs.")] = 10,
     top: Annotated[int | None, typer.Option(min=0, help="List only this many kernels, slowest first.")] = None,
-    threads: o.Threads = None,
-    device: o.Device = "cpu",
-    precision: o.Precision = "fp32",
-    strict: o.Strict = False,
     html: o.Html = None,
     as_json: o.Json = False,
-    debug: o.Debug = False,
 ) -> None:
     """Show each kernel's time, the ONNX nodes it covers, and its share of this machine's peak."""
     from tensmith.tools.measure import profile as profiling
     from tensmith.tools.measure.opening import open_model
 
-    o.check_destination(html, model, *inputs or ())
+    o.check_destination(html, model, *inputs.files or ())
     source = open_model(model)
-    feeds = o.feeds_for(source, inputs, shape, batch, seed)
-    compiled = compile_with_bar(source, threads=threads, device=device, precision=precision, strict=strict)
+    feeds = inputs.feeds(source)
+    compiled = compile_with_bar(source, **vars(target))
     result = profiling.profile(compiled, feeds, runs)
     if html:
         page = Page("profile", model, f"Inputs: {shapes_text(result.shapes)}")

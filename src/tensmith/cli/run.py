@@ -11,21 +11,14 @@ from tensmith.cli.output import compile_with_bar, number, print_json, print_tabl
 
 def run(
     model: o.RunnablePath,
-    inputs: o.Inputs = None,
+    inputs: o.Inputs,
+    target: o.Target,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Save the outputs as .npz or .npy.")] = None,
-    shape: o.ShapeList = None,
-    batch: o.Batch = None,
-    seed: o.Seed = 0,
-    threads: o.Threads = None,
-    device: o.Device = "cpu",
-    precision: o.Precision = "fp32",
-    strict: o.Strict = False,
     memory_limit: o.MemoryLimit = None,
     blended_tiles: Annotated[
         int | None, typer.Option(metavar="PIXELS", help="Blend overlapping tiles of this size. Approximate.")
     ] = None,
     as_json: o.Json = False,
-    debug: o.Debug = False,
 ) -> None:
     """Run a model once, and summarise or save its outputs."""
     from tensmith.tools.measure.array_files import flattened, write_outputs
@@ -34,39 +27,25 @@ def run(
 
     source = open_model(model)
     o.check_destination(output, source.path)
-    feeds = o.feeds_for(source, inputs, shape, batch, seed)
-    compiled = compile_with_bar(
-        source,
-        threads=threads,
-        device=device,
-        precision=precision,
-        strict=strict,
-        memory_limit=memory_limit,
-        blended_tiles=blended_tiles,
-    )
+    feeds = inputs.feeds(source)
+    compiled = compile_with_bar(source, **vars(target), memory_limit=memory_limit, blended_tiles=blended_tiles)
     results = compiled.run(feeds)
     if output:
         write_outputs(output, results)
     rows = [_summary(name, array) for name, array in flattened(results)]
+    shapes, tiling = shapes_of(feeds), compiled.tiling
     if as_json:
-        print_json(
-            {
-                "shapes": shapes_of(feeds),
-                "outputs": rows,
-                "fallbacks": compiled.fallbacks,
-                "tiling": compiled.tiling,
-                "saved": output,
-            }
-        )
+        report = {"shapes": shapes, "outputs": rows, "fallbacks": compiled.fallbacks, "tiling": tiling, "saved": output}
+        print_json(report)
         return
-    say(f"{'Inputs' if inputs else f'Made-up inputs (seed {seed})'}: {shapes_text(shapes_of(feeds))}")
+    say(f"{'Inputs' if inputs.files else f'Made-up inputs (seed {inputs.seed})'}: {shapes_text(shapes)}")
     print_table(
         ("output", "type", "shape", "min", "mean", "max"),
         ((r["name"], r["dtype"], r["shape"], *(number(r[key], ".5g") for key in ("min", "mean", "max"))) for r in rows),
         left=(0, 1, 2),
     )
-    if compiled.tiling:
-        say(f"Tiling is {compiled.tiling}")
+    if tiling:
+        say(f"Tiling is {tiling}")
     if output:
         say(f"Saved {output}")
 

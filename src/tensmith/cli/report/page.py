@@ -61,8 +61,9 @@ class Page:
         self.markup(f'<p class="warning">{text(note)}</p>')
 
     def figures(self, *figures: tuple[object, str]) -> None:
-        """The headline numbers, each with its label."""
-        cards = "".join(f"<div><b>{text(value)}</b>{text(label)}</div>" for value, label in figures)
+        """The headline numbers, each with its label. One that is None is left out."""
+        known = ((value, label) for value, label in figures if value is not None)
+        cards = "".join(f"<div><b>{text(value)}</b>{text(label)}</div>" for value, label in known)
         self.markup(f'<div class="figures">{cards}</div>')
 
     def table(

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tensmith.cli.options import given_inputs
-from tensmith.cli.output import number, shapes_text
+from tensmith.cli.output import number, shapes_text, speedup_text
 from tensmith.cli.report.kernels import add_profile_of
 from tensmith.cli.report.page import Page
 
@@ -20,23 +20,19 @@ def write_quantized(
     from tensmith.tools.measure.opening import input_ports
 
     page = Page("quantize", model, f"Inputs: {shapes_text(report.shapes)}")
-    before, after, accuracy = report.before, report.after, report.accuracy
-    gain = before.milliseconds and after.milliseconds and before.milliseconds / after.milliseconds
+    before, after, error, agreement = report.before, report.after, report.accuracy.error, report.accuracy.agreement
     page.figures(
         (f"{before.bytes / after.bytes:.2f}x", "smaller"),
-        *[(f"{gain:.2f}x", "as fast")] if gain else [],
-        ("unchecked", "error")
-        if accuracy.error is None
-        else (f"{accuracy.error:.2g}", f"error on {accuracy.measured_on}"),
-        *[] if accuracy.agreement is None else [(f"{accuracy.agreement:.1%}", "of rows keep their top class")],
+        (speedup_text(before.milliseconds, after.milliseconds), "as fast"),
+        ("unchecked", "error") if error is None else (f"{error:.2g}", f"error on {report.accuracy.measured_on}"),
+        (None if agreement is None else f"{agreement:.1%}", "of rows keep their top class"),
     )
     for note in report.notes:
         page.warning(note)
     page.heading("Before and after")
     sizes = "MB", *(f"{side.bytes / 1e6:.4g}" for side in (before, after))
-    page.table(
-        ("", "before", "after"), (sizes, ("ms", *(number(side.milliseconds, ".4g") for side in (before, after))))
-    )
+    times = "ms", *(number(side.milliseconds, ".4g") for side in (before, after))
+    page.table(("", "before", "after"), (sizes, times))
 
     page.heading("Error per layer", "A layer's harm is the error in the outputs when it alone is quantized.")
     layers = sorted(report.layers, key=lambda layer: -(layer.harm or 0))
