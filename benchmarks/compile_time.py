@@ -34,7 +34,7 @@ def main(argv: list[str] | None = None) -> int:
         for _ in range(arguments.repeats):
             ours.append(first_answer(Job(TENSMITH, str(path), feeds)))
             theirs.append(first_answer(Job("onnxruntime", str(path), feeds, ours[0].started.threads)))
-        if not all(output.ok for output in compare_outputs(ours[0].started.outputs, theirs[0].started.outputs)):
+        if not compare_outputs(ours[0].started.outputs, theirs[0].started.outputs).ok:
             print(f"{name}: the outputs differ", file=sys.stderr)
             return 1
         compiling, loading = (median(worker.startup_seconds for worker in side) for side in (ours, theirs))

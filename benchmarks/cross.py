@@ -48,8 +48,8 @@ def main(argv: list[str] | None = None) -> int:
             machine = subprocess.run(run, check=True, stdout=subprocess.PIPE, text=True, env=environment).stdout
             with np.load(saved) as outputs:
                 differences = compare_outputs(dict(zip(expected, outputs.values(), strict=True)), expected)
-        agree &= all(difference.ok for difference in differences)
-        print_row(name, arguments.cpu, machine.strip(), f"{max(d.relative_error or 0 for d in differences):.1e}")
+        agree &= differences.ok
+        print_row(name, arguments.cpu, machine.strip(), f"{differences.relative_error:.1e}")
     return int(not agree)
 
 

@@ -13,7 +13,7 @@ from benchmarks.common import print_header, print_machine, print_row
 from tensmith.backends.cpu.peak import measure_peak
 from tensmith.timing import time_calls
 from tensmith.tools.measure.compare import compare_outputs
-from tensmith.tools.measure.engines import import_peer
+from tensmith.tools.measure.engines import onnxruntime_session
 
 GENERATOR = np.random.default_rng(0)
 # A shared machine's limits drift, so each kernel takes turns with its yardstick.
@@ -29,12 +29,10 @@ def checked(body: str, feeds: dict[str, np.ndarray], **weights: np.ndarray):
     inputs = ", ".join(f"float{list(x.shape)} {name}" for name, x in feeds.items())
     proto = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 20]> g ({inputs}) => (y) {{ y = {body} }}')
     proto.graph.initializer.extend(onnx.numpy_helper.from_array(w, name) for name, w in weights.items())
-    model, onnxruntime = tensmith.compile(proto, strict=True), import_peer("onnxruntime")
-    options = onnxruntime.SessionOptions()
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(proto.SerializeToString(), options)
+    model = tensmith.compile(proto, strict=True)
+    session = onnxruntime_session(proto.SerializeToString(), {"session.force_spinning_stop": "1"})
     ours = model.run(feeds)
-    if not all(output.ok for output in compare_outputs(ours, {"y": session.run(None, feeds)[0]})):
+    if not compare_outputs(ours, {"y": session.run(None, feeds)[0]}).ok:
         raise SystemExit(f"{body}: the outputs differ")
     return model, session, ours
 

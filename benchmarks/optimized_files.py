@@ -74,9 +74,7 @@ def main(argv: list[str] | None = None) -> int:
             rounds, (expected, *found) = rounds_and_outputs(jobs, arguments.seconds, arguments.starts)
         compared = [compare_outputs(outputs, expected) for outputs in found]
         speedups = (
-            f"{statistics.median(times[0] / times[place] for times in rounds):.2f}x"
-            if all(difference.ok for difference in differences)
-            else "wrong"
+            f"{statistics.median(times[0] / times[place] for times in rounds):.2f}x" if differences.ok else "wrong"
             for place, differences in enumerate(compared, 1)
         )
         error = max(difference.mean_squared_error if difference.ok else float("inf") for difference in compared[0])

@@ -25,7 +25,7 @@ def main(argv: list[str] | None = None) -> int:
             Worker(Job(arguments.engine, str(path), feeds, 1)) as one,
             Worker(Job(arguments.engine, str(path), feeds, arguments.threads)) as many,
         ):
-            if not all(output.ok for output in compare_outputs(many.started.outputs, one.started.outputs)):
+            if not compare_outputs(many.started.outputs, one.started.outputs).ok:
                 print(f"{name}: the outputs depend on the number of threads", file=sys.stderr)
                 return 1
             slow, fast = (1e3 * median(times) for times in take_turns([one, many], arguments.seconds))

@@ -41,7 +41,7 @@ def main(argv: list[str] | None = None) -> int:
         compiled = (build_model(source, Options(arguments.threads, True, typical, search=way)) for way in WAYS)
         calls = [partial(each.run, feeds) for each in compiled]
         expected, *others = (call() for call in calls)
-        agrees = all(difference.ok for outputs in others for difference in compare_outputs(outputs, expected))
+        agrees = all(compare_outputs(outputs, expected).ok for outputs in others)
         fixed, greedy, searched = in_turns([partial(turn_seconds, call) for call in calls], arguments.seconds, 5)
         ratios = (
             f"{median_ratio(slow, fast):.2f}x" if agrees else "wrong"

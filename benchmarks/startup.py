@@ -44,7 +44,7 @@ def main(argv: list[str] | None = None) -> int:
         figures = {label: [median(each[label][n] for each in rounds) for n in (0, 1)] for label in jobs}
         their_seconds, their_peak = figures["ONNX Runtime"]
         for label, (seconds, peak) in figures.items():
-            if not all(output.ok for output in compare_outputs(rounds[0][label][2], rounds[0]["ONNX Runtime"][2])):
+            if not compare_outputs(rounds[0][label][2], rounds[0]["ONNX Runtime"][2]).ok:
                 print(f"{name}: the outputs of the {label} differ", file=sys.stderr)
                 return 1
             ratios = f"{seconds / their_seconds:.2f}x", f"{peak / (their_peak or 1):.2f}x"

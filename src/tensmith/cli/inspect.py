@@ -48,7 +48,7 @@ def inspect(
 
 
 def _print_ports(inputs: "Sequence[Port]", outputs: "Sequence[Port]") -> None:
-    from tensmith.tools.measure.feeds import shape_text
+    from tensmith.runtime.feeds import shape_text
 
     rows = (
         (role, port.name, "-" if port.dtype is None else port.dtype, shape_text(port.shape))

@@ -1,13 +1,13 @@
 """`tensmith optimize`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 import tensmith
 from tensmith.cli import options as o
-from tensmith.cli.output import number, print_json, print_table, progress_bar, say, shapes_text, speedup_text
+from tensmith.cli.output import TableData, number, print_json, print_table, progress_bar, say, shapes_text, speedup_text
 from tensmith.cli.report.kernels import add_profile_of
 from tensmith.cli.report.page import Page
 
@@ -84,8 +84,7 @@ def _page(model: str, report: "Report") -> Page:
     return page
 
 
-def _rule_tables(report: "Report") -> Iterator[tuple[tuple[str, ...], Sequence[Sequence[object]], tuple[int, ...]]]:
-    """Each one's header, its rows, and its columns of text."""
+def _rule_tables(report: "Report") -> Iterator[TableData]:
     if report.fired:
         yield ("rule that fired", "times"), sorted(report.fired.items(), key=lambda entry: -entry[1]), (0,)
     if report.declined:

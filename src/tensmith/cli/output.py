@@ -5,7 +5,6 @@ import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 from rich import box
@@ -19,10 +18,11 @@ from tensmith.errors import quoted
 if TYPE_CHECKING:
     from tensmith.runtime.model import Model
     from tensmith.tools.measure.opening import Opened
-    from tensmith.tools.measure.profile import KernelRow
 
 FAILED_CHECK, BAD_INPUT, INTERNAL_ERROR = 1, 2, 3
-KERNEL_FIGURES = ("ms", "time", "rate", "of peak")
+
+# What `print_table` and a page both take: the header, the rows, and which columns are text.
+TableData = tuple[Sequence[str], Iterable[Sequence[object]], Sequence[int]]
 
 
 def plain(text: object, limit: int = 400) -> str:
@@ -39,21 +39,6 @@ def speedup_text(before: float | None, after: float | None) -> str | None:
 
 def shapes_text(shapes: Mapping[str, Sequence[int]]) -> str:
     return ", ".join(f"{name} {tuple(shape)}" for name, shape in shapes.items()) or "no inputs"
-
-
-def kernel_figures(row: "KernelRow") -> tuple[str, ...]:
-    by_compute = row.bound == "compute"
-    rate = f"{row.gflops_per_second:.1f} GFLOP/s" if by_compute else f"{row.gigabytes_per_second:.1f} GB/s"
-    return f"{row.ms:.3f}", f"{row.share_of_time:.1%}", rate, f"{row.share_of_peak:.0%}"
-
-
-def nodes_text(nodes: tuple[str, ...]) -> str:
-    """Exporters name nodes by their module path, so the path that they share is written once."""
-    levels = zip(*(node.split("/")[:-1] for node in nodes), strict=False)
-    shared = "/".join(level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels))
-    if len(nodes) < 2 or not shared:
-        return ", ".join(nodes)
-    return f"{shared}/{{{', '.join(node[len(shared) + 1 :] for node in nodes)}}}"
 
 
 def say(text: str = "", style: str = "") -> None:

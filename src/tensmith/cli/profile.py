@@ -5,17 +5,8 @@ from typing import Annotated
 import typer
 
 from tensmith.cli import options as o
-from tensmith.cli.output import (
-    KERNEL_FIGURES,
-    compile_with_bar,
-    kernel_figures,
-    nodes_text,
-    print_json,
-    print_table,
-    say,
-    shapes_text,
-)
-from tensmith.cli.report.kernels import add_profile
+from tensmith.cli.output import compile_with_bar, print_json, print_table, say, shapes_text
+from tensmith.cli.report.kernels import add_profile, kernels_table, kinds_table
 from tensmith.cli.report.page import Page
 
 
@@ -51,18 +42,11 @@ def profile(
     if as_json:
         print_json(result)
         return
-    kernels = list(enumerate(result.kernels, 1))
-    if top is not None:
-        kernels = sorted(kernels, key=lambda kernel: -kernel[1].ms)[:top]
     say(f"Inputs: {shapes_text(result.shapes)}")
-    if kernels:
-        rows = ((index, row.kind, *kernel_figures(row), nodes_text(row.nodes)) for index, row in kernels)
-        print_table(("#", "kernel", *KERNEL_FIGURES, "ONNX nodes"), rows, left=(1, 6))
+    if result.kernels[:top]:
+        print_table(*kernels_table(result, top))
         say()
-    print_table(
-        ("kind", *KERNEL_FIGURES, "ONNX nodes"),
-        ((row.kind, *kernel_figures(row), len(row.nodes)) for row in result.kinds),
-    )
+    print_table(*kinds_table(result))
     say(
         f"{len(result.kernels)} kernels take {result.total_ms:.3f} ms. Measured peak on {result.threads} thread(s): "
         f"{result.peak_gflops_per_second:.0f} GFLOP/s, {result.peak_gigabytes_per_second:.0f} GB/s.",

@@ -12,11 +12,13 @@ from tensmith.errors import InputError, quoted
 from tensmith.runtime.program import Port
 
 
-def _shown(shape: Sequence[int | str | None]) -> str:
+def shape_text(shape: Sequence[int | str | None] | None) -> str:
+    if shape is None:
+        return "any"
     return f"({', '.join('?' if d is None else quoted(str(d))[1:-1] for d in shape)})"
 
 
-def _fits(shape: Sequence[int], declared: Sequence[int | str | None]) -> bool:
+def fits(shape: Sequence[int], declared: Sequence[int | str | None]) -> bool:
     return len(shape) == len(declared) and all(
         n == d for n, d in zip(shape, declared, strict=True) if isinstance(d, int)
     )
@@ -60,14 +62,14 @@ def conform(port: Port, feeds: Mapping[str, Any]) -> Any:
     if array.dtype != port.dtype:
         way_out = f"Convert it with .astype({quoted(str(port.dtype))})."
         raise InputError(f"input {quoted(port.name)} is {array.dtype}; the model expects {port.dtype}. {way_out}")
-    if port.shape is not None and not _fits(array.shape, port.shape):
+    if port.shape is not None and not fits(array.shape, port.shape):
         hint = ""
-        if array.ndim == 4 and _fits(np.moveaxis(array, 3, 1).shape, port.shape):
+        if array.ndim == 4 and fits(np.moveaxis(array, 3, 1).shape, port.shape):
             hint = " Is the image channels-last?"
-        elif _fits((1, *array.shape), port.shape):
+        elif fits((1, *array.shape), port.shape):
             hint = " Is the batch axis missing?"
         raise InputError(
-            f"input {quoted(port.name)} has shape {array.shape}; the model expects {_shown(port.shape)}.{hint}"
+            f"input {quoted(port.name)} has shape {array.shape}; the model expects {shape_text(port.shape)}.{hint}"
         )
     return array
 

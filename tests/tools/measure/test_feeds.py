@@ -43,7 +43,7 @@ def test_dynamic_axes_get_usual_sizes(declared, chosen):
 @pytest.mark.parametrize(
     ("ports", "options", "cause"),
     [
-        (TEXT, {"shapes": {"ids": (1, 2)}}, 'no input "ids"; it has "input_ids"'),
+        (TEXT, {"shapes": {"ids": (1, 2)}}, 'no input "ids". It has "input_ids"'),
         (TEXT, {"shapes": {"input_ids": (3,)}}, r"expects \(batch, sequence\)"),
         (TEXT, {"shapes": {"input_ids": (10**17, 10**17)}}, "too large"),
         ([port("x", "float32", 1, 3)], {"batch": 2}, "first axis is fixed"),

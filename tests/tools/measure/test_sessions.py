@@ -41,7 +41,7 @@ def is_right(session, offset=0.5):
 
 def census(session):
     """The process that holds the session, and how many it holds."""
-    return sessions._host.call(session._key, session._recipe, crashes.census)
+    return sessions._host.call(session, crashes.census)
 
 
 def test_one_other_process_serves_all_models_and_frees_those_that_are_done_with():

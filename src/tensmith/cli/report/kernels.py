@@ -1,10 +1,11 @@
-"""A profile on a page: the time of each kernel, a roofline plot and their tables, as inline SVG and HTML."""
+"""A profile as tables, and on a page with the time of each kernel and a roofline plot as inline SVG."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
-from tensmith.cli.output import KERNEL_FIGURES, compile_with_bar, kernel_figures, nodes_text
+from tensmith.cli.output import TableData, compile_with_bar
 from tensmith.cli.report.page import COLOURS, Page, text
 from tensmith.errors import TensmithError
 
@@ -13,6 +14,21 @@ if TYPE_CHECKING:
     from tensmith.tools.measure.profile import KernelRow, Profile
 
 _WIDTH, _LEFT, _RIGHT, _TOP, _BELOW = 920, 62, 900, 12, 42
+_FIGURES = ("ms", "time", "rate", "of peak")
+
+
+def kinds_table(profile: "Profile") -> TableData:
+    rows = ((row.kind, *_figures(row), len(row.nodes)) for row in profile.kinds)
+    return ("kind", *_FIGURES, "ONNX nodes"), rows, (0,)
+
+
+def kernels_table(profile: "Profile", slowest: int | None = None) -> TableData:
+    """In run order, or else that many of the slowest."""
+    kernels = list(enumerate(profile.kernels, 1))
+    if slowest is not None:
+        kernels = sorted(kernels, key=lambda entry: -entry[1].ms)[:slowest]
+    rows = ((place, row.kind, *_figures(row), _nodes_text(row.nodes)) for place, row in kernels)
+    return ("#", "kernel", *_FIGURES, "ONNX nodes"), rows, (1, 6)
 
 
 def add_profile_of(page: Page, source: "Opened", feeds: Callable[[], Mapping[str, Any]], **options: Any) -> None:
@@ -37,8 +53,7 @@ def add_profile(page: Page, profile: "Profile") -> None:
     total = f"{len(profile.kernels)} kernels take {profile.total_ms:.4g} ms in Tensmith on {profile.threads} thread(s)."
     page.heading("Time per kernel", f"{total} Point at a bar for the nodes that it covers.")
     page.markup(_time_chart(profile, colours) + legend)
-    rows = ((row.kind, *kernel_figures(row), len(row.nodes)) for row in profile.kinds)
-    page.table(("kind", *KERNEL_FIGURES, "ONNX nodes"), rows, bars=[row.ms for row in profile.kinds])
+    page.table(*kinds_table(profile), bars=[row.ms for row in profile.kinds])
 
     page.heading(
         "Roofline",
@@ -49,14 +64,27 @@ def add_profile(page: Page, profile: "Profile") -> None:
     page.markup(_roofline(profile, colours) + legend)
 
     page.heading("Kernels, slowest first")
-    slowest = sorted(enumerate(profile.kernels, 1), key=lambda entry: -entry[1].ms)
-    listed = ((place, row.kind, *kernel_figures(row), nodes_text(row.nodes)) for place, row in slowest)
-    page.table(("#", "kernel", *KERNEL_FIGURES, "ONNX nodes"), listed, left=(1, 6))
+    page.table(*kernels_table(profile, slowest=len(profile.kernels)))
+
+
+def _figures(row: "KernelRow") -> tuple[str, ...]:
+    by_compute = row.bound == "compute"
+    rate = f"{row.gflops_per_second:.1f} GFLOP/s" if by_compute else f"{row.gigabytes_per_second:.1f} GB/s"
+    return f"{row.ms:.3f}", f"{row.share_of_time:.1%}", rate, f"{row.share_of_peak:.0%}"
+
+
+def _nodes_text(nodes: tuple[str, ...]) -> str:
+    """Exporters name nodes by their module path, so the path that they share is written once."""
+    levels = zip(*(node.split("/")[:-1] for node in nodes), strict=False)
+    shared = "/".join(level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels))
+    if len(nodes) < 2 or not shared:
+        return ", ".join(nodes)
+    return f"{shared}/{{{', '.join(node[len(shared) + 1 :] for node in nodes)}}}"
 
 
 def _tip(place: int, row: "KernelRow") -> str:
-    ms, share, rate, _ = kernel_figures(row)
-    return f"<title>#{place} {text(row.kind)}: {ms} ms ({share}), {rate}\n{text(nodes_text(row.nodes))}</title>"
+    ms, share, rate, _ = _figures(row)
+    return f"<title>#{place} {text(row.kind)}: {ms} ms ({share}), {rate}\n{text(_nodes_text(row.nodes))}</title>"
 
 
 def _label(x: float, y: float, label: str, anchor: str = "middle", turn: float = 0) -> str:

@@ -12,9 +12,10 @@ import numpy as np
 from tensmith.errors import InputError, quoted
 from tensmith.files import quoted_path
 from tensmith.graph.dtypes import FLOAT32, UINT8, Array
+from tensmith.runtime.feeds import shape_text
 from tensmith.runtime.program import Port
 from tensmith.tools.measure.array_files import read_feeds
-from tensmith.tools.measure.feeds import Feeds, choose_shapes, shape_text
+from tensmith.tools.measure.feeds import Feeds, choose_shapes
 
 _ARRAYS = (".npy", ".npz")
 _PHOTOS = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")

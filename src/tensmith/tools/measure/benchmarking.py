@@ -15,7 +15,7 @@ from tensmith.errors import InputError, quoted
 from tensmith.frontend.source import SourceLike
 from tensmith.runtime.device.vendors import TOLERANCES
 from tensmith.tools.measure.child import EngineError
-from tensmith.tools.measure.compare import check_tolerance, compare_outputs
+from tensmith.tools.measure.compare import Comparison, check_tolerance, compare_outputs
 from tensmith.tools.measure.engines import PEERS, TENSMITH, Job
 from tensmith.tools.measure.feeds import Feeds, Shapes, given_or_made_up, shapes_of
 from tensmith.tools.measure.opening import Built, input_ports, open_model
@@ -90,6 +90,8 @@ def benchmark(
     """
     peers = _peer_names(against)
     check_tolerance(tolerance)
+    if tolerance is None:
+        tolerance = TOLERANCES.get(options.get("precision", ""))
     if not 0 <= seconds < math.inf or warmup < 0 or (runs is not None and runs < 1):
         raise InputError("seconds and warmup must be finite and at least 0, and runs at least 1")
     report = progress or (lambda stage, done, total: None)
@@ -119,21 +121,16 @@ def benchmark(
                 failures[peer] = str(error)
         times = take_turns(workers, seconds, runs, warmup, lambda done, total: report("timing", done, total))
         samples = batch or next((shape[0] for shape in shapes_of(feeds).values() if shape), 1)
-        ours, *theirs = (_timing(worker, each, samples) for worker, each in zip(workers, times, strict=True))
+        ours = _timing(workers[0], times[0], samples, Comparison())
+        others = tuple(
+            _timing(other, own, samples, compare_outputs(workers[0].started.outputs, other.started.outputs, tolerance))
+            for other, own in zip(workers[1:], times[1:], strict=True)
+        )
 
-    if tolerance is None:
-        tolerance = TOLERANCES.get(options.get("precision", ""))
-    others = tuple(
-        _checked(timing, workers[0].started.outputs, worker.started.outputs, tolerance)
-        for timing, worker in zip(theirs, workers[1:], strict=True)
-    )
     devices, checked = others[: len(more)], others[len(more) :]
     fastest = min((peer for peer in checked if peer.mismatch is None), key=lambda peer: peer.median_ms, default=None)
-    if fastest is None:
-        return Benchmark(shapes_of(feeds), ours, checked, failures, None, None, devices)
-    return Benchmark(
-        shapes_of(feeds), ours, checked, failures, fastest.engine, fastest.median_ms / ours.median_ms, devices
-    )
+    name, speedup = (fastest.engine, fastest.median_ms / ours.median_ms) if fastest else (None, None)
+    return Benchmark(shapes_of(feeds), ours, checked, failures, name, speedup, devices)
 
 
 def _devices(device: str, options: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
@@ -152,8 +149,9 @@ def _peer_names(against: str | Sequence[str]) -> list[str]:
     return names
 
 
-def _timing(worker: Worker, seconds: list[float], samples: int) -> Timing:
+def _timing(worker: Worker, seconds: list[float], samples: int, compared: Comparison) -> Timing:
     ms = 1e3 * np.array(seconds)
+    is_measured = any(difference.relative_error is not None for difference in compared)
     return Timing(
         engine=worker.name,
         version=worker.started.version,
@@ -169,10 +167,6 @@ def _timing(worker: Worker, seconds: list[float], samples: int) -> Timing:
         samples_per_second=samples * 1e3 / float(ms.mean()),
         startup_seconds=worker.startup_seconds,
         peak_memory_bytes=worker.peak_memory(),
+        relative_error=compared.relative_error if is_measured else None,
+        mismatch=compared.problem,
     )
-
-
-def _checked(timing: Timing, ours: Feeds, theirs: Feeds, tolerance: float | None) -> Timing:
-    compared = compare_outputs(ours, theirs, tolerance)
-    is_measured = any(difference.relative_error is not None for difference in compared)
-    return replace(timing, relative_error=compared.relative_error if is_measured else None, mismatch=compared.problem)

@@ -1,7 +1,7 @@
 """Tensmith and its peers behind one face. Importing this imports none of them, so start-up can be timed."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any
@@ -49,6 +49,25 @@ def import_peer(name: str) -> Any:
     return peer
 
 
+def onnxruntime_session(
+    model: str | bytes,
+    settings: Mapping[str, str],
+    threads: int | None = None,
+    providers: Sequence[Any] = (),
+    optimizing: bool = True,
+) -> Any:
+    """`providers` are tried before the CPU's. Unless `optimizing`, the model runs as it is written."""
+    ort = import_peer("onnxruntime")
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = threads or 0
+    options.log_severity_level = 4  # errors arrive as exceptions too
+    if not optimizing:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    for key, value in settings.items():
+        options.add_session_config_entry(key, value)
+    return ort.InferenceSession(model, options, providers=[*providers, "CPUExecutionProvider"])
+
+
 def open_engine(job: Job) -> Engine:
     return {TENSMITH: _tensmith, "onnxruntime": _onnxruntime, "openvino": _openvino}[job.engine](job)
 
@@ -65,16 +84,12 @@ def _tensmith(job: Job) -> Engine:
 
 
 def _onnxruntime(job: Job) -> Engine:
-    ort = import_peer("onnxruntime")
-    options = ort.SessionOptions()
-    options.intra_op_num_threads = job.threads or 0
-    options.log_severity_level = 4  # errors arrive as exceptions too
-    providers: list[Any] = ["CPUExecutionProvider"]
+    ort, providers = import_peer("onnxruntime"), []
     kind, _, index = job.device.partition(":")
     if kind == "cuda" and "CUDAExecutionProvider" in ort.get_available_providers():
         use_tf32 = job.options.get("precision", "fp32") != "fp32"
-        providers.insert(0, ("CUDAExecutionProvider", {"device_id": int(index or 0), "use_tf32": int(use_tf32)}))
-    session = ort.InferenceSession(job.path, options, providers=providers)
+        providers.append(("CUDAExecutionProvider", {"device_id": int(index or 0), "use_tf32": int(use_tf32)}))
+    session = onnxruntime_session(job.path, {}, job.threads, providers)
     session.disable_fallback()
     names = [output.name for output in session.get_outputs()]
     return Engine(

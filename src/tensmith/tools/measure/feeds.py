@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensmith.errors import InputError, quoted
+from tensmith.runtime.feeds import check_names, fits, shape_text
 from tensmith.runtime.program import Port
 
 Feeds: TypeAlias = Mapping[str, Any]
@@ -14,12 +15,6 @@ Shapes: TypeAlias = Mapping[str, Sequence[int]]
 
 # The sizes of dynamic axes that nobody chose.
 _IMAGE_SIDE, _VOLUME_SIDE, _CHANNELS, _LENGTH = 224, 32, 3, 128
-
-
-def shape_text(shape: Sequence[int | str | None] | None) -> str:
-    if shape is None:
-        return "any"
-    return "(" + ", ".join("?" if size is None else quoted(str(size))[1:-1] for size in shape) + ")"
 
 
 def shapes_of(feeds: Feeds) -> dict[str, tuple[int, ...]]:
@@ -75,17 +70,15 @@ def choose_shapes(
     ports: Sequence[Port], shapes: Shapes | None = None, batch: int | None = None
 ) -> dict[str, tuple[int, ...]]:
     """A shape for each input of known rank: the given one, else one whose named axes agree with the others'."""
-    by_name = {port.name: port for port in ports}
     chosen = {name: tuple(shape) for name, shape in (shapes or {}).items()}
+    check_names(chosen, ports, "input")
+    declared_shapes = {port.name: port.shape for port in ports}
     named: dict[str, int] = {}
     for name, shape in chosen.items():
-        if name not in by_name:
-            raise InputError(f"the model has no input {quoted(name)}; it has {', '.join(map(quoted, by_name))}")
-        declared = by_name[name].shape
-        if min(shape, default=0) < 0 or not _fits(shape, declared):
-            raise InputError(
-                f"input {quoted(name)} cannot have shape {shape}; the model expects {shape_text(declared)}"
-            )
+        declared = declared_shapes[name]
+        if min(shape, default=0) < 0 or not (declared is None or fits(shape, declared)):
+            expected = shape_text(declared)
+            raise InputError(f"input {quoted(name)} cannot have shape {shape}; the model expects {expected}")
         named |= {axis: size for axis, size in zip(declared or (), shape, strict=False) if isinstance(axis, str)}
     # Highest rank first: there an axis's position says most about its meaning.
     for port in sorted(ports, key=lambda port: -len(port.shape or ())):
@@ -99,14 +92,6 @@ def choose_shapes(
     if batch is not None and not any(shape[:1] == (batch,) for shape in chosen.values()):
         raise InputError(f"cannot use batch {batch}: every input's first axis is fixed, by the model or a given shape")
     return chosen
-
-
-def _fits(shape: Sequence[int], declared: Sequence[int | str | None] | None) -> bool:
-    if declared is None:
-        return True
-    return len(shape) == len(declared) and all(
-        size == axis for size, axis in zip(shape, declared, strict=True) if isinstance(axis, int)
-    )
 
 
 def _usual_size(shape: Sequence[int | str | None], position: int, batch: int | None) -> int:

@@ -13,8 +13,8 @@ from typing import Any
 
 from tensmith.runtime.system import release_freed_memory
 from tensmith.timing import time_call
-from tensmith.tools.measure.child import Child, DiedError
-from tensmith.tools.measure.engines import import_peer
+from tensmith.tools.measure.child import Child, DiedError, Reply
+from tensmith.tools.measure.engines import onnxruntime_session
 
 
 @dataclass(frozen=True)
@@ -33,18 +33,16 @@ class Session:
     """
 
     def __init__(self, recipe: Callable[[], Recipe]) -> None:
-        self._key, self._recipe = next(_keys), recipe
-        weakref.finalize(self, _forget, self._key).atexit = False
-        _host.call(self._key, recipe, None)
+        self.key, self.recipe = next(_keys), recipe
+        weakref.finalize(self, _forget, self.key).atexit = False
+        _host.call(self, Sessions.holds)  # Loads it now, so that a refusal is raised here.
 
     def run(self, feeds: Mapping[str, Any]) -> list[Any]:
-        outputs: list[Any] = _host.call(self._key, self._recipe, Sessions.run, dict(feeds))
-        return outputs
+        return _host.call(self, Sessions.run, dict(feeds))
 
     def seconds(self, feeds: Mapping[str, Any]) -> float:
         """How long one run takes, without the way to the process and back."""
-        seconds: float = _host.call(self._key, self._recipe, Sessions.seconds, dict(feeds))
-        return seconds
+        return _host.call(self, Sessions.seconds, dict(feeds))
 
 
 class Sessions:
@@ -54,20 +52,18 @@ class Sessions:
         self._sessions: dict[int, Any] = {}
 
     def load(self, key: int, recipe: Recipe) -> None:
-        ort = import_peer("onnxruntime")
-        options = ort.SessionOptions()
-        options.log_severity_level = 4  # errors arrive as exceptions too
-        if not recipe.optimizing:
-            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL  # the model as it is written
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # sessions take turns
+        settings = {"session.intra_op.allow_spinning": "0"}  # sessions take turns
         if recipe.folder:
-            options.add_session_config_entry("session.model_external_initializers_file_folder_path", recipe.folder)
-        self._sessions[key] = ort.InferenceSession(recipe.model, options, providers=["CPUExecutionProvider"])
+            settings["session.model_external_initializers_file_folder_path"] = recipe.folder
+        self._sessions[key] = onnxruntime_session(recipe.model, settings, optimizing=recipe.optimizing)
 
-    def run(self, key: int, feeds: dict[str, Any]) -> Any:
-        return self._sessions[key].run(None, feeds)
+    def holds(self, key: int) -> bool:
+        return key in self._sessions
 
-    def seconds(self, key: int, feeds: dict[str, Any]) -> float:
+    def run(self, key: int, feeds: Mapping[str, Any]) -> list[Any]:
+        return list(self._sessions[key].run(None, feeds))
+
+    def seconds(self, key: int, feeds: Mapping[str, Any]) -> float:
         return time_call(self.run, key, feeds)
 
     def drop(self, key: int) -> None:
@@ -85,15 +81,23 @@ class _Host:
         self._loaded: set[int] = set()
         self._forgotten: deque[int] = deque()
 
-    def call(self, key: int, recipe: Callable[[], Recipe], method: Callable[..., Any] | None, *args: Any) -> Any:
+    def call(self, session: Session, method: Callable[..., Reply], *args: Any) -> Reply:
+        """Loads the session first, if this process does not have it."""
+
+        def ask(child: Child[Sessions]) -> Reply:
+            if session.key not in self._loaded:
+                child.call(Sessions.load, session.key, session.recipe())
+                self._loaded.add(session.key)
+            return child.call(method, session.key, *args)
+
         try:
             with self._lock:
                 if self._child and not self._child.is_closed:
                     # An earlier model may have spoiled the heap, so only a fresh process's death is this model's fault.
                     with suppress(DiedError):
-                        return self._call(self._child, key, recipe, method, args)
+                        return ask(self._child)
                 self._child, self._loaded = Child("onnxruntime", Sessions), set()
-                return self._call(self._child, key, recipe, method, args)
+                return ask(self._child)
         finally:
             self._drop_forgotten()
 
@@ -104,19 +108,6 @@ class _Host:
     def close(self) -> None:
         if self._child:
             self._child.close()
-
-    def _call(
-        self,
-        child: Child[Sessions],
-        key: int,
-        recipe: Callable[[], Recipe],
-        method: Callable[..., Any] | None,
-        args: tuple[Any, ...],
-    ) -> Any:
-        if key not in self._loaded:
-            child.call(Sessions.load, key, recipe())
-            self._loaded.add(key)
-        return method and child.call(method, key, *args)
 
     def _drop_forgotten(self) -> None:
         """Never waits for the lock: the collector may call this in the thread that holds it, which will come here."""

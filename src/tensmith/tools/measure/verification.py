@@ -15,7 +15,7 @@ from tensmith.tools.measure.oracle import CrashedError, RejectedError, ask_oracl
 
 
 @dataclass(frozen=True)
-class Parting:
+class Divergence:
     """The first node whose result differs."""
 
     node: str
@@ -31,7 +31,7 @@ class Verification:
     against: str | None
     shapes: dict[str, tuple[int, ...]]
     outputs: tuple[Difference, ...] = ()
-    first_node: Parting | None = None
+    first_node: Divergence | None = None
     note: str | None = None
 
     @property
@@ -91,7 +91,7 @@ def verify_compiled(
     **options: Any,
 ) -> Verification:
     """`verify`, for a model already compiled from `ours` with `options`."""
-    theirs = theirs or ours
+    theirs, shapes = theirs or ours, shapes_of(feeds)
     if isinstance(theirs, Built):
         raise InputError("a built file is checked against its ONNX model; give that as the second model")
     # The caller's own inputs go to Tensmith first, so that a mistake in them raises instead of going unchecked.
@@ -99,23 +99,22 @@ def verify_compiled(
     try:
         answer = ask_oracle(theirs, _renamed(feeds, ours, theirs))
     except RejectedError as error:
-        advice = (
-            "; the inputs were made up, so give real ones" if made_up and not isinstance(error, CrashedError) else ""
-        )
-        return Verification("unchecked", None, shapes_of(feeds), note=f"{error}{advice}")
+        may_be_inputs = made_up and not isinstance(error, CrashedError)
+        advice = "; the inputs were made up, so give real ones" if may_be_inputs else ""
+        return Verification("unchecked", None, shapes, note=f"{error}{advice}")
     if found is None:
         found = model.run(feeds)
     against = answer.engine if theirs is ours else f"the second model in {answer.engine}"
-    differences = tuple(compare_outputs(found, answer.outputs, tolerance))
-    if all(difference.ok for difference in differences):
-        return Verification("passed", against, shapes_of(feeds), differences, note=answer.crash)
+    differences = compare_outputs(found, answer.outputs, tolerance)
+    if differences.ok:
+        return Verification("passed", against, shapes, tuple(differences), note=answer.crash)
     if isinstance(ours, Built):
-        return Verification("failed", against, shapes_of(feeds), differences)
+        return Verification("failed", against, shapes, tuple(differences))
     try:
-        first, note = _first_parting(ours, theirs, feeds, tolerance, options)
+        first, note = _first_divergence(ours, theirs, feeds, tolerance, options)
     except TensmithError as error:
         first, note = None, f"intermediate values could not be compared: {error}"
-    return Verification("failed", against, shapes_of(feeds), differences, first, note)
+    return Verification("failed", against, shapes, tuple(differences), first, note)
 
 
 def _renamed(feeds: Feeds, ours: Opened, theirs: Source) -> Feeds:
@@ -127,9 +126,9 @@ def _renamed(feeds: Feeds, ours: Opened, theirs: Source) -> Feeds:
     return {partners.get(name, name): value for name, value in feeds.items()}
 
 
-def _first_parting(
+def _first_divergence(
     ours: Source, theirs: Source, feeds: Feeds, tolerance: float | None, options: dict[str, Any]
-) -> tuple[Parting | None, str | None]:
+) -> tuple[Divergence | None, str | None]:
     known = {name for node in theirs.proto.graph.node for name in node.output if name}
     graph = ours.proto.graph
     nodes = [graph.node[place] for place in needed_in_order(graph.node, (o.name for o in graph.output))[0]]
@@ -142,7 +141,7 @@ def _first_parting(
         for name in filter(known.__contains__, node.output):
             for difference in compare_values(name, found[name], expected[name], tolerance):
                 if not difference.ok:
-                    return Parting(node.name or name, node.op_type, difference), None
+                    return Divergence(node.name or name, node.op_type, difference), None
     if ours is theirs:
         return None, "no node differs once every value is an output, which points to a fusion or a rewrite"
     return None, "no value that both models name differs"

@@ -32,10 +32,10 @@ class Worker:
     def __init__(self, job: Job) -> None:
         self.name = job.engine
         with Stopwatch() as starting:
-            self._child = Child(job.engine, Timer)
+            self._child = Child(job.engine, Runner)
         try:
             with starting:
-                self.started = self._child.call(Timer.start, job)
+                self.started = self._child.call(Runner.start, job)
             self.startup_seconds = starting.seconds
             self.time_calls(0, 0)  # returns once the process is idle
         except BaseException:
@@ -50,10 +50,10 @@ class Worker:
 
     def time_calls(self, seconds: float, calls: int, warmup: int = 0) -> list[float]:
         """Each call's duration, over at least this long and this many calls. Returns once the engine is idle."""
-        return self._child.call(Timer.time_calls, seconds, calls, warmup)
+        return self._child.call(Runner.time_calls, seconds, calls, warmup)
 
     def peak_memory(self) -> int | None:
-        return self._child.call(Timer.peak_memory)
+        return self._child.call(Runner.peak_memory)
 
 
 def take_turns(
@@ -83,7 +83,7 @@ def take_turns(
     return times
 
 
-class Timer:
+class Runner:
     """The child's end."""
 
     def start(self, job: Job) -> Started:

@@ -21,7 +21,9 @@ Progress = Callable[[str, int, int], None]
 
 
 @dataclass(frozen=True)
-class Attempt:
+class Rewrite:
+    """The search's result as an ONNX model, and how it checked."""
+
     model: onnx.ModelProto
     check: Check
     fired: Mapping[str, int] = field(default_factory=dict)
@@ -29,35 +31,35 @@ class Attempt:
     candidates: int = 0
 
 
-def best_attempt(
+def checked_rewrite(
     original: Original, checker: Checker, shapes: Shapes, budget: int | None, disabled: Set[str], progress: Progress
-) -> Attempt | str:
+) -> Rewrite | str:
     """A model that passed the check or could not be checked, or else the reason why none can be written.
 
     A rule whose result this opset or this runtime lacks is left out. One that changes the answers is an error.
     """
-    without = partial(_attempt, original, checker, symbol_values(shapes), budget, progress)
+    without = partial(_rewrite, original, checker, symbol_values(shapes), budget, progress)
     refused: dict[str, dict[str, int]] = {}
-    while (attempt := without({*disabled, *refused})).check.status in ("failed", "invalid"):
-        rule = _rule_at_fault(attempt, lambda more: without({*disabled, *refused, *more}))
-        if attempt.check.status == "failed":
+    while (rewrite := without({*disabled, *refused})).check.status in ("failed", "invalid"):
+        rule = _rule_at_fault(rewrite, lambda more: without({*disabled, *refused, *more}))
+        if rewrite.check.status == "failed":
             blamed = f"the rule {quoted(rule)} changes" if rule else "writing the graph back, with no rule, changes"
             advice = f"; leave it out with --disable {rule}" if rule else ""
-            raise CheckError(f"{blamed} the model's answers, so nothing was written{advice}\n{attempt.check.note}")
+            raise CheckError(f"{blamed} the model's answers, so nothing was written{advice}\n{rewrite.check.note}")
         if rule is None:
-            return str(attempt.check.note)
-        refused[rule] = {f"its result cannot be written: {attempt.check.note}": attempt.fired.get(rule, 1)}
-    return replace(attempt, declined={**attempt.declined, **refused})
+            return str(rewrite.check.note)
+        refused[rule] = {f"its result cannot be written: {rewrite.check.note}": rewrite.fired.get(rule, 1)}
+    return replace(rewrite, declined={**rewrite.declined, **refused})
 
 
-def _attempt(
+def _rewrite(
     original: Original,
     checker: Checker,
     typical: Mapping[str, int],
     budget: int | None,
     progress: Progress,
     disabled: Set[str],
-) -> Attempt:
+) -> Rewrite:
     searching = partial(progress, "searching")
     outcome = superoptimize(
         original.graph, target="onnx", typical=typical, budget=budget, progress=searching, disabled=disabled
@@ -67,20 +69,20 @@ def _attempt(
     try:
         model = export_graph(outcome.graph, original)
     except UnwritableError as error:
-        return Attempt(onnx.ModelProto(), Check("invalid", note=str(error)), *tally)
+        return Rewrite(onnx.ModelProto(), Check("invalid", note=str(error)), *tally)
     with loadable(model) as candidate:
-        return Attempt(model, checker.check(candidate), *tally)
+        return Rewrite(model, checker.check(candidate), *tally)
 
 
-def _rule_at_fault(bad: Attempt, without: Callable[[Set[str]], Attempt]) -> str | None:
+def _rule_at_fault(bad: Rewrite, without: Callable[[Set[str]], Rewrite]) -> str | None:
     """None if the fault remains with no rule at all."""
     left_out: set[str] = set()
     fired = set(bad.fired)
     while fired:
         cures = {}
         for rule in sorted(fired):
-            if (attempt := without(left_out | {rule})).check.status != bad.check.status:
-                cures[rule] = set(attempt.fired)
+            if (rewrite := without(left_out | {rule})).check.status != bad.check.status:
+                cures[rule] = set(rewrite.fired)
         if cures:
             # Leaving out a sound rule helps too, if it made the place for the faulty one. The reverse leaves it firing.
             return max(cures, key=lambda rule: len(cures[rule] & cures.keys()))

@@ -32,7 +32,7 @@ _NOISE_FACTOR, _MOST_NOISE = 8, 0.05
 _NUDGES = 3  # One alone may happen to leave a small output as it was.
 
 Outputs = Mapping[str, Any]
-Excuse = tuple[Comparison, str]  # Another comparison, which passes, and why it counts.
+Waiver = tuple[Comparison, str]  # Another comparison, which passes, and why it counts.
 
 
 @dataclass(frozen=True)
@@ -67,15 +67,15 @@ def checker_complaint(model: onnx.ModelProto) -> str | None:
 
 
 class Checker:
-    """Holds the original's answers to those of the `trials` that it accepts."""
+    """Holds the original's answers to those of the `input_sets` that it accepts."""
 
-    def __init__(self, original: Source, trials: Sequence[Feeds], tolerance: float | None) -> None:
+    def __init__(self, original: Source, input_sets: Sequence[Feeds], tolerance: float | None) -> None:
         self._original, self._tolerance = original, tolerance
         self.answers: list[tuple[Feeds, Answer]] = []
         self.rejections: dict[int, RejectedError] = {}
         oracle = Oracle(original)
         self._loads = oracle.loads_in_onnxruntime()
-        for place, feeds in enumerate(trials):
+        for place, feeds in enumerate(input_sets):
             try:
                 self.answers.append((feeds, oracle.ask(feeds)))
             except RejectedError as error:
@@ -118,16 +118,16 @@ class Checker:
         compared = self._compare(found.outputs, expected.outputs)
         note = expected.crash and f"on the original, {expected.crash}, so {REFERENCE} stood in"
         if not compared.ok:
-            excuse = None
+            waiver = None
             if expected.engine == ONNXRUNTIME:
-                excuse = self._within_noise(feeds, found.outputs, expected.outputs)
-                excuse = excuse or self._second_opinion(feeds, found.outputs)
-            if excuse is None:
+                waiver = self._within_noise(feeds, found.outputs, expected.outputs)
+                waiver = waiver or self._second_opinion(feeds, found.outputs)
+            if waiver is None:
                 return Check("failed", note=f"with {where}, {compared.problem}")
-            compared, note = excuse
+            compared, note = waiver
         return Check("passed", expected.engine, (shapes,), compared.relative_error, compared.mean_squared_error, note)
 
-    def _within_noise(self, feeds: Feeds, found: Outputs, expected: Outputs) -> Excuse | None:
+    def _within_noise(self, feeds: Feeds, found: Outputs, expected: Outputs) -> Waiver | None:
         """Any rounding moves some outputs by more than the tolerance: probabilities that are all nearly 0, say."""
         if self._tolerance is not None:
             return None
@@ -154,7 +154,7 @@ class Checker:
         note = "the original is unstable under rounding on these inputs, and the error is within that noise"
         return (Comparison(compared), note) if Comparison(compared).ok else None
 
-    def _second_opinion(self, feeds: Feeds, found: Outputs) -> Excuse | None:
+    def _second_opinion(self, feeds: Feeds, found: Outputs) -> Waiver | None:
         """ONNX Runtime departs from the specification in a few corners, which the new model may not have."""
         expected = self._in_reference(feeds)
         if expected is not None and (compared := self._compare(found, expected)).ok:

@@ -23,7 +23,7 @@ from tensmith.tools.measure.check_inputs import trial_inputs, with_small_indices
 from tensmith.tools.measure.compare import check_tolerance
 from tensmith.tools.measure.feeds import Feeds, Shapes, choose_shapes, given_or_made_up, shapes_of
 from tensmith.tools.measure.oracle import CrashedError
-from tensmith.tools.optimize.bisection import Attempt, Progress, best_attempt
+from tensmith.tools.optimize.bisection import Progress, Rewrite, checked_rewrite
 from tensmith.tools.optimize.checking import Check, Checker, loadable
 from tensmith.tools.optimize.figures import Figures, figures_of
 from tensmith.tools.optimize.result import Result
@@ -91,11 +91,11 @@ def optimize(
         best = (
             original
             if isinstance(original, str)
-            else best_attempt(original, checker, typical, budget, disabled, report)
+            else checked_rewrite(original, checker, typical, budget, disabled, report)
         )
         if isinstance(best, str):
             notes = [f"the model is unchanged, because it cannot be written back: {best}"]
-            best = Attempt(self_contained(model), Check("passed", note="it is the original"))
+            best = Rewrite(self_contained(model), Check("passed", note="it is the original"))
         else:
             notes = _notes(model.proto)
         report("timing", 0, 1)
