@@ -7,11 +7,10 @@ from functools import partial
 from benchmarks.blocks import BLOCKS, block_and_feeds
 from benchmarks.common import milliseconds, model_and_feeds, parser_with_models, print_header, print_machine, print_row
 from benchmarks.suite import ROWS
-from tensmith.compiler.stages import build_model
-from tensmith.frontend.read.model import ports
+from tensmith.compiler.entry import compile_model
 from tensmith.frontend.source import load_source
-from tensmith.options import Options, typical_sizes
-from tensmith.rewrite.search import Settings
+from tensmith.options import Options
+from tensmith.rewrite.settings import Settings
 from tensmith.timing import in_turns, median_ratio, time_calls
 from tensmith.tools.measure.compare import compare_outputs
 from tensmith.tools.measure.feeds import shapes_of
@@ -37,8 +36,8 @@ def main(argv: list[str] | None = None) -> int:
     for name in arguments.names:
         model, feeds = block_and_feeds(name) if name in BLOCKS else model_and_feeds(arguments.models, name)
         source = load_source(model)
-        typical = typical_sizes(ports(source)[0], shapes_of(feeds))
-        compiled = (build_model(source, Options(arguments.threads, True, typical, search=way)) for way in WAYS)
+        options = (Options(arguments.threads, True, shapes_of(feeds), search=way) for way in WAYS)
+        compiled = (compile_model(source, each, cached=False) for each in options)
         calls = [partial(each.run, feeds) for each in compiled]
         expected, *others = (call() for call in calls)
         agrees = all(compare_outputs(outputs, expected).ok for outputs in others)

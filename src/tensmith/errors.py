@@ -1,5 +1,8 @@
 """The errors that Tensmith raises on purpose. Each message names the thing, the cause and the way out."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class TensmithError(Exception):
     """Base of every error that is about the user's model, input or options."""
@@ -19,6 +22,22 @@ class InputError(TensmithError, ValueError):
 
 class CheckError(TensmithError):
     """A model that Tensmith made does not give the answers of the one it was made from. Nothing was written."""
+
+
+class OutOfMemoryError(TensmithError, MemoryError):
+    """The machine, or a limit on the process, leaves too little memory."""
+
+
+@contextmanager
+def needing_memory(to: str) -> Iterator[None]:
+    """For a block or a function. `to` says what it does, as in "compile this model"."""
+    try:
+        yield
+    except OutOfMemoryError:
+        raise
+    except MemoryError as error:
+        cause = f" ({error})" if str(error) else ""
+        raise OutOfMemoryError(f"there is not enough memory to {to}{cause}; free some, or raise the limit") from None
 
 
 def quoted(text: str | bytes, limit: int = 120) -> str:

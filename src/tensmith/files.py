@@ -9,7 +9,7 @@ from typing import BinaryIO, TypeAlias
 
 from tensmith.errors import InputError, ModelError, quoted
 
-Stamp: TypeAlias = tuple[int, int]  # a file's size and time of last change
+Stamp: TypeAlias = tuple[int, ...]  # A file's size, then what else differs once it has been written to or replaced.
 
 HUB_SCHEME = "hf://"
 PARTIAL_PATTERN = ".tensmith-*.partial"
@@ -47,7 +47,12 @@ def stamp_of(path: Path, name: str) -> Stamp:
         raise ModelError(f"{name} is a folder, not a file")
     if not stat.S_ISREG(status.st_mode):
         raise ModelError(f"{name} is not a regular file")
-    return status.st_size, status.st_mtime_ns
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+
+
+def partial_file(folder: Path) -> Path:
+    """A new name for a file that is still being written."""
+    return folder / PARTIAL_PATTERN.replace("*", os.urandom(8).hex())
 
 
 @contextmanager
@@ -57,7 +62,7 @@ def atomic_write(path: str | os.PathLike[str], durable: bool = True) -> Iterator
     Unless `durable`, it does not wait for the disk, and a power cut may leave the file damaged.
     """
     target = Path(os.path.realpath(path))  # write through a symbolic link, do not replace it
-    partial = target.parent / PARTIAL_PATTERN.replace("*", os.urandom(8).hex())
+    partial = partial_file(target.parent)
     try:
         if target.exists() and not target.is_file():
             raise InputError(f"cannot write {quoted_path(path)}: it is a folder or a device, not a file")

@@ -1,52 +1,84 @@
-"""What a compilation is asked for, and the checks of the caller's arguments."""
+"""What a compilation is asked for. It is checked once, and imports no compiler stage, so a cache hit stays quick."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from tensmith.backends.cpu.isa import InstructionSet, best_for_host
 from tensmith.errors import InputError, quoted
-from tensmith.frontend.read.model import axis_symbol, ports
-from tensmith.frontend.source import Source
-from tensmith.rewrite.costs import TYPICAL_LENGTH
-from tensmith.rewrite.search import Settings
-from tensmith.runtime.device.device import Device, open_device
+from tensmith.rewrite.settings import TYPICAL_LENGTH, Settings
 from tensmith.runtime.feeds import check_names
 from tensmith.runtime.pool import thread_count
-from tensmith.runtime.program import Port
+from tensmith.runtime.program import Port, axis_symbol
+from tensmith.runtime.seeds import checked_seed
+from tensmith.tiling.run.blending import checked_tile
 from tensmith.tiling.run.limits import in_bytes
+
+if TYPE_CHECKING:
+    from tensmith.runtime.device.device import Device
 
 Shapes = Mapping[str, Sequence[int]]
 
 
 @dataclass(frozen=True)
 class Options:
+    """Its `repr` is part of the cache's key, so a new field is too."""
+
     threads: int
     strict: bool = False
-    typical: Mapping[str, int] = field(default_factory=dict)
+    shapes: Shapes = field(default_factory=dict)
     isa: InstructionSet = field(default_factory=best_for_host)
     search: Settings = field(default_factory=Settings)
     device: Device | None = None  # None for the CPU.
     memory_limit: int | None = None
     blended_tiles: tuple[int, ...] | None = None
     seed: int | None = None
+    tune: bool = False
+
+    @staticmethod
+    def of(
+        device: str = "cpu",
+        *,
+        threads: int | None = None,
+        precision: str = "fp32",
+        shapes: Shapes | None = None,
+        tune: bool = False,
+        strict: bool = False,
+        graphs: bool = True,
+        memory_limit: int | str | None = None,
+        blended_tiles: int | Sequence[int] | None = None,
+        seed: int | None = None,
+    ) -> Options:
+        """From the arguments of `tensmith.compile`."""
+        return Options(
+            device=_accelerator(device, precision, graphs),
+            threads=thread_count(threads),
+            strict=bool(strict),
+            shapes=_checked_shapes(shapes or {}),
+            memory_limit=None if memory_limit is None else in_bytes(memory_limit, "memory_limit"),
+            blended_tiles=checked_tile(blended_tiles),
+            seed=checked_seed(seed),
+            tune=bool(tune),
+        )
 
 
-def checked_options(
-    source: Source, threads: int | None, shapes: Shapes | None, strict: bool, memory_limit: int | str | None = None
-) -> Options:
-    limit = None if memory_limit is None else in_bytes(memory_limit, "memory_limit")
-    return Options(thread_count(threads), strict, typical_sizes(ports(source)[0], shapes), memory_limit=limit)
-
-
-def accelerator(device: str, precision: str, graphs: bool) -> Device | None:
-    """None for the CPU."""
+def _accelerator(device: str, precision: str, graphs: bool) -> Device | None:
     if device != "cpu":
+        from tensmith.runtime.device.device import open_device
+
         return open_device(device, precision, graphs)
     if precision != "fp32":
         raise InputError(f'precision {quoted(str(precision))} is not available on the CPU. Use "fp32".')
     return None
+
+
+def _checked_shapes(shapes: Shapes) -> Shapes:
+    try:
+        return {name: tuple(shape) for name, shape in shapes.items()}
+    except (AttributeError, TypeError):
+        raise InputError('shapes must give a shape for each input\'s name, as in {"x": (1, 3, 224, 224)}') from None
 
 
 def typical_sizes(inputs: Sequence[Port], shapes: Shapes | None) -> dict[str, int]:

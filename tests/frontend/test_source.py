@@ -1,8 +1,7 @@
-import gc
 import os
 import pickle
-import weakref
 import zipfile
+from contextlib import suppress
 
 import ml_dtypes
 import numpy as np
@@ -11,7 +10,8 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from tensmith import ModelError
-from tensmith.frontend.source import load_source
+from tensmith.frontend.external_data import all_tensors
+from tensmith.frontend.source import Source, StoredSource, load_source
 
 WEIGHT = np.random.default_rng(0).standard_normal((3, 5), dtype=np.float32)
 
@@ -57,7 +57,7 @@ def test_external_data_is_read_at_any_type_and_offset(tmp_path, dtype, offset):
     expected = (WEIGHT * 2).astype(dtype)
     source = load_source(save_external(tmp_path, expected, offset=offset))
     found = weight_of(source)
-    assert found.dtype == expected.dtype and found.flags.aligned
+    assert found.dtype == expected.dtype
     np.testing.assert_array_equal(found.astype(np.float64), expected.astype(np.float64))
     assert not source.proto.graph.initializer[0].raw_data
 
@@ -148,25 +148,50 @@ def test_a_tensor_with_too_little_data_is_refused():
         weight_of(model)
 
 
-def test_reopening_a_file_holds_no_weights_and_survives_a_change_of_folder(tmp_path, monkeypatch):
-    save_external(tmp_path)
-    monkeypatch.chdir(tmp_path)
-    source = load_source("model.onnx")
-    reopen, alive = source.reopener(), weakref.ref(source)
-    del source
-    gc.collect()
-    monkeypatch.chdir(tmp_path.parent)
-    assert alive() is None
-    np.testing.assert_array_equal(weight_of(reopen()), WEIGHT)
-    np.testing.assert_array_equal(weight_of(load_source(model_holding()).reopener()()), WEIGHT)
+LARGE = np.random.default_rng(1).standard_normal((700, 501), dtype=np.float32)
 
 
-@pytest.mark.parametrize("file", ["model.onnx", "weights.bin"])
-def test_reopening_notices_a_changed_or_removed_file(tmp_path, file):
-    reopen = load_source(save_external(tmp_path)).reopener()
-    os.utime(tmp_path / file, (1, 1))
-    with pytest.raises(ModelError, match="has changed"):
-        reopen()
-    (tmp_path / file).unlink()
-    with pytest.raises(ModelError, match="does not exist"):
-        reopen()
+def test_large_tensors_are_views_of_the_file_wherever_they_stand():
+    tensor, value = numpy_helper.from_array(LARGE, "w"), helper.make_tensor_value_info("w", 1, LARGE.shape)
+    branch = helper.make_graph([], "branch", [], [value], [tensor])
+    model = model_holding(LARGE)
+    model.graph.initializer.append(helper.make_tensor("listed", 1, LARGE.shape, LARGE.ravel().tolist()))
+    model.graph.node.append(helper.make_node("Constant", [], ["c"], value=tensor))
+    model.graph.node.append(helper.make_node("If", ["flag"], ["z"], then_branch=branch, else_branch=branch))
+    source = load_source(model.SerializeToString())
+    assert source.proto == model and source.outline.proto.ByteSize() < 1000
+    arrays = [source.outline.array(each) for each in all_tensors(source.outline.proto)]
+    assert len(arrays) == 5 and not any(array.flags.owndata or array.flags.writeable for array in arrays)
+    np.testing.assert_array_equal(arrays, [LARGE] * 5)
+
+
+def test_a_damaged_large_model_is_read_as_protobuf_reads_it_or_refused():
+    data, random = model_holding(LARGE[:20]).SerializeToString(), np.random.default_rng(0)
+    start = data.index(LARGE[0].tobytes())
+    for place in [*range(start), *range(start + LARGE[:20].nbytes, len(data))]:
+        spoiled = data[:place] + bytes([random.integers(256)]) + data[place + 1 :]
+        with suppress(ModelError):
+            outline = load_source(spoiled).outline
+            found = [outline.array(tensor) for tensor in all_tensors(outline.proto)]
+            expected = map(numpy_helper.to_array, all_tensors(onnx.ModelProto.FromString(spoiled)))
+            assert [a.tobytes() for a in found] == [a.tobytes() for a in expected]
+
+
+def test_a_model_too_large_to_serialize_is_copied_in_pieces(monkeypatch):
+    def refuse(self):
+        raise ModelError("the model is over 2 GB")
+
+    monkeypatch.setattr(Source, "serialized", refuse)
+    model = model_holding(LARGE)
+    assert StoredSource(load_source(model).snapshot()).proto == model
+
+
+@pytest.mark.parametrize(("spoil", "cause"), [(os.unlink, "vanished"), (lambda path: os.truncate(path, 9), "changed")])
+def test_data_that_changes_before_it_is_read_is_refused_and_after_that_does_not_matter(tmp_path, spoil, cause):
+    early, late = (load_source(save_external(tmp_path / name, LARGE)) for name in ("early", "late"))
+    weight = weight_of(late)
+    for name in "early", "late":
+        spoil(tmp_path / name / "weights.bin")
+    np.testing.assert_array_equal(weight, LARGE)
+    with pytest.raises(ModelError, match=f'weights.bin" {cause} while it was being read'):
+        weight_of(early)

@@ -12,10 +12,11 @@ import pytest
 
 import tensmith
 from tensmith.backends.cpu.isa import INSTRUCTION_SETS
-from tensmith.compiler.stages import programs_for_file
+from tensmith.compiler.entry import programs_for_file
 from tensmith.frontend.source import load_source
 from tensmith.options import Options
 from tensmith.runtime import built, container
+from tensmith.runtime.memory import aligned_copy
 from tensmith.runtime.system import host_architecture
 from tests.runtime.models import WEIGHT, broadcasting, dense, eventful, eventful_feeds, python, squeezing
 from tests.support import assert_same, onnxruntime_outputs, parse, random
@@ -63,6 +64,18 @@ def test_files_of_format_1_still_work(architecture):
         model.run(many | {"rows": np.array([9, 0])})
 
 
+@pytest.mark.skipif((host_architecture(), sys.platform) != ("x86_64", "linux"), reason="they hold x86-64 code")
+def test_models_pickled_by_the_first_release_still_get_further_programs(tmp_path, monkeypatch):
+    """Of `broadcasting`: one holds its source, and two its path. Never pickle them again."""
+    source, models = pickle.loads((Path(__file__).parent / "data" / "pickled-x86_64.pickle").read_bytes())
+    monkeypatch.chdir(tmp_path)
+    Path("m.onnx").write_bytes(source)
+    os.utime("m.onnx", ns=(0, 0))
+    x = random(3, 7)
+    for model in models:
+        assert_same(model(x, x[:1]), (x + x[:1]) @ WEIGHT)
+
+
 def test_narrow_floats_keep_their_type(path):
     model = saved(parse("g (bfloat16[n] x) => (bfloat16[n] y) { y = Neg(x) }"), path)
     x = random(5).astype(ml_dtypes.bfloat16)
@@ -100,7 +113,7 @@ def test_a_folded_default_cannot_be_supplied(path):
 @pytest.mark.parametrize("cpu", INSTRUCTION_SETS)
 def test_a_file_runs_or_is_refused_as_its_instruction_set_says(path, cpu):
     isa = INSTRUCTION_SETS[cpu]
-    built.write(path, programs_for_file(load_source(dense()), Options(1, isa=isa), lambda *_: None, hinted=False))
+    built.write(path, programs_for_file(load_source(dense()), Options(1, isa=isa)))
     if isa.runs_here():
         assert_same(tensmith.load(path)(random(9, 7)), np.maximum(random(9, 7) @ WEIGHT, 0))
     else:
@@ -124,7 +137,7 @@ def test_damage_anywhere_is_noticed(path):
         damaged[place] ^= 1 << place % 8
         for spoiled in damaged, data[:place]:
             with pytest.raises(tensmith.ModelError, match=r"damaged|truncated|empty"):
-                built.programs_in(container.aligned_copy(spoiled), "it")
+                built.programs_in(aligned_copy(spoiled), "it")
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import onnx
@@ -11,6 +12,7 @@ import pytest
 
 import tensmith
 from tensmith.compiler import stages as compiler
+from tensmith.frontend.snapshot import Snapshot
 from tensmith.runtime import cache
 from tests.runtime.models import WEIGHT, broadcasting, dense, python
 from tests.support import assert_same, random
@@ -76,12 +78,16 @@ def test_new_weights_are_noticed_though_size_and_time_are_the_same(builds, exter
         assert_works()
 
 
-def test_a_file_replaced_during_the_compile_poisons_nothing(monkeypatch):
+@pytest.mark.parametrize("columns", [9, 50_000])
+def test_a_file_replaced_during_the_compile_poisons_nothing(monkeypatch, columns):
+    old, new = (random(7, columns, seed=seed) for seed in (1, 2))
+    onnx.save(dense(old), "m.onnx")
     fetch = cache.fetch
-    with monkeypatch.context() as patch:
-        patch.setattr(cache, "fetch", lambda key: onnx.save(dense(random(7, 9)), "m.onnx") or fetch(key))
-        assert_works(weight=random(7, 9))
-    assert_works(dense())
+    with monkeypatch.context() as patch, suppress(tensmith.ModelError):
+        patch.setattr(cache, "fetch", lambda key: onnx.save(dense(new), "m.onnx") or fetch(key))
+        assert_works(weight=old)
+    assert_works(weight=new)
+    assert_works(dense(old), weight=old)
 
 
 def test_every_chunk_of_a_large_file_counts(tmp_path):
@@ -90,7 +96,7 @@ def test_every_chunk_of_a_large_file_counts(tmp_path):
         data = bytearray(9 << 20)
         data[place] = 1
         (tmp_path / "large").write_bytes(data)
-        digests.add(cache.file_digest(tmp_path / "large"))
+        digests.add(Snapshot.of_file(tmp_path / "large").model.digest)
     assert len(digests) == 3
 
 

@@ -17,13 +17,13 @@ from tensmith.graph import sizes
 from tensmith.graph.dtypes import Array
 from tensmith.graph.facts import Check
 from tensmith.graph.sizes import Size
+from tensmith.progress import Progress
 from tensmith.runtime import call as layout
 from tensmith.runtime.memory import aligned_bytes
 from tensmith.runtime.program import ALIGNMENT, Bind, Guard, HostCall, Launch, Passed, Program, Routine, Segment, Step
+from tensmith.runtime.spool import Spool
 from tensmith.schedule.storage import Buffer
 from tensmith.schedule.work import Binding, Held, HostWork, Kernel, Loops, Opaque, Schedule, Tuned
-
-Progress = Callable[[str, int, int], None]
 
 
 class Generated(Protocol):
@@ -76,16 +76,14 @@ class Assembler(ABC, Generic[Code]):
     def function(self, code: Code, passed: Container[Buffer]) -> str:
         """Keeps a kernel, and gives its name. `passed` are the arrays that enter or leave its segment."""
 
-    def packed_weights(self, progress: Progress) -> Array:
-        weights = aligned_bytes(self.weight_bytes, zeroed=True)  # Padding may end up in a file.
-        weights[: len(self._earlier)] = self._earlier
+    def packed_weights(self, progress: Progress, spool: Spool) -> Array:
+        spool.write(0, self._earlier)
         added = {buffer: start for buffer, start in self.weights.items() if start >= len(self._earlier)}
         for done, (buffer, start) in enumerate(added.items(), 1):
             assert buffer.contents
-            contents = buffer.contents()
-            weights[start : start + contents.nbytes].view(buffer.dtype).reshape(contents.shape)[...] = contents
+            spool.write(start, np.asarray(buffer.contents(), buffer.dtype))
             progress("packing weights", done, len(added))
-        return weights
+        return spool.finish(self.weight_bytes)
 
     def _place(self, weight: Buffer) -> int:
         if starts := [start for start, size in self._earlier_extents if size == weight.bytes]:

@@ -33,20 +33,20 @@ def build(
     from dataclasses import replace
 
     from tensmith.backends.cpu.isa import INSTRUCTION_SETS, best_for_host
-    from tensmith.compiler.stages import programs_for_file
+    from tensmith.compiler.entry import programs_for_file
     from tensmith.frontend.source import load_source
-    from tensmith.options import checked_options
+    from tensmith.options import Options
     from tensmith.runtime import built
 
     isa = best_for_host() if cpu == "native" else INSTRUCTION_SETS.get(cpu.lower())
     if isa is None:
         raise InputError(f"unknown --cpu {quoted(cpu)}; choose from native, {', '.join(INSTRUCTION_SETS)}")
     source = load_source(model)
-    o.check_destination(output, *source.stamps)
+    o.check_destination(output, *source.paths)
     shapes = o.parse_shapes(shape, source)
     with progress_bar() as progress:
-        options = replace(checked_options(source, threads, shapes, strict, memory_limit), isa=isa)
-        programs = programs_for_file(source, options, progress, hinted=bool(shapes))
+        options = Options.of(threads=threads, shapes=shapes, strict=strict, memory_limit=memory_limit)
+        programs = programs_for_file(source, replace(options, isa=isa), progress)
     built.write(output, programs)
     summary = summary_of(output, programs)
     if as_json:

@@ -92,14 +92,15 @@ def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
 
 def compile_with_bar(source: "Opened", **options: Any) -> "Model":
     """Compiles or loads, and says on stderr if any node runs outside generated code."""
-    from tensmith.compiler.entry import compile_cached
+    from tensmith.compiler.entry import compile_model
+    from tensmith.options import Options
     from tensmith.tools.measure.opening import Built, load_with
 
     with progress_bar() as progress:
         model = (
             load_with(source.path, options)
             if isinstance(source, Built)
-            else compile_cached(source, progress, **options)
+            else compile_model(source, Options.of(**options), progress)
         )
     if model.fallbacks:
         operators = ", ".join(sorted({fallback.op for fallback in model.fallbacks}))

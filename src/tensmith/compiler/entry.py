@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tensmith.errors import TensmithError
-from tensmith.files import HUB_SCHEME, Stamp, locate, stamp_of
+from tensmith.errors import needing_memory
+from tensmith.files import HUB_SCHEME
+from tensmith.frontend.snapshot import Snapshot
+from tensmith.options import Options, typical_sizes
+from tensmith.progress import Progress, silently
 from tensmith.runtime import cache
+from tensmith.runtime.built import self_contained
 from tensmith.runtime.model import Model
-from tensmith.runtime.pool import thread_count
 from tensmith.runtime.program import Program
 from tensmith.runtime.system import release_freed_memory
 
 if TYPE_CHECKING:
-    from tensmith.backends.assembly import Progress
     from tensmith.frontend.source import Source
 
 
@@ -52,16 +52,8 @@ def compile(
     `device` may also be "cuda", "cuda:1", "mlu" or "triton-interpreter". Those take the `precision`s "tf32", "fp16" and
     "bf16" too, and replay each shape's kernels as a captured graph unless `graphs` is false.
     """
-    if example_inputs is not None or not _is_path(source):
-        from tensmith.frontend.source import load_source
-
-        source = load_source(source, example_inputs)
-        if shapes is None and source.examples:
-            shapes = {name: array.shape for name, array in source.examples.items()}
-    return compile_cached(
-        source,
-        _silently,
-        device=device,
+    options = Options.of(
+        device,
         threads=threads,
         precision=precision,
         shapes=shapes,
@@ -72,133 +64,102 @@ def compile(
         blended_tiles=blended_tiles,
         seed=seed,
     )
+    return compile_model(source, options, example_inputs=example_inputs)
 
 
-def compile_cached(source: Source | str | os.PathLike[str], progress: Progress, **options: Any) -> Model:
-    """Takes the options of `compiler.compile_with_progress`."""
-    entry = _Entry.of(source, options)
-    if entry and (program := entry.fetch()):
-        return entry.model(program)
-    model = _compile_and_store(source, progress, options, entry)
+@needing_memory("compile this model")
+def compile_model(
+    source: Any, options: Options, progress: Progress = silently, *, cached: bool = True, example_inputs: Any = None
+) -> Model:
+    """Unless `cached`, the cache is neither read nor written."""
+    examples = None
+    if example_inputs is None and isinstance(source, str | os.PathLike) and not str(source).startswith(HUB_SCHEME):
+        snapshot = Snapshot.of_file(Path(os.fsdecode(source)))
+    else:
+        from tensmith.frontend.source import load_source
+
+        source = load_source(source, example_inputs)
+        snapshot, examples = source.snapshot(), source.examples
+    del source  # An exported module's copy of the weights need not outlast its snapshot.
+    if examples and not options.shapes:
+        options = replace(options, shapes={name: array.shape for name, array in examples.items()})
+    if options.tune:
+        from tensmith.compiler.tuning import tuned
+
+        options = tuned(snapshot, replace(options, tune=False), examples, progress)
+    compiler = Compiler(snapshot, options, cached and options.device is None)
+    program = compiler(progress=progress)
+    if program.may_need_another:
+        snapshot.hold()
+        if compiler.cached and cache.capacity():
+            cache.evict()
+    model = model_for(options, program, compiler if program.may_need_another else None)
+    del compiler, snapshot
     release_freed_memory()
     return model
 
 
-def _compile_and_store(source: Any, progress: Progress, options: dict[str, Any], entry: _Entry | None) -> Model:
-    from tensmith.compiler.stages import build_program, compile_with_progress
-    from tensmith.frontend.source import load_source
-    from tensmith.options import checked_options
+def programs_for_file(source: Source, options: Options, progress: Progress = silently) -> list[Program]:
+    """They are not loaded, so they may be for any processor. They surely cover the shapes that the options name."""
+    from tensmith.frontend.read.model import ports
 
-    opened = load_source(source)
-    if entry is None:
-        return compile_with_progress(opened, progress, **options)
-    # The files are hashed before they are compiled and found unchanged after, so an entry holds what its key says.
-    with suppress(OSError, TensmithError):
-        entry.add_external_data(opened.locations)
-    program = build_program(opened, checked_options(opened, **entry.options), progress)
-    entry.store(program)
-    return entry.model(program, opened.reopener())
+    compiler = Compiler(source.snapshot(), options, cached=False)
+    examples = [typical_sizes(ports(source)[0], options.shapes)] if options.shapes else []
+    return self_contained(compiler(progress=progress), compiler, examples)
 
 
-def _silently(stage: str, done: int, total: int) -> None:
-    pass
+def model_for(options: Options, program: Program, compiler: Compiler | None) -> Model:
+    if options.device is None:
+        return Model(program, options.threads, compiler)
+    from tensmith.runtime.device.model import DeviceModel
 
-
-def _is_path(source: Any) -> bool:
-    return isinstance(source, os.PathLike) or (isinstance(source, str) and not source.startswith(HUB_SCHEME))
-
-
-class _Entry:
-    """A model's place in the cache. With external data, the model's own key leads to the names of the other files."""
-
-    def __init__(self, source: Source | str | os.PathLike[str], options: dict[str, Any]) -> None:
-        self.options = options
-        self._stamps: dict[Path, Stamp] = {}
-        self._reopen: Callable[[], Source]
-        if isinstance(source, str | os.PathLike):
-            self._path: Path | None = Path(os.fsdecode(source)).absolute()
-            self._reopen, digest = partial(_reopen, self._path, self._stamps), self._digest(self._path)
-        else:
-            self._path, self._reopen, self._stamps = source.path, source.reopener(), dict(source.stamps)
-            digest = self._digest(source.file) if source.file else hashlib.sha256(source.serialized()).digest()
-        self._own_key = cache.key_of(digest, sorted(options.items()))
-        self._key: str | None = None
-        self._locations: Sequence[str] = ()
-
-    @staticmethod
-    def of(source: Source | str | os.PathLike[str], given: Mapping[str, Any]) -> _Entry | None:
-        """None unless the result is one program for the CPU. Whatever is wrong is left for the compiler to report."""
-        options = {name: value for name, value in given.items() if name != "graphs"}
-        if not cache.capacity() or (options.pop("device", "cpu"), options.pop("precision", "fp32")) != ("cpu", "fp32"):
-            return None
-        threads, shapes, strict = (options.pop(name, None) for name in ("threads", "shapes", "strict"))
-        limit = {} if (amount := options.pop("memory_limit", None)) is None else {"memory_limit": amount}
-        if any(value is not None and value is not False for value in options.values()):
-            return None
-        with suppress(OSError, TensmithError, AttributeError, TypeError):
-            shapes = {name: tuple(shape) for name, shape in (shapes or {}).items()}
-            return _Entry(source, {"threads": thread_count(threads), "shapes": shapes, "strict": bool(strict), **limit})
-        return None
-
-    def _digest(self, path: Path) -> bytes:
-        self._stamps.setdefault(path, stamp_of(path, ""))
-        return cache.file_digest(path)
-
-    def add_external_data(self, locations: Sequence[str]) -> None:
-        self._key = None
-        digests = [self._digest(locate(self._path, each)) for each in locations] if self._path else []
-        self._key, self._locations = cache.key_of(self._own_key, digests) if digests else self._own_key, locations
-
-    def _unchanged(self) -> bool:
-        with suppress(TensmithError):
-            return all(stamp_of(path, "") == stamp for path, stamp in self._stamps.items())
-        return False
-
-    def fetch(self) -> Program | None:
-        found, self._key = cache.fetch(self._own_key), self._own_key
-        if isinstance(found, tuple):
-            with suppress(OSError, TensmithError):
-                self.add_external_data(found)
-            found = self._key and cache.fetch(self._key)
-        return found if isinstance(found, Program) and self._unchanged() else None
-
-    def store(self, program: Program) -> None:
-        if not self._unchanged():
-            self._key = None
-        if self._key:
-            cache.store(self._key, program)
-            if self._locations:
-                cache.store(self._own_key, self._locations)
-
-    def model(self, program: Program, reopen: Callable[[], Source] | None = None) -> Model:
-        recompile = _Recompiler(reopen or self._reopen, self.options, self._key) if program.may_need_another else None
-        return Model(program, self.options["threads"], recompile)
-
-
-def _reopen(path: Path, stamps: dict[Path, Stamp]) -> Source:
-    from tensmith.frontend.source import reopen
-
-    return reopen(path, stamps)
+    return DeviceModel(options.device, program, options.threads, compiler)
 
 
 @dataclass(frozen=True)
-class _Recompiler:
-    """Further programs of a model are cached like its first."""
+class Compiler:
+    """Makes a model's programs: the first, and later any that other inputs need."""
 
-    reopen: Callable[[], Source]
-    options: dict[str, Any]
-    key: str | None
+    snapshot: Snapshot
+    options: Options
+    cached: bool
 
-    def __call__(self, supplied: frozenset[str], example: Mapping[str, int], beside: Program | None = None) -> Program:
-        key = None if beside else self.key and cache.key_of(self.key, sorted(supplied), sorted(example.items()))
-        if key and isinstance(found := cache.fetch(key), Program):
-            return found
-        from tensmith.compiler.stages import build_program
-        from tensmith.options import checked_options
+    @needing_memory("compile this model")
+    def __call__(
+        self,
+        supplied: frozenset[str] = frozenset(),
+        example: Mapping[str, int] | None = None,
+        beside: Program | None = None,
+        progress: Progress = silently,
+    ) -> Program:
+        """The arguments are those of `built.Recompile`."""
+        cached, snapshot = self.cached and beside is None and cache.capacity() > 0, self.snapshot
+        assert snapshot.model
 
-        source = self.reopen()
-        options = checked_options(source, **self.options)
-        program = build_program(source, options, _silently, supplied, example, beside)
-        if key:
-            cache.store(key, program)
+        def key() -> str:
+            files = [copy.digest for copy in snapshot.copies]
+            return cache.key_of(files, self.options, sorted(supplied), sorted((example or {}).items()))
+
+        if cached:
+            # Only parsing tells which other files belong to a model, so the answer is cached too.
+            locations_key = cache.key_of("external data", snapshot.model.digest)
+            for location in (snapshot.path and cache.fetch(locations_key)) or ():
+                snapshot.beside(location)
+            if found := cache.fetch_program(key()):
+                return found
+        with ThreadPoolExecutor(1) as meanwhile:  # Copying a large file takes about as long as these imports.
+            copied = meanwhile.submit(snapshot.model.hold)
+            from tensmith.compiler.stages import build_program
+            from tensmith.frontend.source import StoredSource
+
+            copied.result()
+        source = StoredSource(snapshot)
+        spool = cache.spool(cache.weights_key(key()) if cached else None)
+        program = build_program(source, self.options, progress, supplied, example, beside, spool)
+        if cached:
+            for copy in () if program.may_need_another or supplied or example else snapshot.copies:
+                copy.discard()
+            if snapshot.external:
+                cache.store(locations_key, sorted(snapshot.external))
+            cache.store_program(key(), program)
         return program

@@ -13,14 +13,16 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tensmith.backends.assembly import Progress
+from tensmith.compiler.entry import compile_model
 from tensmith.errors import TensmithError
-from tensmith.frontend.read.model import import_graph
-from tensmith.frontend.source import Source
+from tensmith.frontend.read.model import import_graph, ports
+from tensmith.frontend.snapshot import Snapshot
+from tensmith.frontend.source import StoredSource
 from tensmith.graph import sizes
 from tensmith.graph.dtypes import FLOATS
 from tensmith.graph.nodes import Graph
-from tensmith.options import Options
+from tensmith.options import Options, typical_sizes
+from tensmith.progress import Progress
 from tensmith.rewrite.rule import RULES
 from tensmith.rewrite.search import NOT_FASTER, Outcome, superoptimize
 from tensmith.runtime import cache
@@ -72,15 +74,21 @@ VARIANTS: dict[str, Variant] = (
 )
 
 
-def tuned(source: Source, first: Options, build: Callable[[Options], Model], progress: Progress) -> Options:
-    """`build` compiles the source. It is timed on its examples, or else on made-up inputs."""
-    graph, device = import_graph(source), first.device and (first.device.hardware, first.device.precision)
-    setting = first.isa, first.search, device, first.threads, sorted(first.typical.items())
+def tuned(snapshot: Snapshot, first: Options, examples: Feeds | None, progress: Progress) -> Options:
+    """The model is timed on the `examples`, or else on made-up inputs."""
+
+    def build(options: Options) -> Model:
+        return compile_model(source, options, cached=False)
+
+    source = StoredSource(snapshot)
+    graph, typical = import_graph(source), typical_sizes(ports(source)[0], first.shapes)
+    device = first.device and (first.device.hardware, first.device.precision)
+    setting = first.isa, first.search, device, first.threads, sorted(typical.items())
     key = cache.key_of("tuning", *setting, *_outline(graph))
     if (winners := cache.fetch(key)) is None:
         try:
-            inputs = source.examples or _made_up(graph, first.typical)
-            winners = _tournament(first, _finalists(graph, first), build, inputs, progress)
+            inputs = examples or _made_up(graph, typical)
+            winners = _tournament(first, _finalists(graph, first, typical), build, inputs, progress)
         except _UntimeableError as error:
             warnings.warn(f"the model was not tuned, because it does not run on made-up inputs: {error}", stacklevel=2)
             return first
@@ -94,11 +102,11 @@ class _UntimeableError(Exception):
     pass
 
 
-def _finalists(graph: Graph, first: Options) -> list[str]:
+def _finalists(graph: Graph, first: Options, typical: Mapping[str, int]) -> list[str]:
     """The variants that lead to different programs."""
 
     def search(options: Options) -> Outcome:
-        return superoptimize(graph, target="kernels", typical=first.typical, **asdict(options.search))
+        return superoptimize(graph, target="kernels", typical=typical, **asdict(options.search))
 
     usual = search(first)
     names = [f"without {rule}" for rule in _MOVES if rule in usual.fired]

@@ -1,1 +1,1 @@
-"""ONNX in and out. Only here are protobuf and opsets known."""
+"""ONNX in and out. The stages after it know nothing of protobuf or opsets."""

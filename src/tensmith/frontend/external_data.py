@@ -44,8 +44,8 @@ def all_tensors(model: onnx.ModelProto) -> list[TensorProto]:
     """Every tensor that the model stores: in initializers, attributes, subgraphs and functions."""
     tensors = list(_in_graph(model.graph))
     for function in model.functions:
-        tensors += _in_attributes(function.attribute_proto)
-        tensors += _in_attributes(a for node in function.node for a in node.attribute)
+        tensors += in_attributes(function.attribute_proto)
+        tensors += in_attributes(a for node in function.node for a in node.attribute)
     return tensors
 
 
@@ -57,10 +57,10 @@ def _in_graph(graph: onnx.GraphProto) -> Iterator[TensorProto]:
     yield from graph.initializer
     for sparse in graph.sparse_initializer:
         yield from (sparse.values, sparse.indices)
-    yield from _in_attributes(a for node in graph.node for a in node.attribute)
+    yield from in_attributes(a for node in graph.node for a in node.attribute)
 
 
-def _in_attributes(attributes: Iterable[onnx.AttributeProto]) -> Iterator[TensorProto]:
+def in_attributes(attributes: Iterable[onnx.AttributeProto]) -> Iterator[TensorProto]:
     for attribute in attributes:
         if attribute.HasField("t"):
             yield attribute.t

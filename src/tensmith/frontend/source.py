@@ -1,29 +1,24 @@
 """From whatever the user gives as a model to a parsed ModelProto whose tensors can be read."""
 
-import mmap
 import os
 import sys
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Iterable, Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-import numpy as np
 import onnx
 from google.protobuf.message import DecodeError, EncodeError
 from numpy.typing import NDArray
 from onnx import TensorProto, numpy_helper
 
 from tensmith.errors import InputError, ModelError, quoted
-from tensmith.files import BUILT_SIGNATURE, HUB_SCHEME, LFS_ADVICE, LFS_POINTER, Stamp, locate, quoted_path, stamp_of
+from tensmith.files import BUILT_SIGNATURE, HUB_SCHEME, LFS_ADVICE, LFS_POINTER, Stamp, quoted_path, stamp_of
 from tensmith.frontend import hub
-from tensmith.frontend.external_data import (
-    bits_per_element,
-    describe,
-    extent_of,
-    external_tensors,
-    is_external,
-)
+from tensmith.frontend.external_data import Extent, bits_per_element, describe, extent_of, external_tensors, is_external
+from tensmith.frontend.outline import outline
+from tensmith.frontend.snapshot import Copy, FileCopy, Snapshot
+from tensmith.runtime.memory import release_pages
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -31,6 +26,8 @@ if TYPE_CHECKING:
 SourceLike: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto | Module | Source"
 
 _PROTOBUF_LIMIT = 2**31 - 1
+_LONGEST_POINTER = 1024  # Of Git LFS.
+_IN_MEMORY = "the model"
 _EXPORT_ADVICE = "not an ONNX model; export the model with torch.onnx.export"
 # What people mistake for a model, as (offset, signature, verdict). Looked at only once parsing has failed.
 _MISTAKES = (
@@ -43,27 +40,49 @@ _MISTAKES = (
 )
 
 
+# The name by which an outline refers to the file that it was read from. No model can know it.
+_ITSELF = os.urandom(8).hex()
+
+
 class Source:
-    """A parsed model. External data stays in its files, so the model may be larger than protobuf's 2 GB."""
+    """A parsed model, which nobody may edit. External data is not part of it, so it may exceed protobuf's 2 GB."""
 
-    def __init__(self, proto: onnx.ModelProto, path: Path | None = None, stamp: Stamp | None = None) -> None:
-        self.proto = proto
-        self.path = path
-        self.examples: dict[str, NDArray[Any]] | None = None  # The inputs that a PyTorch module came with.
-        self.stamps = {path: stamp} if path and stamp else {}
-        self._maps: dict[str, mmap.mmap | bytes] = {}
+    examples: dict[str, NDArray[Any]] | None = None  # The inputs that a PyTorch module came with.
+    file: Path | None = None  # The file that holds this very model. An edited copy has none.
+
+    def __init__(self, proto: onnx.ModelProto, path: Path | None = None, files: Snapshot | None = None) -> None:
+        """`path` locates external data, of which `files` may hold copies already."""
+        self._proto, self.path, self._files = proto, path, files or Snapshot(None, path)
         for tensor in external_tensors(proto):
-            self._external_bytes(tensor)
+            self._holder(tensor)
 
     @property
-    def file(self) -> Path | None:
-        """The file that holds this very model. An edited copy has none: its `path` only locates external data."""
-        return self.path if self.path in self.stamps else None
+    def proto(self) -> onnx.ModelProto:
+        return self._proto
 
     @property
-    def locations(self) -> list[str]:
-        """Of the files that hold external data, as the model names them."""
-        return sorted(self._maps)
+    def outline(self) -> "Source":
+        """The same model for a reader that gets every tensor through `array`. It is the cheaper one to have."""
+        return self
+
+    @property
+    def paths(self) -> list[Path]:
+        """Of all the files that it is read from."""
+        return [copy.path for copy in self._files.copies if isinstance(copy, FileCopy)]
+
+    def edited(self, proto: onnx.ModelProto) -> "Source":
+        """Another model with the same external data."""
+        return Source(proto, self.path, self._files)
+
+    def snapshot(self) -> Snapshot:
+        """The model as it is now, safe from what its owner does next."""
+        try:
+            pieces: Iterable[bytes] = [self.serialized()]
+        except ModelError:
+            pieces = _in_pieces(self.proto)
+        snapshot = Snapshot(Copy(_IN_MEMORY, pieces), self.path)
+        snapshot.external |= self._files.external
+        return snapshot
 
     def serialized(self) -> bytes:
         try:
@@ -73,11 +92,13 @@ class Source:
         return data
 
     def array(self, tensor: TensorProto) -> NDArray[Any]:
-        """The tensor's value. Treat it as read-only: external data is mapped, not copied."""
+        """The tensor's value. Treat it as read-only: it may be a view of a mapped file, at any alignment."""
         if any(size < 0 for size in tensor.dims):
             raise ModelError(f"{describe(tensor)} has a negative size in its shape {tuple(tensor.dims)}")
-        bits = bits_per_element(tensor)
-        raw = self._external_bytes(tensor) if is_external(tensor) else None
+        bits, raw = bits_per_element(tensor), None
+        if is_external(tensor):
+            copy, extent = self._holder(tensor)
+            raw = copy.data()[extent.offset : extent.offset + extent.length]
         try:
             if raw is None:
                 return numpy_helper.to_array(tensor)
@@ -85,49 +106,65 @@ class Source:
                 return numpy_helper.to_array(
                     TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=raw.tobytes())
                 )
-            array = np.frombuffer(raw, onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type))
-            return np.require(array.reshape(tuple(tensor.dims)), requirements="A")
+            return raw.view(onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)).reshape(tuple(tensor.dims))
         except (ValueError, TypeError, OverflowError) as error:
             raise ModelError(
                 f"{describe(tensor)} is damaged: its data does not fit its type and shape {tuple(tensor.dims)}"
             ) from error
 
-    def reopener(self) -> Callable[[], "Source"]:
-        """A way to get this model again later. For a file, it keeps no weights in memory meanwhile."""
-        if self.file:
-            return partial(reopen, self.file, dict(self.stamps))
-        return partial(Source, self.proto, self.path)
-
-    def _external_bytes(self, tensor: TensorProto) -> memoryview:
+    def _holder(self, tensor: TensorProto) -> tuple[Copy, Extent]:
+        extent = extent_of(tensor)
+        if extent.location == _ITSELF and self._files.model:
+            return self._files.model, extent
         if self.path is None:
             raise ModelError(
                 f"{describe(tensor)} is stored in a separate file, which a model in memory cannot locate; "
                 "pass the model's path instead"
             )
-        extent = extent_of(tensor)
-        if extent.location not in self._maps:
-            self._maps[extent.location] = self._map(self.path, extent.location)
-        data = self._maps[extent.location]
-        if extent.offset + extent.length > len(data):
+        copy = self._files.beside(extent.location)
+        if copy.size < _LONGEST_POINTER and copy.data().tobytes().startswith(LFS_POINTER):
+            raise ModelError(f"{copy.name} {LFS_ADVICE}")
+        if extent.offset + extent.length > copy.size:
             raise ModelError(
-                f"the external data {quoted_path(extent.location)} is truncated: it has {len(data)} bytes, "
+                f"the external data {quoted_path(extent.location)} is truncated: it has {copy.size} bytes, "
                 f"and {describe(tensor)} ends at byte {extent.offset + extent.length}"
             )
-        return memoryview(data)[extent.offset : extent.offset + extent.length]
+        return copy, extent
 
-    def _map(self, model_path: Path, location: str) -> mmap.mmap | bytes:
-        path = locate(model_path, location)
-        name = f"the external data {quoted_path(model_path.parent / location)}"
-        size, _ = self.stamps[path] = stamp_of(path, name)
-        try:
-            with path.open("rb") as file:
-                if file.read(len(LFS_POINTER)) == LFS_POINTER:
-                    raise ModelError(f"{name} {LFS_ADVICE}")
-                if size <= mmap.PAGESIZE * 256:  # a map holds a descriptor, and a model may have a file per tensor
-                    return path.read_bytes()
-                return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        except OSError as error:
-            raise ModelError(f"cannot read {name}: {error.strerror}") from error
+
+class StoredSource(Source):
+    """A model in a snapshot. Its large tensors are parsed only if someone asks for the whole `proto`."""
+
+    def __init__(self, files: Snapshot) -> None:
+        assert files.model
+        self._model, self._files, self.path = files.model, files, files.path
+        self._outline = Source(_parse(files.model, in_outline=True), files.path, files)
+        self.file = files.path if isinstance(files.model, FileCopy) else None
+
+    @cached_property
+    def proto(self) -> onnx.ModelProto:
+        return _parse(self._model, in_outline=False)
+
+    @property
+    def outline(self) -> Source:
+        return self._outline
+
+    def snapshot(self) -> Snapshot:
+        return self._files
+
+
+def _in_pieces(model: onnx.ModelProto) -> Iterator[bytes]:
+    """For a model over 2 GB. Protobuf merges messages that follow one another."""
+
+    def all_but(name: str, message: Any) -> dict[str, Any]:
+        return {field.name: value for field, value in message.ListFields() if field.name != name}
+
+    try:
+        yield onnx.ModelProto(graph=all_but("initializer", model.graph), **all_but("graph", model)).SerializeToString()
+        for tensor in model.graph.initializer:
+            yield onnx.ModelProto(graph=onnx.GraphProto(initializer=[tensor])).SerializeToString()
+    except (EncodeError, ValueError) as error:
+        raise ModelError("one part of the model is over 2 GB, which ONNX cannot hold; use external data") from error
 
 
 def is_module(source: object) -> bool:
@@ -147,17 +184,16 @@ def load_source(source: SourceLike, example_inputs: Any = None) -> Source:
             raise ModelError("the model has no graph")
         return Source(source)
     if isinstance(source, bytes | bytearray | memoryview):
-        return Source(_parse(bytes(source), "the model given as bytes"))
+        return StoredSource(Snapshot(Copy("the model given as bytes", [bytes(source)]), None))
     if isinstance(source, str) and source.startswith(HUB_SCHEME):
-        path = hub.download(source)
-        proto, stamp = _read(path)
-        for location in sorted({extent_of(tensor).location for tensor in external_tensors(proto)}):
+        files = Snapshot.of_file(hub.download(source))
+        assert files.model
+        locations = {extent_of(tensor).location for tensor in external_tensors(_parse(files.model, in_outline=True))}
+        for location in sorted(locations - {_ITSELF}):
             hub.download(source, beside=location)
-        return Source(proto, path, stamp)
+        return StoredSource(files)
     if isinstance(source, str | os.PathLike):
-        path = Path(os.fsdecode(source))
-        proto, stamp = _read(path)
-        return Source(proto, path.absolute(), stamp)
+        return StoredSource(Snapshot.of_file(Path(os.fsdecode(source))))
     raise ModelError(
         "a model is a path, an hf:// address, bytes, an onnx.ModelProto or a PyTorch module, "
         f"not {quoted(type(source).__name__)}"
@@ -174,41 +210,34 @@ def _exported(module: "Module", example_inputs: Any) -> Source:
 
 
 def reopen(path: Path, stamps: dict[Path, Stamp]) -> Source:
+    """Models pickled by release 0.1 hold the path of their source, with each file's size and time, and call this."""
     for file, stamp in stamps.items():
         name = f"{quoted_path(file)}, which is needed again,"
-        if stamp_of(file, name) != stamp:
+        if stamp_of(file, name)[:2] != stamp:
             raise ModelError(f"{name} has changed since the model was compiled; compile it again")
     return load_source(path)
 
 
-def _read(path: Path) -> tuple[onnx.ModelProto, Stamp]:
-    name = f"the model {quoted_path(path)}"
-    size, _ = stamp = stamp_of(path, name)
+def _parse(copy: Copy, in_outline: bool) -> onnx.ModelProto:
+    if not copy.size:
+        raise ModelError(f"{copy.name} is empty")
+    if copy.size > _PROTOBUF_LIMIT and isinstance(copy, FileCopy):
+        raise _refusal(copy, "is over 2 GB, which an ONNX file cannot be; use external data")
+    damaged, data = "is truncated or corrupt, or is not an ONNX model", copy.data()
     try:
-        with path.open("rb") as file:
-            if size > _PROTOBUF_LIMIT:
-                raise _refusal(file.read(64), name, "is over 2 GB, which an ONNX file cannot be; use external data")
-            return _parse(file.read(), name), stamp
-    except OSError as error:
-        raise ModelError(f"cannot read {name}: {error.strerror}") from error
-
-
-def _parse(data: bytes, name: str) -> onnx.ModelProto:
-    if not data:
-        raise ModelError(f"{name} is empty")
-    damaged = "is truncated or corrupt, or is not an ONNX model"
-    try:
-        proto: onnx.ModelProto = onnx.ModelProto.FromString(data)
+        proto: onnx.ModelProto = onnx.ModelProto.FromString(outline(data.data, _ITSELF) if in_outline else data.data)
     except DecodeError as error:
         if "depth" in str(error).lower():
-            raise ModelError(f"{name} is corrupt, or its subgraphs are nested too deep") from error
-        raise _refusal(data, name, damaged) from error
+            raise ModelError(f"{copy.name} is corrupt, or its subgraphs are nested too deep") from error
+        raise _refusal(copy, damaged) from error
+    release_pages(data)
     # A file cut between two fields still parses. The opsets, required since IR version 3, come after the graph.
-    if not proto.HasField("graph") or (proto.ir_version >= 3 and not proto.opset_import):
-        raise _refusal(data, name, damaged)
+    if not proto.HasField("graph") or (copy.name != _IN_MEMORY and proto.ir_version >= 3 and not proto.opset_import):
+        raise _refusal(copy, damaged)
     return proto
 
 
-def _refusal(data: bytes, name: str, otherwise: str) -> ModelError:
-    verdicts = (verdict for offset, signature, verdict in _MISTAKES if data.startswith(signature, offset))
-    return ModelError(f"{name} {next(verdicts, otherwise)}")
+def _refusal(copy: Copy, otherwise: str) -> ModelError:
+    start = copy.chunk(0)[:64].tobytes()
+    verdicts = (verdict for offset, signature, verdict in _MISTAKES if start.startswith(signature, offset))
+    return ModelError(f"{copy.name} {next(verdicts, otherwise)}")

@@ -15,6 +15,7 @@ from tensmith.ops.build import flops_of
 from tensmith.ops.registry import OPERATORS, Kind
 from tensmith.rewrite.constants import is_constant
 from tensmith.rewrite.rule import Target
+from tensmith.rewrite.settings import TYPICAL_LENGTH
 
 PRODUCT_FLOPS = 200e9
 OTHER_FLOPS = 40e9  # Outside a register tile, every operation waits for its loads.
@@ -22,8 +23,6 @@ WEIGHT_BYTES = 25e9  # From memory.
 ACTIVATION_BYTES = 50e9  # Mostly from cache.
 VECTOR = 8  # Floats in an AVX2 register.
 TILE_STEPS = 8  # Starting and storing a register tile takes as long as this many steps of its sum.
-# Without a hint, costs are reckoned for one example whose other dynamic axes have this length.
-TYPICAL_LENGTH = 128
 
 # Operations for each element, where that is not about one.
 _WORK = {"Cast": 0.5, "Div": 2, "Sqrt": 2, "Resize": 2, "Softmax": 12, "LogSoftmax": 12}

@@ -18,6 +18,7 @@ from tensmith.rewrite.costs import COSTS, Costs
 from tensmith.rewrite.editable import Edit, EditableGraph
 from tensmith.rewrite.rewriter import MERGE, Rewriter
 from tensmith.rewrite.rule import RULES, Rule, Target
+from tensmith.rewrite.settings import Settings  # noqa: F401  (old pickles look for it here)
 
 # Candidates for each node of the graph, unless a budget is given, and the least in all.
 CANDIDATES_PER_NODE, FEWEST_CANDIDATES = 2, 400
@@ -32,16 +33,6 @@ DOUBT = 0.15
 NOT_FASTER = "it would not be faster"
 
 Progress = Callable[[int, int], None]
-
-
-@dataclass(frozen=True)
-class Settings:
-    """The arguments of `superoptimize` that make one search differ from another."""
-
-    budget: int | None = None
-    disabled: tuple[str, ...] = ()
-    favoured: tuple[str, ...] = ()
-    uphill: bool = True
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,8 @@ from typing import Protocol
 from tensmith.errors import ModelError, UnsupportedError, quoted
 from tensmith.files import atomic_write, quoted_path, stamp_of
 from tensmith.graph.arrays import Array
-from tensmith.runtime.container import contents_of, decoded, encoded
+from tensmith.runtime.container import decoded, encoded
+from tensmith.runtime.memory import contents_of
 from tensmith.runtime.program import Program, Segment
 from tensmith.runtime.system import host_architecture, host_features
 

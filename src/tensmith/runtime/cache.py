@@ -1,6 +1,7 @@
 """Compiled programs on disk, by the hash of all that went into them. No trouble with the cache is ever an error.
 
-An entry is written whole and then renamed, and is checked when it is read, so it takes no locks.
+An entry is written whole and then renamed, and is checked when it is read, so it takes no locks. Packed
+weights and copies of sources are entries of bare bytes, which every process that needs them maps.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import shutil
 import sys
 import time
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -23,15 +25,18 @@ import platformdirs
 
 from tensmith.errors import InputError, TensmithError, quoted
 from tensmith.files import PARTIAL_PATTERN, atomic_write
-from tensmith.runtime.container import contents_of, decoded, encoded
-from tensmith.runtime.system import host_features, usable_cores
+from tensmith.graph.arrays import Array
+from tensmith.runtime.container import checksum_of, decoded, encoded
+from tensmith.runtime.memory import SMALLEST_MAPPED, aligned_bytes, contents_of, same_bytes
+from tensmith.runtime.program import Program
+from tensmith.runtime.spool import Spool
+from tensmith.runtime.system import host_features, release_llvm_pages
 
 DEFAULT_MEGABYTES = 2000
 # Each write lists the folder, which must stay quick.
 MOST_ENTRIES = 1000
 # A partial file this old has lost its writer.
 _ABANDONED_SECONDS = 600
-_CHUNK = 1 << 22
 
 
 def cache_folder() -> Path:
@@ -63,55 +68,96 @@ def key_of(*parts: object) -> str:
     return hashlib.sha256(ascii((_compiler(), machine, parts)).encode()).hexdigest()
 
 
-def file_digest(path: Path) -> bytes:
-    """Every byte is read every time, since times of change can lie. The cores share a large file."""
-
-    def chunk(start: int) -> bytes:
-        with path.open("rb") as file:
-            file.seek(start)
-            return hashlib.sha256(file.read(_CHUNK)).digest()
-
-    starts = range(0, path.stat().st_size, _CHUNK)
-    if len(starts) < 2:
-        return chunk(0)
-    from concurrent.futures import ThreadPoolExecutor
-
-    with ThreadPoolExecutor(min(usable_cores(), 8)) as workers:
-        return hashlib.sha256(b"".join(workers.map(chunk, starts))).digest()
+def _folder() -> Path:
+    return cache_folder() / "programs"
 
 
 def _path(key: str) -> Path:
-    return cache_folder() / "programs" / f"{key}.entry"
+    return _folder() / f"{key}.entry"
+
+
+def fetch_array(key: str) -> Array | None:
+    """The bytes of an entry, unchecked."""
+    with suppress(OSError), _path(key).open("rb") as file:
+        # An entry is machine code, so one that another user could have put there is not run.
+        if not hasattr(os, "geteuid") or os.fstat(file.fileno()).st_uid in (0, os.geteuid()):
+            with suppress(OSError):
+                os.utime(_path(key))
+            return contents_of(file)
+    return None
 
 
 def fetch(key: str) -> Any:
     """What was stored under the key, or None."""
-    with suppress(OSError, TensmithError), _path(key).open("rb") as file:
-        # An entry is machine code, so one that another user could have put there is not run.
-        if hasattr(os, "geteuid") and os.fstat(file.fileno()).st_uid not in (0, os.geteuid()):
-            return None
-        stored_key, contents = decoded(contents_of(file), "an entry")
-        with suppress(OSError):
-            os.utime(_path(key))
-        return contents if stored_key == key else None
+    with suppress(TensmithError):
+        if (data := fetch_array(key)) is not None:
+            stored_key, contents = decoded(data, "an entry")
+            return contents if stored_key == key else None
     return None
+
+
+def _has_room(size: int) -> bool:
+    return size <= min(capacity(), shutil.disk_usage(_folder()).free // 2)
 
 
 def store(key: str, contents: Any) -> None:
     with suppress(OSError, TensmithError):
-        pieces, path = list(encoded((key, contents))), _path(key)
-        size = sum(map(len, pieces))
-        path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        if size <= min(capacity(), shutil.disk_usage(path.parent).free // 2):
-            with atomic_write(path, durable=False) as file:
+        pieces = list(encoded((key, contents)))
+        _folder().mkdir(0o700, parents=True, exist_ok=True)
+        if _has_room(sum(map(len, pieces))):
+            with atomic_write(_path(key), durable=False) as file:
                 file.writelines(pieces)
-        _evict(path.parent)
+        evict()
 
 
-def _evict(folder: Path) -> None:
+def discard(key: str) -> None:
+    with suppress(OSError):
+        _path(key).unlink()
+
+
+def spool(key: str | None = None) -> Spool:
+    """For an array that becomes the entry `key`, if it is large enough to be mapped."""
+
+    def keep(file: Path, ours: Array) -> Array:
+        assert key
+        # Processes that start together each compile the model. All but the first give up their copy.
+        if (theirs := fetch_array(key)) is not None and len(theirs) == len(ours) and same_bytes(theirs, ours):
+            return theirs
+        with suppress(OSError):
+            if _has_room(len(ours)):
+                file.replace(_path(key))
+        return ours
+
+    return Spool(_folder() if capacity() else None, keep if key else None)
+
+
+def weights_key(key: str) -> str:
+    return f"{key}-weights"
+
+
+def store_program(key: str, program: Program) -> None:
+    """Its weights were packed into `spool(weights_key(key))`."""
+    if len(weights := program.weights) < SMALLEST_MAPPED:
+        store(key, (program, None))
+    else:
+        store(key, (replace(program, weights=aligned_bytes(0)), (len(weights), checksum_of(weights))))
+
+
+def fetch_program(key: str) -> Program | None:
+    program: Program | None
+    program, expected = fetch(key) or (None, None)
+    if program is None or expected is None:
+        return program
+    release_llvm_pages()
+    weights = fetch_array(weights_key(key))
+    intact = weights is not None and (len(weights), checksum_of(weights)) == expected
+    return replace(program, weights=weights) if intact and weights is not None else None
+
+
+def evict() -> None:
     """Keeps the entries that were used last. A process that has one mapped does not notice it go."""
     entries = []
-    for path in (*folder.glob("*.entry"), *folder.glob(PARTIAL_PATTERN)):
+    for path in (*_folder().glob("*.entry"), *_folder().glob(PARTIAL_PATTERN)):
         with suppress(OSError):
             status = path.stat()
             if path.suffix == ".entry":

@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import mmap
-import os
 import struct
 import zlib
 from collections.abc import Iterator
-from contextlib import suppress
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +15,7 @@ from tensmith.errors import ModelError, UnsupportedError, quoted
 from tensmith.files import BUILT_SIGNATURE, LFS_ADVICE, LFS_POINTER
 from tensmith.graph.arrays import Array, DType
 from tensmith.runtime import program
-from tensmith.runtime.memory import aligned_bytes
+from tensmith.runtime.memory import SMALLEST_MAPPED, release_pages
 from tensmith.runtime.program import ALIGNMENT
 from tensmith.runtime.system import release_llvm_pages
 
@@ -27,8 +24,6 @@ FORMAT = 1
 # The signature, the format, the plan's checksum, the plan's length and the file's length.
 _HEADER = struct.Struct("<8sIIQQ")
 _PAGE, _STRETCH = 4096, 1 << 25
-# A map holds a file descriptor, and a server may load thousands of small models.
-_SMALLEST_MAPPED = 1 << 20
 # The only classes that a file can name.
 _RECORDS = {name: kind for name, kind in vars(program).items() if dataclasses.is_dataclass(kind)}
 
@@ -37,17 +32,15 @@ def _padding(length: int) -> bytes:
     return bytes(-length % ALIGNMENT)
 
 
-def _checksum(raw: Array, is_array: bool, padding: bytes, mapping: object = None) -> int:
+def checksum_of(raw: Array, is_array: bool = True, padding: bytes = b"") -> int:
     """Each whole page of an array counts as the sum of its words, which is seven times as fast as CRC-32 alone."""
     whole = len(raw) // _PAGE * _PAGE if is_array else 0
     checksum = 0
     for start in range(0, whole, _STRETCH):
-        sums = raw[:whole][start : start + _STRETCH].view("<u8").reshape(-1, _PAGE // 8).sum(axis=1)
-        checksum = zlib.crc32(sums.data, checksum)
+        stretch = raw[:whole][start : start + _STRETCH]
+        checksum = zlib.crc32(stretch.view("<u8").reshape(-1, _PAGE // 8).sum(axis=1).data, checksum)
         # Only what calls read should be resident: not the weights packed for other shapes, nor a table's unused rows.
-        if isinstance(mapping, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
-            with suppress(OSError):  # The process has locked its memory.
-                mapping.madvise(mmap.MADV_DONTNEED)
+        release_pages(stretch)
     return zlib.crc32(padding, zlib.crc32(raw[whole:].data, checksum))
 
 
@@ -62,7 +55,7 @@ class _Encoder:
         key = value if isinstance(value, bytes) else (raw.ctypes.data, len(raw))
         if key not in self._extents:
             padding = _padding(len(raw))
-            self._extents[key] = [self.length, len(raw), _checksum(raw, isinstance(key, tuple), padding)]
+            self._extents[key] = [self.length, len(raw), checksum_of(raw, isinstance(key, tuple), padding)]
             self.pieces += [raw.data, padding]
             self.length += len(raw) + len(padding)
         return self._extents[key]
@@ -102,21 +95,6 @@ def encoded(contents: Any) -> Iterator[bytes | memoryview]:
     yield from encoder.pieces
 
 
-def contents_of(file: BinaryIO) -> Array:
-    size = os.fstat(file.fileno()).st_size
-    if size >= _SMALLEST_MAPPED:
-        release_llvm_pages()
-        return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
-    return aligned_copy(file.read(size))
-
-
-def aligned_copy(data: bytes) -> Array:
-    copy = aligned_bytes(len(data))
-    copy[:] = np.frombuffer(data, np.uint8)
-    copy.flags.writeable = False
-    return copy
-
-
 def _tuples(value: Any) -> Any:
     return tuple([x if type(x) is int else _tuples(x) for x in value]) if type(value) is list else value
 
@@ -128,14 +106,14 @@ def _dtype(name: str) -> DType:
 
 
 class _Decoder:
-    def __init__(self, data: Array, name: str, mapping: object) -> None:
-        self._data, self._name, self._mapping = data, name, mapping
+    def __init__(self, data: Array, name: str) -> None:
+        self._data, self._name = data, name
         self._checked: set[tuple[int, ...]] = set()
 
     def _raw(self, extent: tuple[int, ...], is_array: bool) -> Array:
         start, length, checksum = extent
         raw, padding = self._data[start : start + length], self._data[start + length :][: len(_padding(length))]
-        if extent not in self._checked and _checksum(raw, is_array, padding.tobytes(), self._mapping) != checksum:
+        if extent not in self._checked and checksum_of(raw, is_array, padding.tobytes()) != checksum:
             what = "weights" if is_array else "code"
             raise ModelError(f"{self._name} is damaged: the checksum of its {what} is wrong; copy or build it again")
         self._checked.add(extent)
@@ -160,6 +138,8 @@ class _Decoder:
 
 def decoded(data: Array, name: str) -> Any:
     """What `encoded` was given, with tuples for lists. Arrays are views of `data`. Every byte is checked."""
+    if len(data) >= SMALLEST_MAPPED:
+        release_llvm_pages()
     start = data[: _HEADER.size].tobytes()
     if not start:
         raise ModelError(f"{name} is empty")
@@ -177,7 +157,7 @@ def decoded(data: Array, name: str) -> Any:
     plan = data[_HEADER.size :][:plan_length].tobytes()
     if zlib.crc32(plan) != checksum:
         raise ModelError(f"{name} is damaged: the checksum of its plan is wrong; copy or build it again")
-    decoder = _Decoder(data[_HEADER.size + plan_length :], name, getattr(data.base, "obj", None))
+    decoder = _Decoder(data[_HEADER.size + plan_length :], name)
     try:
         return _tuples(json.loads(plan, object_hook=decoder.decode))
     except (KeyError, TypeError) as error:

@@ -12,12 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from tensmith.errors import InputError, UnsupportedError, quoted
+from tensmith.errors import InputError, UnsupportedError, needing_memory, quoted
 from tensmith.graph.arrays import Array
 from tensmith.runtime import built
-from tensmith.runtime.container import aligned_copy, encoded
+from tensmith.runtime.container import encoded
 from tensmith.runtime.executor import Executor, kernel_ready
 from tensmith.runtime.feeds import check_destination, check_names, conform
+from tensmith.runtime.memory import aligned_copy
 from tensmith.runtime.pool import thread_count
 from tensmith.runtime.program import Bind, Fallback, Port, Program, Segment
 from tensmith.runtime.segment import KEPT_PLANS, BrokenAssumption, LoadedSegment, Plan
@@ -36,6 +37,7 @@ _extending = [threading.RLock()]
 after_fork(lambda: _extending.__setitem__(0, threading.RLock()))
 
 
+@needing_memory("load this model")
 def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Model:
     """Opens a file that `tensmith build` or `Model.save` made. It holds machine code: trust it as you would a program.
 

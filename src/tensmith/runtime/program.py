@@ -18,6 +18,11 @@ ALIGNMENT = 64
 THREADS = "<threads>"
 
 
+def axis_symbol(port: str, axis: int) -> str:
+    """Each dynamic axis has a symbol of its own: two with one name need not be equal."""
+    return f"{port}[{axis}]"
+
+
 @dataclass(frozen=True)
 class Port:
     """An input or output. A size is a number, the name of a dynamic axis, or None; `dtype` is None unless a tensor."""

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 from tensmith.backends.cpu.isa import INSTRUCTION_SETS
-from tensmith.compiler.stages import build_model
-from tensmith.frontend.source import load_source
+from tensmith.compiler.entry import compile_model
 from tensmith.options import Options
 from tensmith.runtime import segment
 from tensmith.runtime.memory import aligned_bytes
@@ -44,7 +43,7 @@ class Bands:
 
 
 def compiled(model, isa, threads=3, **options):
-    return build_model(load_source(model), Options(threads, strict=True, isa=isa, **options))
+    return compile_model(model, Options(threads, strict=True, isa=isa, **options), cached=False)
 
 
 def assert_computes(model, feeds, expected, tolerance=2e-5, dtype=np.float32):

@@ -123,7 +123,9 @@ def test_winograd_on_long_and_dilated_kernels(form, kernel, strides, dilations, 
 def test_the_algorithm_follows_the_batch_without_compiling():
     w = random(256, 256, 3, 3)
     model = compiled(
-        parse("g (float[n,256,7,7] x) => (y) { y = Conv<pads=[1,1,1,1]>(x, w) }", w=w), RUNNABLE[0], typical={"x[0]": 1}
+        parse("g (float[n,256,7,7] x) => (y) { y = Conv<pads=[1,1,1,1]>(x, w) }", w=w),
+        RUNNABLE[0],
+        shapes={"x": (1, 256, 7, 7)},
     )
     assert sum("Winograd" in kind for kind in set(kinds(model))) == 2
     for batch in (1, 9):

@@ -3,7 +3,7 @@
 import re
 import subprocess
 import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 
 from tensmith.compiler.stages import build_program
 from tensmith.frontend.source import load_source
-from tensmith.options import checked_options
+from tensmith.options import Options
 from tensmith.runtime.device.kernels import CompiledKernel, KernelSource
 from tensmith.runtime.device.vendors import VENDORS, Hardware
 
@@ -32,10 +32,8 @@ class Cubin:
 def program_for(model, architecture, precision="fp32", cores=None, shapes=None):
     source = load_source(model)
     hardware = Hardware(VENDORS["cuda"], cores or CARDS[architecture][1], architecture >= 80)
-    options = replace(
-        checked_options(source, 1, shapes, True), device=SimpleNamespace(hardware=hardware, precision=precision)
-    )
-    return build_program(source, options, lambda *progress: None)
+    device = SimpleNamespace(hardware=hardware, precision=precision)
+    return build_program(source, Options(1, True, shapes or {}, device=device))
 
 
 def compile_kernel(encoded: bytes, architecture: int, wide: bool = False) -> Cubin:

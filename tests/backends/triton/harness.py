@@ -5,9 +5,8 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from tensmith.compiler.stages import build_model
-from tensmith.frontend.source import load_source
-from tensmith.options import checked_options
+from tensmith.compiler.entry import compile_model
+from tensmith.options import Options
 from tensmith.runtime.device.device import Device, DeviceArray
 from tensmith.runtime.device.vendors import INTERPRETER, VENDORS, Hardware
 from tests.backends.cpu.harness import Bands
@@ -30,8 +29,7 @@ def guarded_device(precision="fp32", cores=4, tensor_cores=True, api=None, graph
 
 
 def compiled(model, device, **options):
-    source = load_source(model)
-    return build_model(source, replace(checked_options(source, 1, None, True), device=device, **options))
+    return compile_model(model, Options(1, strict=True, device=device, **options))
 
 
 def outputs(model, feeds, **settings):

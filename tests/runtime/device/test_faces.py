@@ -10,7 +10,6 @@ import tensmith
 from benchmarks.gpu_check import __main__ as gpu_check
 from benchmarks.gpu_check import timings
 from benchmarks.gpu_check.kernels import CASES
-from tensmith import options
 from tensmith.cli.bench import print_benchmark
 from tensmith.compat import onnxruntime
 from tensmith.compat.onnxruntime import _providers
@@ -33,7 +32,9 @@ def test_devices_are_timed_side_by_side_and_checked_against_the_first(capsys):
 def test_the_cuda_provider_compiles_for_the_card_that_it_names(monkeypatch):
     opened = []
     monkeypatch.setattr(_providers, "_obstacle", lambda device: None)
-    monkeypatch.setattr(options, "open_device", lambda *asked: opened.append(asked) or open_device(INTERPRETER))
+    monkeypatch.setattr(
+        "tensmith.runtime.device.device.open_device", lambda *asked: opened.append(asked) or open_device(INTERPRETER)
+    )
     assert onnxruntime.get_available_providers() == ["CUDAExecutionProvider", "CPUExecutionProvider"]
     providers = [("CUDAExecutionProvider", {"device_id": 1, "enable_cuda_graph": False})]
     session = onnxruntime.InferenceSession(CASE.model().SerializeToString(), providers=providers)

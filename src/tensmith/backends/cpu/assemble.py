@@ -6,14 +6,16 @@ import hashlib
 from collections.abc import Container
 from dataclasses import replace
 
-from tensmith.backends.assembly import Assembler, Progress
+from tensmith.backends.assembly import Assembler
 from tensmith.backends.cpu.abi import Code, Target
 from tensmith.backends.cpu.generate import generate
 from tensmith.backends.cpu.isa import INSTRUCTION_SETS
 from tensmith.backends.cpu.methods.bands import chained
 from tensmith.backends.cpu.objects import object_code, processor_of
 from tensmith.backends.cpu.pool import pool_source
+from tensmith.progress import Progress
 from tensmith.runtime.program import Port, Program, Routine
+from tensmith.runtime.spool import Spool
 from tensmith.schedule.storage import Buffer
 from tensmith.schedule.work import Loops, Schedule, Tuned
 
@@ -45,6 +47,7 @@ def assemble(
     outputs: tuple[Port, ...],
     target: Target,
     progress: Progress,
+    spool: Spool,
     beside: Program | None = None,
 ) -> Program:
     assembler = _Assembler(target, beside)
@@ -53,7 +56,7 @@ def assemble(
     for text in assembler.sources.values():
         objects.append(object_code(text, target.isa))
         progress("compiling kernels", len(objects), len(assembler.sources))
-    processor, weights = processor_of(target.isa), assembler.packed_weights(progress)
+    processor, weights = processor_of(target.isa), assembler.packed_weights(progress, spool)
     # The same for every instruction set of an architecture, so that all models share one pool.
     plain = replace(INSTRUCTION_SETS["plain"], architecture=processor.architecture)
     pool = object_code(pool_source(processor.architecture), plain)

@@ -6,15 +6,17 @@ import hashlib
 from collections.abc import Container
 from dataclasses import replace
 
-from tensmith.backends.assembly import Assembler, Progress
+from tensmith.backends.assembly import Assembler
 from tensmith.backends.triton.abi import Code, Target
 from tensmith.backends.triton.attention import attention_kernels
 from tensmith.backends.triton.loops import loop_kernels
 from tensmith.backends.triton.operators import as_loops, convolution_kernels, matmul_kernels
 from tensmith.backends.triton.precision import narrowed_buffers
 from tensmith.backends.triton.recurrent import recurrence_kernels
+from tensmith.progress import Progress
 from tensmith.runtime.device.kernels import POINTER_ALIGNMENT, KernelSource
 from tensmith.runtime.program import Port, Program
+from tensmith.runtime.spool import Spool
 from tensmith.schedule.storage import Buffer
 from tensmith.schedule.work import Loops, Schedule, Tuned
 
@@ -60,10 +62,15 @@ class _Assembler(Assembler[Code]):
 
 
 def assemble(
-    planned: Schedule, inputs: tuple[Port, ...], outputs: tuple[Port, ...], target: Target, progress: Progress
+    planned: Schedule,
+    inputs: tuple[Port, ...],
+    outputs: tuple[Port, ...],
+    target: Target,
+    progress: Progress,
+    spool: Spool,
 ) -> Program:
     """The schedule is of a graph that has been through `lower_for_device`."""
     assembler = _Assembler(replace(target, narrowed=narrowed_buffers(planned, target.factor_type)))
     main = assembler.routine(planned)
     sources = tuple(source.encoded() for source in assembler.sources.values())
-    return Program(inputs, outputs, main, sources, b"", assembler.packed_weights(progress))
+    return Program(inputs, outputs, main, sources, b"", assembler.packed_weights(progress, spool))

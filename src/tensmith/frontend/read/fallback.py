@@ -10,6 +10,7 @@ from onnx import NodeProto, TypeProto, helper, numpy_helper, shape_inference
 from onnx.defs import OpSchema
 
 from tensmith.errors import ModelError, UnsupportedError, quoted
+from tensmith.frontend.external_data import in_attributes, is_external
 from tensmith.frontend.onnx_types import EMPTY, from_onnx, innermost, to_onnx
 from tensmith.frontend.read.common_nodes import is_random
 from tensmith.frontend.structure import domain_of, free_names, subgraphs
@@ -31,6 +32,8 @@ def read(scope: Scope, schema: OpSchema, node: NodeProto, inputs: Sequence[Value
     if any(free_names(graph) for graph in subgraphs(node)):
         raise UnsupportedError(f"{reason}, and its subgraph reads values from outside")
     alone = _renamed(node, inputs)
+    for tensor in filter(is_external, list(in_attributes(alone.attribute))):  # The node must run without the source.
+        tensor.CopyFrom(numpy_helper.from_array(scope.source.array(tensor), tensor.name))
     opset = helper.make_opsetid(alone.domain, scope.opsets[alone.domain])
     opsets = [opset] if not alone.domain else [opset, helper.make_opsetid("", scope.opsets.get("", 13))]
     labels: dict[Size, str] = {}

@@ -16,7 +16,7 @@ from tensmith.graph import sizes
 from tensmith.graph.facts import Check, Facts
 from tensmith.graph.nodes import Definition, Graph, Value
 from tensmith.graph.sizes import Atom, Size
-from tensmith.runtime.program import Port
+from tensmith.runtime.program import Port, axis_symbol
 
 # How many guesses at a branch are reversed before an error is put down to the model.
 _RETRIES = 8
@@ -37,14 +37,9 @@ def port_of(info: ValueInfoProto) -> Port:
 
 def ports(source: Source, supplied: Collection[str] = ()) -> tuple[tuple[Port, ...], tuple[Port, ...]]:
     """The inputs and outputs. An input with a default is left out unless it is `supplied`."""
-    graph = source.proto.graph
+    graph = source.outline.proto.graph
     folded = {t.name for t in (*graph.initializer, *(s.values for s in graph.sparse_initializer))} - set(supplied)
     return tuple(port_of(i) for i in graph.input if i.name not in folded), tuple(map(port_of, graph.output))
-
-
-def axis_symbol(port: str, axis: int) -> str:
-    """Each dynamic axis has a symbol of its own: two with one name need not be equal."""
-    return f"{port}[{axis}]"
 
 
 def import_graph(

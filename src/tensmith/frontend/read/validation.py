@@ -49,15 +49,15 @@ def schema_of(domain: str, op: str, opset: int) -> OpSchema | None:
 
 def validated(source: Source) -> Source:
     """The model in an opset that can be read. Raises one error that lists every operator that nothing can run."""
-    opset = opsets_of(source.proto.opset_import).get("", OLDEST_OPSET if source.proto.opset_import else 1)
+    model = source.outline.proto
+    opset = opsets_of(model.opset_import).get("", OLDEST_OPSET if model.opset_import else 1)
     if opset > (newest := onnx.defs.onnx_opset_version()):
         raise UnsupportedError(
             f"the model uses opset {opset}, but the installed onnx package knows them only up to {newest}; "
             "upgrade onnx, or export the model with an older opset"
         )
-    _check_size(source.proto)
-    if opset < OLDEST_OPSET:
-        source = _upgraded(source, opset)
+    _check_size(model)
+    source = _upgraded(source, opset) if opset < OLDEST_OPSET else source.outline
     if unknown := unknown_operators(source.proto):
         listed = ", ".join(f"{name} ({n} node{'s' * (n > 1)})" for name, n in sorted(unknown.items()))
         raise UnsupportedError(
@@ -93,7 +93,7 @@ def _upgraded(source: Source, opset: int) -> Source:
     try:
         if not any(external_tensors(source.proto)):
             onnx.checker.check_model(source.proto)  # The converter trusts its input.
-        return Source(version_converter.convert_version(source.proto, OLDEST_OPSET), source.path)
+        return source.edited(version_converter.convert_version(source.proto, OLDEST_OPSET))
     except Exception as error:  # The converter raises whatever its C++ threw.
         raise UnsupportedError(
             f"the model uses opset {opset}, and onnx cannot convert it to opset {OLDEST_OPSET}, the oldest that "

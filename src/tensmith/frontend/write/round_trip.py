@@ -20,7 +20,7 @@ from onnx import NodeProto
 
 from tensmith.frontend.read.binding import check_signature, without_unread
 from tensmith.frontend.read.context import ImportContext, initializers
-from tensmith.frontend.read.model import axis_symbol, port_of
+from tensmith.frontend.read.model import port_of
 from tensmith.frontend.read.scope import Scope, Values
 from tensmith.frontend.read.validation import OLDEST_OPSET, schema_of, unknown_operators
 from tensmith.frontend.source import Source
@@ -37,7 +37,7 @@ from tensmith.graph.sizes import Size
 from tensmith.ops.build import current_origin
 from tensmith.ops.registry import OPERATORS, Kind
 from tensmith.ops.tensor import NotNative
-from tensmith.runtime.program import Port
+from tensmith.runtime.program import Port, axis_symbol
 
 # With the elementwise operators, those that rules look into and that can be written again at no loss.
 _OPEN = frozenset(

@@ -9,7 +9,7 @@ from functools import cached_property
 import onnx
 from onnx import helper, version_converter
 
-from tensmith.compiler.stages import compile_with_progress
+from tensmith.compiler.entry import compile_model
 from tensmith.errors import ModelError, UnsupportedError, quoted
 from tensmith.frontend.read.model import ports
 from tensmith.frontend.read.validation import schema_of
@@ -21,7 +21,7 @@ from tensmith.frontend.write.round_trip import Original, overridable, read_for_e
 from tensmith.frontend.write.size_tensors import UnwritableError
 from tensmith.graph.dtypes import Array
 from tensmith.graph.nodes import Graph, Value, constant
-from tensmith.options import typical_sizes
+from tensmith.options import Options, typical_sizes
 from tensmith.rewrite.search import superoptimize
 from tensmith.runtime.model import Model
 from tensmith.tools.compress.layers import Layer, find_layers, remade
@@ -82,7 +82,7 @@ class Network:
 
 def compiled(model: onnx.ModelProto | Source, shapes: Shapes, device: str = "cpu") -> Model:
     """Past the cache on disk: these models are used once."""
-    return compile_with_progress(model, lambda stage, done, total: None, device=device, shapes=shapes)
+    return compile_model(model, Options.of(device, shapes=shapes), cached=False)
 
 
 def refuse_quantized(source: Source) -> None:

@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from tensmith.frontend.read.model import axis_symbol
 from tensmith.frontend.write.round_trip import shared_axis_names
 from tensmith.graph.facts import Facts
-from tensmith.runtime.program import Port
+from tensmith.runtime.program import Port, axis_symbol
 from tensmith.tools.measure.feeds import Feeds, Shapes, shapes_of
 
 # Convolutional networks halve an image about five times, and often need that to come out even.
