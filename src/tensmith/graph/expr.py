@@ -18,6 +18,13 @@ Operand: TypeAlias = "Expr | float"
 _interned: WeakValueDictionary[Any, Expr] = WeakValueDictionary()
 
 
+def _operator(op: str, swapped: bool = False) -> Callable[[Expr, Operand], Expr]:
+    def method(self: Expr, other: Operand) -> Expr:
+        return call(op, other, self) if swapped else call(op, self, other)
+
+    return method
+
+
 class Expr:
     """Interned, so equal expressions are one object and are computed once.
 
@@ -59,30 +66,16 @@ class Expr:
         """In the type in which arithmetic on it is done."""
         return self.to(FLOAT32) if self.dtype in HALVES else self
 
-    def __add__(self, other: Operand) -> Expr:
-        return call("add", self, other)
-
-    def __radd__(self, other: float) -> Expr:
-        return call("add", other, self)
-
-    def __sub__(self, other: Operand) -> Expr:
-        return call("sub", self, other)
-
-    def __rsub__(self, other: float) -> Expr:
-        return call("sub", other, self)
-
-    def __mul__(self, other: Operand) -> Expr:
-        return call("mul", self, other)
-
-    def __rmul__(self, other: float) -> Expr:
-        return call("mul", other, self)
-
-    def __truediv__(self, other: Operand) -> Expr:
-        """Integers round toward zero, and give 0 when divided by zero."""
-        return call("div", self, other)
-
-    def __rtruediv__(self, other: float) -> Expr:
-        return call("div", other, self)
+    __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", swapped=True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", swapped=True)
+    # Integers round toward zero, and give 0 when divided by zero.
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", swapped=True)
+    __lt__, __gt__ = _operator("lt"), _operator("lt", swapped=True)
+    __le__, __ge__ = _operator("le"), _operator("le", swapped=True)
+    __lshift__, __rshift__ = _operator("shl"), _operator("shr")
+    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
+    equals = _operator("eq")
 
     def __neg__(self) -> Expr:
         return call("neg", self)
@@ -90,38 +83,8 @@ class Expr:
     def __abs__(self) -> Expr:
         return call("abs", self)
 
-    def __and__(self, other: Operand) -> Expr:
-        return call("and", self, other)
-
-    def __or__(self, other: Operand) -> Expr:
-        return call("or", self, other)
-
-    def __xor__(self, other: Operand) -> Expr:
-        return call("xor", self, other)
-
     def __invert__(self) -> Expr:
         return self ^ const(-1, self.dtype)
-
-    def __lshift__(self, other: Operand) -> Expr:
-        return call("shl", self, other)
-
-    def __rshift__(self, other: Operand) -> Expr:
-        return call("shr", self, other)
-
-    def __lt__(self, other: Operand) -> Expr:
-        return call("lt", self, other)
-
-    def __le__(self, other: Operand) -> Expr:
-        return call("le", self, other)
-
-    def __gt__(self, other: Operand) -> Expr:
-        return call("lt", other, self)
-
-    def __ge__(self, other: Operand) -> Expr:
-        return call("le", other, self)
-
-    def equals(self, other: Operand) -> Expr:
-        return call("eq", self, other)
 
     def __bool__(self) -> bool:
         raise TypeError("an expression has no truth value; use where()")

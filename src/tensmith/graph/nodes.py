@@ -98,7 +98,7 @@ class Node:
     @property
     def operands(self) -> tuple[Value, ...]:
         """The inputs that are present."""
-        return tuple(v for v in self.inputs if v is not None)
+        return tuple(filter(None, self.inputs))
 
     def __repr__(self) -> str:
         return f"{self.op}{list(self.origins[:1])}"

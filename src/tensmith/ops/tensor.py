@@ -39,7 +39,7 @@ class Tensor:
         def follower(own: Size, full: Size) -> Callable[[Size], Size]:
             if own == 1:
                 return lambda i: 0
-            if isinstance(own, int) or facts.current().holds(sizes.equal(own, full)):
+            if isinstance(own, int) or own == full or facts.current().holds(sizes.equal(own, full)):
                 return lambda i: i
             return lambda i: i * (1 - sizes.equal(own, 1))
 

@@ -2,14 +2,13 @@
 
 from collections.abc import Iterable
 
-from tensmith.graph.sizes.operations import (
-    BUILDERS,
-)
+from tensmith.graph.sizes.operations import BUILDERS
 from tensmith.graph.sizes.polynomials import (
     Atom,
     Shape,
     Size,
     floordiv,
+    memoized,
     modulo,
     of_atom,
     polynomial,
@@ -36,6 +35,7 @@ def complexity(size: Size) -> int:
     return len({a for m, _ in terms(size) for a in m if a.op in BUILDERS})
 
 
+@memoized
 def recombine(size: Size) -> Size:
     """Undoes the splitting of an index into digits: (i // n) * n + i % n is i."""
     if complexity(size) < 2:

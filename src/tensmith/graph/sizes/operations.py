@@ -14,7 +14,9 @@ from tensmith.graph.sizes.polynomials import (
     as_atom,
     bounds,
     floordiv,
+    is_invariant,
     make_atom,
+    memoized,
     modulo,
     never_negative,
     of_atom,
@@ -25,6 +27,7 @@ from tensmith.graph.sizes.polynomials import (
 )
 
 
+@memoized
 def _extreme(op: str, a: Size, b: Size) -> Size:
     for low, high in ((a, b), (b, a)):
         if never_negative(high - low):
@@ -49,6 +52,7 @@ def clamp(size: Size, low: Size, high: Size) -> Size:
     return minimum(maximum(size, low), high)
 
 
+@memoized
 def at_least(a: Size, b: Size) -> Size:
     gap = a - b
     if never_negative(gap):
@@ -78,7 +82,7 @@ def any_of(*conditions: Size) -> Size:
 def _equal_where(condition: Sym, a: Size, b: Size) -> bool:
     """Whether a == b follows from a condition that fixes a dimension: h * w is h, where h is 0."""
     test = condition.atom
-    if not test or test.op != "zero" or any(v.op != "symbol" for v in (*test.variables, *variables(a - b))):
+    if not test or test.op != "zero" or not (is_invariant(test) and is_invariant(a - b)):
         return False
     *rest, (monomial, scale) = terms(test.args[0])
     if rest and (len(rest) > 1 or rest[0][0] or len(monomial) > 1 or rest[0][1] % scale):

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+import operator
 import zlib
-from collections.abc import Iterable
-from functools import cached_property, reduce
+from collections.abc import Callable, Iterable
+from functools import cached_property, lru_cache, reduce, wraps
 from itertools import chain
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar, cast
 from weakref import WeakValueDictionary
 
 from tensmith.graph.arithmetic import OPERATIONS
@@ -16,10 +17,13 @@ from tensmith.graph.arithmetic import OPERATIONS
 LARGEST_DIMENSION = 2**48
 
 Monomial: TypeAlias = "tuple[Atom, ...]"
+Terms: TypeAlias = "tuple[tuple[Monomial, int], ...]"
 Bounds: TypeAlias = tuple[float, float]
+F = TypeVar("F", bound=Callable[..., Any])
 
 _atoms: WeakValueDictionary[Any, Atom] = WeakValueDictionary()
 _polynomials: WeakValueDictionary[Any, Sym] = WeakValueDictionary()
+_recent_call = lru_cache(2048, typed=True)(operator.call)
 
 
 class Atom:
@@ -31,13 +35,13 @@ class Atom:
         name = label if isinstance(label, str) else ""
         digests = (a if isinstance(a, int) else a.digest for a in args)
         self.digest: int = hash((zlib.crc32(f"{op} {name}".encode(errors="replace")), *digests))
+        inner = [label.variables] if op == "data" else []
+        self._inner = frozenset[Atom]().union(*inner, *map(variables, args if op != "index" else ()))
 
-    @cached_property
+    @property
     def variables(self) -> frozenset[Atom]:
-        inner = self.label.variables if self.op == "data" else frozenset()
-        if self.op in ("symbol", "index"):
-            return frozenset([self])
-        return inner.union(*map(variables, self.args), [self] if self.op == "data" else [])
+        # Stored, this would be a cycle, and a data index would hold its buffers until the collector came.
+        return self._inner | {self} if self.op in ("symbol", "index", "data") else self._inner
 
     def __repr__(self) -> str:
         return str(self.label) if self.op in ("symbol", "index") else f"{self.op}({', '.join(map(str, self.args))})"
@@ -48,9 +52,16 @@ class Sym:
 
     __array_priority__ = 1  # NumPy scalars defer to the operators below.
 
-    def __init__(self, terms: tuple[tuple[Monomial, int], ...]) -> None:
+    def __init__(self, terms: Terms) -> None:
         self.terms = terms
-        self.digest: int = hash(tuple((c, *(a.digest for a in m)) for m, c in terms))
+
+    @cached_property
+    def digest(self) -> int:
+        return hash(tuple((c, *(a.digest for a in m)) for m, c in self.terms))
+
+    @cached_property
+    def reads_data(self) -> bool:
+        return any(v.op == "data" for v in self.variables)
 
     @cached_property
     def variables(self) -> frozenset[Atom]:
@@ -73,8 +84,8 @@ class Sym:
         return polynomial((*self.terms, *terms(other)))
 
     def __mul__(self, other: Size) -> Size:
-        if isinstance(other, int) and other == 1:
-            return self
+        if isinstance(other, int):  # The terms stay in their order.
+            return self if other == 1 else _interned(tuple([(m, c * other) for m, c in self.terms])) if other else 0
         return polynomial(
             (tuple(sorted(m + n, key=_digest)) if m and n else m or n, c * d)
             for m, c in self.terms
@@ -87,7 +98,7 @@ class Sym:
         return self * -1
 
     def __sub__(self, other: Size) -> Size:
-        return self + other * -1
+        return 0 if other is self else polynomial([*self.terms, *[(m, -c) for m, c in terms(other)]])
 
     def __rsub__(self, other: Size) -> Size:
         return -self + other
@@ -120,8 +131,19 @@ def _digest(atom: Atom) -> int:
     return atom.digest
 
 
-def _order(monomial: Monomial) -> tuple[int, list[int]]:
-    return len(monomial), [a.digest for a in monomial]
+def memoized(function: F) -> F:
+    """For simplifications, which the blocks of a network repeat. A data index holds buffers, and so is never kept."""
+
+    @wraps(function)
+    def call(*arguments: Any) -> Any:
+        keep = not any(isinstance(a, Sym) and a.reads_data for a in arguments)
+        return _recent_call(function, *arguments) if keep else function(*arguments)
+
+    return cast(F, call)
+
+
+def _order(term: tuple[Monomial, int]) -> tuple[int, list[int]]:
+    return len(term[0]), [a.digest for a in term[0]]
 
 
 def _times(a: Bounds, b: Bounds) -> Bounds:
@@ -136,7 +158,10 @@ def polynomial(parts: Iterable[tuple[Monomial, int]]) -> Size:
     kept = [term for term in sums.items() if term[1]]
     if not kept or (len(kept) == 1 and not kept[0][0]):
         return kept[0][1] if kept else 0
-    key = tuple(sorted(kept, key=lambda term: _order(term[0])))
+    return _interned(tuple(sorted(kept, key=_order)))
+
+
+def _interned(key: Terms) -> Sym:
     found = _polynomials.get(key)
     return _polynomials.setdefault(key, Sym(key)) if found is None else found
 
@@ -150,19 +175,24 @@ def make_atom(op: str, args: tuple[Size, ...], span: Bounds, label: Any = None) 
 
 
 def of_atom(atom: Atom) -> Size:
-    return polynomial([((atom,), 1)])
+    return _interned((((atom,), 1),))
 
 
 def as_atom(size: Size) -> Atom | None:
     return size.atom if isinstance(size, Sym) else None
 
 
-def terms(size: Size) -> tuple[tuple[Monomial, int], ...]:
+def terms(size: Size) -> Terms:
     return size.terms if isinstance(size, Sym) else (((), int(size)),)
 
 
 def variables(size: Size) -> frozenset[Atom]:
     return size.variables if isinstance(size, Sym) else frozenset()
+
+
+def is_invariant(size: Size | Atom) -> bool:
+    """Whether it depends on symbols alone, and so is the same throughout a kernel."""
+    return not isinstance(size, Sym | Atom) or all(v.op == "symbol" for v in size.variables)
 
 
 def bounds(size: Size) -> Bounds:
@@ -219,6 +249,7 @@ def _divide(a: Size, b: Size) -> tuple[Size, Size]:
             return quotient, a
 
 
+@memoized
 def _largest(size: Size) -> Size:
     """An upper bound that is free of loop variables where their extents allow it."""
 
@@ -240,9 +271,7 @@ def _largest(size: Size) -> Size:
 
 
 def never_negative(size: Size) -> bool:
-    if bounds(size)[0] >= 0:
-        return True
-    return any(v.op != "symbol" for v in variables(size)) and bounds(_largest(-size))[1] <= 0
+    return bounds(size)[0] >= 0 or (not is_invariant(size) and bounds(_largest(-size))[1] <= 0)
 
 
 def _split_division(a: Size, b: Size) -> tuple[Size, Size, Size, Size]:
@@ -264,6 +293,7 @@ def _below(a: Size, b: Size) -> bool:
     return a == 0 or (never_negative(a) and never_negative(b - 1 - a))
 
 
+@memoized
 def floordiv(a: Size, b: Size) -> Size:
     """Rounds down. Division by zero gives 0; where it can happen and matters, a requirement rules it out."""
     if b == 0 or (isinstance(a, int) and isinstance(b, int)):
@@ -288,6 +318,7 @@ def floordiv(a: Size, b: Size) -> Size:
     return quotient + make_atom("div", (rest, b), span)
 
 
+@memoized
 def modulo(a: Size, b: Size) -> Size:
     """Takes the sign of `b`, as in Python."""
     if b == 0 or (isinstance(a, int) and isinstance(b, int)):
