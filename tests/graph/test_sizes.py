@@ -1,13 +1,17 @@
 """Simplification never changes a size's value, and finds the identities that kernels depend on."""
 
+import gc
 import operator
 import random
+import weakref
 
 import pytest
 
 from tensmith.backends.tape import record
-from tensmith.graph import sizes
+from tensmith.graph import expr, sizes
 from tensmith.graph.arithmetic import OPERATIONS
+from tensmith.graph.dtypes import INT64
+from tensmith.graph.nodes import Type, Value
 
 # Each as it is built, and as plain Python computes it.
 BINARY = [
@@ -66,3 +70,13 @@ def test_a_tape_computes_what_its_sizes_mean():
     for op, operands in tape.operations:
         values.append(OPERATIONS[op](*(values[n] for n in operands)))
     assert {size: values[register] for size, register in registers.items()} == wanted
+
+
+def test_simplifying_an_index_from_data_does_not_keep_its_source_alive():
+    table = Value(Type(INT64, (5,)))
+    index = expr.clamped_index(expr.load(table, INT64, sizes.index("i", 5)), 12)
+    assert sizes.flatten(sizes.unflatten(index, (3, 4)), (3, 4)) == sizes.minimum(index, 11) == index
+    alive = weakref.ref(table)
+    del table, index
+    gc.collect()
+    assert alive() is None

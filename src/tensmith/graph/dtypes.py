@@ -23,6 +23,10 @@ INTEGERS: frozenset[DType] = frozenset(np.dtype(f"{kind}{size}") for kind in "iu
 NATIVE = FLOATS | INTEGERS | {BOOL}
 
 
+def arithmetic_type(dtype: DType) -> DType:
+    return FLOAT32 if dtype in HALVES else dtype
+
+
 def lowest(dtype: DType) -> float:
     """The value that loses every comparison for the maximum."""
     return -np.inf if dtype in FLOATS else 0 if dtype == BOOL else int(np.iinfo(dtype).min)

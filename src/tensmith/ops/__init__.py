@@ -1,49 +1,7 @@
-from tensmith.ops import (
-    activations,
-    attention,
-    compressed,
-    convolution,
-    deformable,
-    dropout,
-    einsum,
-    elementwise,
-    indexing,
-    interpolation,
-    lookup,
-    movement,
-    neighbourhoods,
-    normalization,
-    pooling,
-    products,
-    quantization,
-    recurrent,
-    reductions,
-    resize,
-    rotary,
-    transposed,
-)
+"""The operators. Each module enters its own in `registry.OPERATORS`, so a new file here needs no other change."""
 
-__all__ = [
-    "activations",
-    "attention",
-    "compressed",
-    "convolution",
-    "deformable",
-    "dropout",
-    "einsum",
-    "elementwise",
-    "indexing",
-    "interpolation",
-    "lookup",
-    "movement",
-    "neighbourhoods",
-    "normalization",
-    "pooling",
-    "products",
-    "quantization",
-    "recurrent",
-    "reductions",
-    "resize",
-    "rotary",
-    "transposed",
-]
+import importlib
+import pkgutil
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

@@ -6,14 +6,14 @@ from tensmith.graph import sizes
 from tensmith.graph.nodes import Value
 from tensmith.graph.sizes import Size
 from tensmith.ops.build import apply, reshape, transpose
-from tensmith.ops.registry import Kind, operator
+from tensmith.ops.registry import composite
 
 
 def _flops(y: Value, q: Value, k: Value, *others: Value | None, **attrs: Any) -> Size:
     return 2 * sizes.product(y.shape[:-1]) * k.shape[-2] * (q.shape[-1] + y.shape[-1])
 
 
-@operator("FusedAttention", Kind.COMPOSITE, flops=_flops)
+@composite("FusedAttention", flops=_flops)
 def attention(
     q: Value,
     k: Value,

@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from tensmith.graph import sizes
+from tensmith.graph.dtypes import arithmetic_type
 from tensmith.graph.nodes import Node, Type, Value, constant
 from tensmith.graph.sizes import Size
 from tensmith.ops.folding import fold
@@ -90,6 +91,10 @@ def transpose(x: Value, *perm: int) -> Value:
 
 def cast(x: Value, dtype: Any) -> Value:
     return x if x.dtype == dtype else apply("Cast", x, to=dtype)
+
+
+def widened(x: Value) -> Value:
+    return cast(x, arithmetic_type(x.dtype))
 
 
 def narrow(x: Value, axis: int, start: Size, count: Size, step: Size = 1) -> Value:

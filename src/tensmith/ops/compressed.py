@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Unpack
 
 from tensmith.graph.dtypes import FLOAT32, INT32, UINT8
 from tensmith.graph.expr import Expr, bitcast, maximum, minimum, of_size
-from tensmith.graph.sizes import Shape, Size
+from tensmith.graph.sizes import Size
 from tensmith.ops.convolution import convolved
 from tensmith.ops.products import matmul
 from tensmith.ops.registry import OPERATORS, Kind, elementwise, operator
 from tensmith.ops.tensor import Tensor
+from tensmith.ops.window import Geometry
 
 
 def _widened(x: Tensor) -> Tensor:
@@ -24,11 +26,9 @@ def byte_matmul(a: Tensor, b: Tensor) -> Tensor:
 
 
 @operator("ByteConv", Kind.REDUCTION, flops=OPERATORS["Conv"].flops)
-def byte_conv(
-    x: Tensor, w: Tensor, *, strides: tuple[int, ...], dilations: tuple[int, ...], pads: Shape, group: int, fill: int
-) -> Tensor:
+def byte_conv(x: Tensor, w: Tensor, *, group: int, fill: int, **geometry: Unpack[Geometry]) -> Tensor:
     """Likewise, with `fill` in the padding. A group has a multiple of 4 channels, or it is depthwise."""
-    return convolved(_widened(x), _widened(w), strides, dilations, pads, group, fill)
+    return convolved(_widened(x), _widened(w), group, geometry, fill)
 
 
 @operator("UnpackWeights", Kind.MOVEMENT)

@@ -1,15 +1,15 @@
 """Convolution over any number of spatial axes."""
 
-from typing import Any
+from typing import Any, Unpack
 
 from tensmith.errors import ModelError
 from tensmith.graph import facts, sizes
-from tensmith.graph.expr import Expr, reduce, when
+from tensmith.graph.expr import Expr, reduce
 from tensmith.graph.nodes import Value
-from tensmith.graph.sizes import Shape, Size
+from tensmith.graph.sizes import Size
 from tensmith.ops.registry import Kind, operator
 from tensmith.ops.tensor import Tensor
-from tensmith.ops.window import Steps, Window
+from tensmith.ops.window import Geometry, Window
 
 
 def _flops(y: Value, x: Value, w: Value, **attrs: Any) -> Size:
@@ -17,24 +17,23 @@ def _flops(y: Value, x: Value, w: Value, **attrs: Any) -> Size:
 
 
 @operator("Conv", Kind.REDUCTION, flops=_flops)
-def conv(x: Tensor, w: Tensor, *, strides: Steps, dilations: Steps, pads: Shape, group: int = 1) -> Tensor:
+def conv(x: Tensor, w: Tensor, *, group: int = 1, **geometry: Unpack[Geometry]) -> Tensor:
     """Padding is explicit, and a bias is an Add of its own."""
-    return convolved(x, w, strides, dilations, pads, group, 0)
+    return convolved(x, w, group, geometry, fill=0)
 
 
-def convolved(x: Tensor, w: Tensor, strides: Steps, dilations: Steps, pads: Shape, group: int, fill: int) -> Tensor:
+def convolved(x: Tensor, w: Tensor, group: int, geometry: Geometry, fill: int) -> Tensor:
     if x.dtype != w.dtype or x.rank != w.rank or x.rank < 3 or group < 1:
         raise ModelError(f"it cannot convolve {x.dtype} of rank {x.rank} with {w.dtype} of rank {w.rank}")
     filters, depth = w.shape[:2]
     facts.require(sizes.equal(x.shape[1], depth * group), "it has {} input channels, not {}", x.shape[1], depth * group)
     facts.require(sizes.equal(filters % group, 0), "{} filters cannot form {} groups", filters, group)
-    window = Window(w.shape[2:], strides, dilations, pads)
+    window = Window(w.shape[2:], **geometry)
 
     def at(n: Size, f: Size, *position: Size) -> Expr:
         def term(c: Size, *tap: Size) -> Expr:
-            source = window.source(position, tap)
-            element = x[(n, f // (filters // group) * depth + c, *source)].widened()
-            return when(window.covers(source, x.shape[2:]), element, fill) * w[(f, c, *tap)].widened()
+            channel = f // (filters // group) * depth + c
+            return window.read(x, (n, channel), position, tap, fill) * w[(f, c, *tap)].widened()
 
         return reduce("add", w.shape[1:], term).to(x.dtype)
 

@@ -1,21 +1,20 @@
 """Deformable convolution: the samples are gathered into a matrix, and multiplied by the filters."""
 
-import functools
-import itertools
+from typing import Unpack
 
 from tensmith.errors import ModelError
 from tensmith.graph import facts, sizes
-from tensmith.graph.dtypes import FLOATS, INT32
+from tensmith.graph.dtypes import FLOATS
 from tensmith.graph.expr import Expr, call, clamped_index, of_size, where
 from tensmith.graph.nodes import Value
-from tensmith.graph.sizes import Shape, Size
+from tensmith.graph.sizes import Size
 from tensmith.ops.build import apply, reshape
 from tensmith.ops.indexing import require_indexable
-from tensmith.ops.interpolation import filter_weight, whole
+from tensmith.ops.interpolation import filter_weight, in_range, sum_over_taps, whole
 from tensmith.ops.registry import Kind, composite, operator
 from tensmith.ops.tensor import Tensor
 from tensmith.ops.transposed import with_bias
-from tensmith.ops.window import Steps, Window
+from tensmith.ops.window import Geometry, Window
 
 
 @operator("DeformedPatches", Kind.REDUCTION)
@@ -36,11 +35,10 @@ def deformed_patches(x: Tensor, offsets: Tensor, *, window: Window) -> Tensor:
             value = x[(n, group, c, *map(clamped_index, sources, extents))].widened()
             for source, place, extent in zip(sources, places, extents, strict=True):
                 weighted = value * filter_weight("linear", abs(source.to(place.dtype) - place))
-                value = where((source >= 0) & (source < of_size(extent, INT32)), weighted, 0)
+                value = where(in_range(source, extent), weighted, 0)
             return value
 
-        corners = itertools.starmap(corner, itertools.product((0, 1), repeat=axes))
-        return functools.reduce(Expr.__add__, corners).to(x.dtype)
+        return sum_over_taps(2, axes, corner).to(x.dtype)
 
     return Tensor(shape, x.dtype, at)
 
@@ -53,17 +51,15 @@ def deformable_conv(
     bias: Value | None = None,
     mask: Value | None = None,
     *,
-    strides: Steps,
-    dilations: Steps,
-    pads: Shape,
     group: int = 1,
     offset_group: int = 1,
+    **geometry: Unpack[Geometry],
 ) -> Value:
     if x.dtype not in FLOATS or offset.dtype != x.dtype or not 3 <= x.rank <= 5 or min(group, offset_group) < 1:
         raise ModelError(
             f"it cannot deform {x.dtype} of rank {x.rank} by {offset.dtype}, or its groups are not positive"
         )
-    window = Window(w.shape[2:], strides, dilations, pads)
+    window = Window(w.shape[2:], **geometry)
     (batch, channels, *image), filters, taps = x.shape, w.shape[0], sizes.product(window.kernel)
     positions = window.output(tuple(image))
     for given, needed in zip(offset.shape[2:], positions, strict=False):

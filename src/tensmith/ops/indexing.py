@@ -1,6 +1,7 @@
 """Gathers and scatters: operators whose positions come from data, and are checked as they are used."""
 
 from collections.abc import Callable
+from itertools import accumulate
 
 from tensmith.errors import ModelError
 from tensmith.graph import facts, sizes
@@ -8,6 +9,7 @@ from tensmith.graph.dtypes import INT64, INTEGERS
 from tensmith.graph.expr import Expr, call, checked_index, clamped_index, make, of_size, where
 from tensmith.graph.sizes import Shape, Size
 from tensmith.ops.build import current_origin
+from tensmith.ops.movement import piecewise
 from tensmith.ops.registry import Kind, Update, operator
 from tensmith.ops.tensor import NotNative, Tensor, replaced, resolve_axis
 
@@ -23,19 +25,22 @@ def checked_position(value: Expr, extent: Size, node: str) -> Size:
     return sizes.data_index(make("checked", INT64, (value.to(INT64),), (extent, 0), node), extent)
 
 
+def _require_integers(indices: Tensor) -> None:
+    if indices.dtype not in INTEGERS:
+        raise ModelError(f"its indices are {indices.dtype}")
+
+
 @operator("CheckPositions", Kind.MAPPED)
 def check_positions(positions: Tensor, *, extent: Size) -> Tensor:
     """The same numbers, as int64. Each must be at least 0 and less than `extent`."""
-    if positions.dtype not in INTEGERS:
-        raise ModelError(f"its indices are {positions.dtype}")
+    _require_integers(positions)
     node = current_origin()
     return Tensor(positions.shape, INT64, lambda *i: of_size(checked_position(positions[i], extent, node)))
 
 
 def _checker(indices: Tensor, extents: Shape, reads: Shape) -> Callable[[Shape, Size], Size]:
     """Reads `indices` at a position, as a checked index into an axis of one of `extents`."""
-    if indices.dtype not in INTEGERS:
-        raise ModelError(f"its indices are {indices.dtype}")
+    _require_integers(indices)
     for extent in extents:
         require_indexable(extent, reads)
     node = current_origin()
@@ -55,6 +60,24 @@ def gather(data: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     index = _checker(indices, (extent,), indices.shape)
     shape = replaced(data.shape, axis, *indices.shape)
     return Tensor(shape, data.dtype, lambda *i: data[(*i[:axis], index(i[axis:end], extent), *i[end:])])
+
+
+@operator("StackedGather", Kind.MAPPED)
+def stacked_gather(stack: Tensor, indices: Tensor, *, tables: tuple[tuple[int, int, int, str], ...]) -> Tensor:
+    """The row of `stack` that each index means. An index is checked against its own table, and blames its node.
+
+    Each table has its number of columns of `indices`, its first row in the stack, its number of rows, and a node.
+    """
+    starts = list(accumulate((columns for columns, *_ in tables), initial=0))
+
+    def at(*i: Size) -> Expr:
+        def row(table: int) -> Expr:
+            _, first, rows, node = tables[table]
+            return make("checked", INT64, (indices[i[:-1]],), (rows,), node) + first
+
+        return stack[sizes.data_index(piecewise(i[-2], starts, row), stack.shape[0]), i[-1]]
+
+    return Tensor((*indices.shape, stack.shape[1]), stack.dtype, at)
 
 
 def _element_target(data: Tensor, indices: Tensor, axis: int) -> Callable[[Shape], Shape]:

@@ -34,7 +34,11 @@ def whole(coordinate: Expr) -> Expr:
     return where(coordinate > -limit, minimum(coordinate, limit), -limit).to(INT32)
 
 
-def _sum_over_taps(taps: int, axes: int, term: Callable[..., Expr]) -> Expr:
+def in_range(pixel: Expr, extent: Size) -> Expr:
+    return (pixel >= 0) & (pixel < of_size(extent, INT32))
+
+
+def sum_over_taps(taps: int, axes: int, term: Callable[..., Expr]) -> Expr:
     if taps > 2 or axes > 3:
         return reduce("add", (taps,) * axes, term)
     return functools.reduce(Expr.__add__, itertools.starmap(term, itertools.product(range(taps), repeat=axes)))
@@ -75,13 +79,13 @@ def grid_sample(
             read = map(reflected, sources, extents) if padding_mode == "reflection" else sources
             value = x[(n, c, *map(clamped_index, read, extents))].widened()
             for source, extent in zip(sources, extents, strict=True) if padding_mode == "zeros" else ():
-                value = where((source >= 0) & (source < of_size(extent, INT32)), value, 0)
+                value = where(in_range(source, extent), value, 0)
             for source, place in zip(sources, places, strict=True) if mode != "nearest" else ():
                 value = value if value.dtype in FLOATS else value.to(place.dtype)
                 value = value * filter_weight(mode, abs(source.to(place.dtype) - place)).to(value.dtype)
             return value
 
-        return _sum_over_taps(max(2 * RADIUS[mode], 1), len(extents), term).to(x.dtype)
+        return sum_over_taps(max(2 * RADIUS[mode], 1), len(extents), term).to(x.dtype)
 
     return Tensor(shape, x.dtype, at)
 

@@ -1,5 +1,6 @@
 """Operators that choose and arrange elements. Most become views, or part of the kernel that reads them."""
 
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -60,10 +61,9 @@ def _slice_array(x: Array, axes: Any, starts: Any, counts: Any, steps: Any) -> A
 def slice_(x: Tensor, *, axes: tuple[int, ...], starts: Shape, counts: Shape, steps: Shape) -> Tensor:
     """Along each of `axes`, `count` elements from `start`, all in range."""
     cuts = dict(zip(axes, zip(starts, counts, steps, strict=True), strict=True))
-    shape = tuple(cuts[a][1] if a in cuts else extent for a, extent in enumerate(x.shape))
-    return Tensor(
-        shape, x.dtype, lambda *i: x[(cuts[a][0] + j * cuts[a][2] if a in cuts else j for a, j in enumerate(i))]
-    )
+    every = [cuts.get(axis, (0, extent, 1)) for axis, extent in enumerate(x.shape)]
+    shape = tuple(count for _, count, _ in every)
+    return Tensor(shape, x.dtype, lambda *i: x[(start + i[a] * step for a, (start, _, step) in enumerate(every))])
 
 
 @operator("Expand", Kind.MOVEMENT)
@@ -91,6 +91,21 @@ def range_(*, start: Size, limit: Size, delta: Size) -> Tensor:
     return Tensor((count,), INT64, lambda i: of_size(start + i * delta))
 
 
+def piecewise(index: Size, ends: Sequence[Size], piece: Callable[[int], Expr]) -> Expr:
+    """`piece(n)` where `index` lies from `ends[n]` up to `ends[n + 1]`, found by bisection."""
+
+    def among(low: int, high: int) -> Expr:
+        if high - low == 1:
+            return piece(low)
+        middle = (low + high) // 2
+        before = sizes.less(index, ends[middle])
+        if isinstance(before, int):
+            return among(low, middle) if before else among(middle, high)
+        return when(before, among(low, middle), among(middle, high))
+
+    return among(0, len(ends) - 1)
+
+
 @operator("Concat", Kind.MAPPED, numpy=lambda *xs, axis: np.concatenate(xs, axis))
 def concat(*parts: Tensor, axis: int) -> Tensor:
     first = parts[0]
@@ -102,22 +117,15 @@ def concat(*parts: Tensor, axis: int) -> Tensor:
         shape = tuple(a if n == axis else facts.same(a, b, f"the sizes of axis {n}") for n, (a, b) in pairs)
     ends = list(accumulate((part.shape[axis] for part in parts), initial=0))
 
-    def among(low: int, high: int, i: Shape) -> Expr:
-        if high - low == 1:
-            return parts[low][replaced(i, axis, i[axis] - ends[low])]
-        middle = (low + high) // 2
-        before = sizes.less(i[axis], ends[middle])
-        if isinstance(before, int):
-            return among(low, middle, i) if before else among(middle, high, i)
-        return when(before, among(low, middle, i), among(middle, high, i))
+    def at(*i: Size) -> Expr:
+        return piecewise(i[axis], ends, lambda n: parts[n][replaced(i, axis, i[axis] - ends[n])])
 
-    return Tensor(replaced(shape, axis, ends[-1]), first.dtype, lambda *i: among(0, len(parts), i))
+    return Tensor(replaced(shape, axis, ends[-1]), first.dtype, at)
 
 
 def inside(position: Shape, shape: Shape) -> Size:
-    return sizes.all_of(
-        *(sizes.all_of(sizes.at_least(i, 0), sizes.less(i, n)) for i, n in zip(position, shape, strict=True))
-    )
+    axes = zip(position, shape, strict=True)
+    return sizes.all_of(*(sizes.all_of(sizes.at_least(i, 0), sizes.less(i, n)) for i, n in axes))
 
 
 @operator("Pad", Kind.MAPPED)

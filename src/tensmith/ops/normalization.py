@@ -5,13 +5,14 @@ from typing import Any
 
 from tensmith.errors import ModelError
 from tensmith.graph import facts, sizes
-from tensmith.graph.dtypes import FLOAT32, FLOATS, HALVES
+from tensmith.graph.dtypes import FLOATS, arithmetic_type
 from tensmith.graph.expr import Expr, call, exp, reduce, sqrt, when, where
 from tensmith.graph.nodes import Value, ancestors
 from tensmith.graph.sizes import Shape, Size
 from tensmith.ops.build import apply, cast, per_channel, reshape
+from tensmith.ops.movement import inside
 from tensmith.ops.reductions import Term, mean
-from tensmith.ops.registry import Kind, composite, operator
+from tensmith.ops.registry import Kind, alias, composite, operator
 from tensmith.ops.tensor import NotNative, Tensor, replaced, resolve_axis
 
 # Spread over a kernel's lanes, a sum this short has too few steps to gather rounding errors.
@@ -24,9 +25,8 @@ def _rowwise(x: Tensor, first: int, end: int, formula: Callable[[Expr, Shape, Te
         raise ModelError(f"it cannot take {x.dtype}")
 
     def at(*i: Size) -> Expr:
-        return formula(x[i].widened(), x.shape[first:end], lambda *r: x[(*i[:first], *r, *i[end:])].widened()).to(
-            x.dtype
-        )
+        result = formula(x[i].widened(), x.shape[first:end], lambda *r: x[(*i[:first], *r, *i[end:])].widened())
+        return result.to(x.dtype)
 
     return Tensor(x.shape, x.dtype, at)
 
@@ -74,9 +74,8 @@ def standardize(x: Tensor, *, axis: int, epsilon: float, centred: bool) -> Tenso
         count = sizes.product(extents)
         average = mean if isinstance(count, int) and count <= SHORT_ROW else _centre
         centre = average(extents, term) if centred else None
-        return (element if centre is None else element - centre) * (
-            1 / sqrt(_mean_square(extents, term, centre) + epsilon)
-        )
+        deviation = element if centre is None else element - centre
+        return deviation * (1 / sqrt(_mean_square(extents, term, centre) + epsilon))
 
     return _rowwise(x, x.axis(axis), x.rank, formula)
 
@@ -106,7 +105,7 @@ def row_moments(x: Tensor) -> Tensor:
         centre = _centre(x.shape[-1:], term)
         return when(sizes.equal(i[-1], 0), centre, _mean_square(x.shape[-1:], term, centre))
 
-    return Tensor((*x.shape[:-1], 2), FLOAT32 if x.dtype in HALVES else x.dtype, at)
+    return Tensor((*x.shape[:-1], 2), arithmetic_type(x.dtype), at)
 
 
 @operator("GroupMoments", Kind.REDUCTION)
@@ -165,15 +164,30 @@ def instance_norm(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5)
     return group_norm(x, scale, bias, num_groups=x.shape[1] if x.rank > 1 else 0, epsilon=epsilon)
 
 
-@operator("BatchNormalization", Kind.ALIAS)
+@alias("BatchNormalization")
 def batch_norm(
     x: Value, scale: Value, bias: Value, centre: Value, variance: Value, *, epsilon: float = 1e-5, **mode: Any
 ) -> Value:
     if mode.get("training_mode") or not mode.get("spatial", 1):
         raise NotNative("it is in training mode, or has statistics for each position")
-    wide = FLOAT32 if x.dtype in HALVES else x.dtype
-    scale, bias, centre, variance = (
-        per_channel(cast(v, wide), max(x.rank, 2)) for v in (scale, bias, centre, variance)
-    )
+    wide, rank = arithmetic_type(x.dtype), max(x.rank, 2)
+    scale, bias, centre, variance = (per_channel(cast(v, wide), rank) for v in (scale, bias, centre, variance))
     gain = apply("Div", scale, apply("Sqrt", apply("Add", variance, epsilon)))
     return cast(apply("Add", apply("Mul", apply("Sub", cast(x, wide), centre), gain), bias), x.dtype)
+
+
+@operator("LRN", Kind.REDUCTION)
+def local_response_norm(x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Tensor:
+    if x.rank < 2 or size < 1 or x.dtype not in FLOATS:
+        raise ModelError(f"it cannot normalize {size} channels of {x.dtype} of rank {x.rank}")
+
+    def at(n: Size, c: Size, *position: Size) -> Expr:
+        def square(tap: Size) -> Expr:
+            channel = c + tap - (size - 1) // 2
+            element = x[(n, channel, *position)].widened()
+            return when(inside((channel,), x.shape[1:2]), element * element, 0)
+
+        energy = bias + reduce("add", (size,), square) * (alpha / size)
+        return (x[(n, c, *position)].widened() * exp(call("log", energy) * -beta)).to(x.dtype)
+
+    return Tensor(x.shape, x.dtype, at)

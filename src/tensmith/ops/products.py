@@ -22,11 +22,10 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     left, right = a.broadcast_to((*batch, *a.shape[-2:])), b.broadcast_to((*batch, *b.shape[-2:]))
 
     def at(*i: Size) -> Expr:
-        *stack, row, column = i
-        total = reduce(
-            "add", (depth,), lambda d: left[(*stack, row, d)].widened() * right[(*stack, d, column)].widened()
-        )
-        return total.to(a.dtype)
+        def term(d: Size) -> Expr:
+            return left[(*i[:-1], d)].widened() * right[(*i[:-2], d, i[-1])].widened()
+
+        return reduce("add", (depth,), term).to(a.dtype)
 
     return Tensor((*batch, a.shape[-2], b.shape[-1]), a.dtype, at)
 

@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
 from tensmith.errors import ModelError
 from tensmith.graph import facts, sizes
 from tensmith.graph.dtypes import FLOAT32, FLOAT64, FLOATS, INT8, INT32, INTEGERS, UINT8, DType, highest, lowest
-from tensmith.graph.expr import Expr, when
 from tensmith.graph.nodes import Value
-from tensmith.graph.sizes import Shape, Size
+from tensmith.graph.sizes import Shape
 from tensmith.ops.build import apply, cast, narrow, per_channel, reshape, transpose
 from tensmith.ops.registry import Kind, composite, operator
 from tensmith.ops.tensor import NotNative, Tensor, replaced, resolve_axis
 from tensmith.ops.transposed import with_bias
-from tensmith.ops.window import Steps, Window
+from tensmith.ops.window import Geometry, Window
 
 # Every integer up to this is a float32.
 EXACT_IN_FLOAT32 = 2**24
@@ -118,7 +116,7 @@ def _exact_product(a: Value, b: Value) -> Value:
         cast(apply("MatMul", narrow(a, -1, start, end - start), narrow(b, -2, start, end - start)), INT32)
         for start, end in itertools.pairwise(cuts)
     )
-    return functools.reduce(functools.partial(apply, "Add"), products)
+    return apply("Sum", *products)
 
 
 def _require_bytes(*operands: Value) -> None:
@@ -134,9 +132,8 @@ def _per_row(parameter: Value) -> Value:
 def matmul_integer(a: Value, b: Value, a_zero_point: Value | None = None, b_zero_point: Value | None = None) -> Value:
     """Both operands have rank 2 or more."""
     _require_bytes(a, b)
-    return _exact_product(
-        _centred(a, a_zero_point and _per_row(a_zero_point), FLOAT32), _centred(b, b_zero_point, FLOAT32)
-    )
+    left = _centred(a, a_zero_point and _per_row(a_zero_point), FLOAT32)
+    return _exact_product(left, _centred(b, b_zero_point, FLOAT32))
 
 
 def _requantized(sums: Value, scales: tuple[Value, Value, Value], zero_point: Value) -> Value:
@@ -161,15 +158,11 @@ def quantized_matmul(
 
 
 @operator("Patches", Kind.MAPPED)
-def patches(x: Tensor, *, kernel: Shape, strides: Steps, dilations: Steps, pads: Shape) -> Tensor:
+def patches(x: Tensor, *, kernel: Shape, **geometry: Unpack[Geometry]) -> Tensor:
     """What each window sees, as (batch, *positions, *kernel, channels)."""
-    window, extents, axes = Window(kernel, strides, dilations, pads), x.shape[2:], len(kernel)
-
-    def at(n: Size, *i: Size) -> Expr:
-        source = window.source(i[:axes], i[axes:-1])
-        return when(window.covers(source, extents), x[(n, i[-1], *source)], 0)
-
-    return Tensor((x.shape[0], *window.output(extents), *kernel, x.shape[1]), x.dtype, at)
+    window, axes = Window(kernel, **geometry), len(kernel)
+    shape = (x.shape[0], *window.output(x.shape[2:]), *kernel, x.shape[1])
+    return Tensor(shape, x.dtype, lambda n, *i: window.read(x, (n, i[-1]), i[:axes], i[axes:-1], 0).to(x.dtype))
 
 
 @composite("ConvInteger")
@@ -179,19 +172,17 @@ def conv_integer(
     x_zero_point: Value | None = None,
     w_zero_point: Value | None = None,
     *,
-    strides: Steps,
-    dilations: Steps,
-    pads: Shape,
     group: int = 1,
+    **geometry: Unpack[Geometry],
 ) -> Value:
     """A matrix product rather than a float convolution, which may take shortcuts that round."""
     _require_bytes(x, w)
-    dtype, window = FLOAT32 if group == 1 else INT32, {"strides": strides, "dilations": dilations, "pads": pads}
+    dtype = FLOAT32 if group == 1 else INT32
     x = _centred(x, x_zero_point and reshape(x_zero_point), dtype)
     w = _centred(w, w_zero_point and per_channel(w_zero_point, w.rank, 0), dtype)
     if group != 1:
-        return apply("Conv", x, w, group=group, **window)
-    seen, depth = apply("Patches", x, kernel=w.shape[2:], **window), sizes.product(w.shape[1:])
+        return apply("Conv", x, w, group=group, **geometry)
+    seen, depth = apply("Patches", x, kernel=w.shape[2:], **geometry), sizes.product(w.shape[1:])
     facts.same(x.shape[1], w.shape[1], "the numbers of channels in the input and the filters")
     outer = seen.shape[: x.rank - 1]
     filters = reshape(transpose(w, *range(2, w.rank), 1, 0), depth, w.shape[0])

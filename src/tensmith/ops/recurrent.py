@@ -10,11 +10,11 @@ import numpy as np
 
 from tensmith.errors import ModelError
 from tensmith.graph import facts, sizes
-from tensmith.graph.dtypes import FLOAT32, HALVES, INT64
+from tensmith.graph.dtypes import INT64
 from tensmith.graph.expr import Expr, maximum, minimum, of_size, reduce, when, where
 from tensmith.graph.nodes import Value, constant
 from tensmith.graph.sizes import Shape, Size
-from tensmith.ops.build import apply, cast, narrow, reshape, transpose
+from tensmith.ops.build import apply, cast, narrow, reshape, transpose, widened
 from tensmith.ops.registry import OPERATORS, Kind, Update, composite, operator
 from tensmith.ops.tensor import NotNative, Tensor
 
@@ -90,14 +90,22 @@ class Cell:
 
 
 def next_state(
-    operands: Sequence[Tensor | None], history: Tensor, stage: Stage, position: Shape, fed_back: Part
+    operands: Sequence[Tensor | None], history: Tensor, stage: Stage, position: Shape, fed_back: Part | None = None
 ) -> dict[int, Expr]:
-    """The rows that a stage writes for one (step, example, unit). Past its length, an example stands still."""
-    (given, _, _, extra, running), (t, b, j) = operands, position
-    assert given and extra and running
+    """The rows that a stage writes for one (step, example, unit). Past its length, an example stands still.
+
+    A kernel that has multiplied the state by the weights itself gives the products as `fed_back`.
+    """
+    (given, weights, _, extra, running), (t, b, j), hidden = operands, position, history.shape[-1]
+    assert given and weights and extra and running
+    source = (t, 0, b) if stage.source is None else (t + 1, stage.source, b)
+
+    def product(gate: int) -> Expr:
+        return reduce("add", (hidden,), lambda k: history[(*source, k)] * weights[k, gate * hidden + j])
+
     unit = Unit(
-        given=lambda gate: given[t, b, gate * history.shape[-1] + j],
-        fed_back=fed_back,
+        given=lambda gate: given[t, b, gate * hidden + j],
+        fed_back=fed_back or product,
         old=lambda row: history[t, row, b, j],
         new=lambda row: history[t + 1, row, b, j],
         extra=lambda row: extra[row, j],
@@ -112,24 +120,15 @@ def _flops(y: Value, given: Value, weights: Value, *others: Value, cell: Cell) -
 @operator("Recurrence", Kind.UPDATE, flops=_flops)
 def recurrence(given: Tensor, weights: Tensor, start: Tensor, extra: Tensor, running: Tensor, *, cell: Cell) -> Update:
     """The state before each step and after the last, as (steps + 1, rows, batch, hidden)."""
-    (steps, batch, _), hidden, stages = given.shape, weights.shape[0], cell.stages
+    (steps, batch, _), hidden, operands = given.shape, weights.shape[0], (given, weights, start, extra, running)
 
     def write(history: Tensor, t: Size, turn: Size, b: Size, j: Size) -> tuple[Shape, Expr]:
-        written: list[tuple[int, Expr]] = []
-        for stage in stages:
-            source = (t, 0, b) if stage.source is None else (t + 1, stage.source, b)
-
-            def fed_back(gate: int, source: Shape = source) -> Expr:
-                return reduce("add", (hidden,), lambda k: history[(*source, k)] * weights[k, gate * hidden + j])
-
-            written += next_state((given, weights, start, extra, running), history, stage, (t, b, j), fed_back).items()
+        written = [pair for stage in cell.stages for pair in next_state(operands, history, stage, (t, b, j)).items()]
         row: Size = written[0][0]
         value = written[0][1]
         for place, (other_row, other) in enumerate(written):
-            row, value = (
-                sizes.select(sizes.equal(turn, place), other_row, row),
-                when(sizes.equal(turn, place), other, value),
-            )
+            now = sizes.equal(turn, place)
+            row, value = sizes.select(now, other_row, row), when(now, other, value)
         return (t + 1, row, b, j), value
 
     initial = Tensor((steps + 1, *start.shape), given.dtype, lambda t, *i: when(sizes.equal(t, 0), start[i], 0))
@@ -156,24 +155,25 @@ def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[
 def _layer(
     kind: str,
     operands: Sequence[Value | None],
-    variant: int,
     *,
     hidden_size: int | None = None,
     direction: str = "forward",
     layout: int = 0,
+    input_forget: int = 0,
+    linear_before_reset: int = 0,
     clip: float | None = None,
     activations: Sequence[str] = (),
     activation_alpha: Sequence[float] = (),
     activation_beta: Sequence[float] = (),
 ) -> list[Value]:
-    x, w, r, bias, lengths, first_output, first_memory, peepholes = (v and _widened(v) for v in operands)
+    optional, variant = (None,) * (8 - len(operands)), bool(input_forget or linear_before_reset)
+    x, w, r, bias, lengths, first_output, first_memory, peepholes = (v and widened(v) for v in (*operands, *optional))
     assert x and w and r and operands[0]
     if (x.rank, w.rank, r.rank) != (3, 3, 3) or direction not in ("forward", "reverse", "bidirectional"):
         raise ModelError("its input and weights must have rank 3, and its direction must be one of ONNX's")
-    x, first_output, first_memory = (
-        v and (transpose(v, 1, 0, 2) if layout else v) for v in (x, first_output, first_memory)
-    )
-    assert x
+    if layout:
+        x = transpose(x, 1, 0, 2)
+        first_output, first_memory = (v and transpose(v, 1, 0, 2) for v in (first_output, first_memory))
     (steps, batch, _), hidden, gates = x.shape, r.shape[2], _GATES[kind]
     backward = [False, True] if direction == "bidirectional" else [direction == "reverse"]
     usual = _USUAL_ACTIVATIONS[kind]
@@ -194,7 +194,7 @@ def _layer(
     running = apply("Expand", running, shape=(steps, batch))
     results = []
     for way, reverse in enumerate(backward):
-        cell = Cell(kind, tuple(functions[way * len(usual) :][: len(usual)]), clip, bool(variant))
+        cell = Cell(kind, tuple(functions[way * len(usual) :][: len(usual)]), clip, variant)
         own, fed_back = (narrow(part(bias, way, 2, gates, hidden), 0, n, 1) for n in (0, 1))
         extra = part(peepholes, way, 3, hidden)
         if kind == "GRU" and variant:
@@ -217,37 +217,16 @@ def _layer(
     return [cast(v, operands[0].dtype) for v in joined]
 
 
-def _widened(value: Value) -> Value:
-    return cast(value, FLOAT32) if value.dtype in HALVES else value
-
-
 @operator("StepNumbers", Kind.MOVEMENT)
 def step_numbers(*, count: Size) -> Tensor:
     return Tensor((count,), INT64, of_size)
 
 
-Optional = Value | None
+def _declare_layer(kind: str) -> None:
+    @composite(kind)
+    def define(*operands: Value | None, **attrs: Any) -> list[Value]:
+        return _layer(kind, operands, **attrs)
 
 
-@composite("LSTM")
-def lstm(
-    x: Value, w: Value, r: Value, b: Optional = None, sequence_lens: Optional = None, initial_h: Optional = None,
-    initial_c: Optional = None, p: Optional = None, *, input_forget: int = 0, **attrs: Any,
-) -> list[Value]:  # fmt: skip
-    return _layer("LSTM", (x, w, r, b, sequence_lens, initial_h, initial_c, p), input_forget, **attrs)
-
-
-@composite("GRU")
-def gru(
-    x: Value, w: Value, r: Value, b: Optional = None, sequence_lens: Optional = None, initial_h: Optional = None,
-    *, linear_before_reset: int = 0, **attrs: Any,
-) -> list[Value]:  # fmt: skip
-    return _layer("GRU", (x, w, r, b, sequence_lens, initial_h, None, None), linear_before_reset, **attrs)
-
-
-@composite("RNN")
-def rnn(
-    x: Value, w: Value, r: Value, b: Optional = None, sequence_lens: Optional = None, initial_h: Optional = None,
-    **attrs: Any,
-) -> list[Value]:  # fmt: skip
-    return _layer("RNN", (x, w, r, b, sequence_lens, initial_h, None, None), 0, **attrs)
+for _kind in _GATES:
+    _declare_layer(_kind)

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 from tensmith.errors import ModelError
 from tensmith.graph import facts, sizes
-from tensmith.graph.dtypes import FLOAT64, FLOATS, INT64
-from tensmith.graph.expr import Expr, call, const, exp, is_nan, neutral, of_size, reduce, sqrt, when, where
+from tensmith.graph.dtypes import FLOAT64, FLOATS, INT64, DType
+from tensmith.graph.expr import Expr, call, exp, is_nan, neutral, of_size, reduce, sqrt, when, where
 from tensmith.graph.nodes import Value
 from tensmith.graph.sizes import Shape, Size
 from tensmith.ops.build import apply, cast, per_channel
@@ -14,41 +15,26 @@ from tensmith.ops.registry import Kind, Update, composite, operator
 from tensmith.ops.tensor import Tensor, replaced, resolve_axis
 
 Term = Callable[..., Expr]
+Combine = Callable[[Shape, Term], Expr]  # What becomes of `term(*position)` over the reduced extents.
 
 
-def reduction(name: str) -> Callable[[Callable[[Shape, Term], Expr]], None]:
-    """Declares an operator by what it makes of `term(*position)` over the reduced extents. `axes` is explicit."""
+def _reduced(x: Tensor, axes: tuple[int, ...], keepdims: int, combine: Combine, dtype: DType) -> Tensor:
+    reduced = sorted({x.axis(a) for a in axes})
+    shown = [a for a in range(x.rank) if keepdims or a not in reduced]
 
-    def register(combine: Callable[[Shape, Term], Expr]) -> None:
-        @operator(name, Kind.REDUCTION)
-        def define(x: Tensor, *, axes: tuple[int, ...], keepdims: int = 1) -> Tensor:
-            reduced = sorted({x.axis(a) for a in axes})
-            shown = [a for a in range(x.rank) if keepdims or a not in reduced]
+    def at(*i: Size) -> Expr:
+        def term(*r: Size) -> Expr:
+            position = dict(zip(shown, i, strict=True)) | dict(zip(reduced, r, strict=True))
+            return x[(position[a] for a in range(x.rank))].widened()
 
-            def at(*i: Size) -> Expr:
-                def term(*r: Size) -> Expr:
-                    position = dict(zip(shown, i, strict=True)) | dict(zip(reduced, r, strict=True))
-                    return x[(position[a] for a in range(x.rank))].widened()
+        return combine(tuple(x.shape[a] for a in reduced), term).to(dtype)
 
-                return combine(tuple(x.shape[a] for a in reduced), term).to(x.dtype)
-
-            return Tensor(tuple(1 if a in reduced else x.shape[a] for a in shown), x.dtype, at)
-
-    return register
+    return Tensor(tuple(1 if a in reduced else x.shape[a] for a in shown), dtype, at)
 
 
 def mean(extents: Shape, term: Term) -> Expr:
     total = reduce("add", extents, term)
     return total / of_size(sizes.product(extents), total.dtype)
-
-
-reduction("ReduceSum")(lambda extents, term: reduce("add", extents, term))
-reduction("ReduceProd")(lambda extents, term: reduce("mul", extents, term))
-reduction("ReduceMax")(lambda extents, term: reduce("max", extents, term))
-reduction("ReduceMin")(lambda extents, term: reduce("min", extents, term))
-reduction("ReduceMean")(mean)
-reduction("ReduceL1")(lambda extents, term: reduce("add", extents, lambda *r: abs(term(*r))))
-reduction("ReduceLogSum")(lambda extents, term: call("log", _real(reduce("add", extents, term))))
 
 
 def _real(x: Expr) -> Expr:
@@ -65,32 +51,40 @@ def _log_sum_exp(extents: Shape, term: Term) -> Expr:
     return call("log", reduce("add", extents, lambda *r: exp(_real(term(*r)) - shift))) + shift
 
 
-reduction("ReduceSumSquare")(_sum_of_squares)
-reduction("ReduceL2")(lambda extents, term: sqrt(_sum_of_squares(extents, lambda *r: _real(term(*r)))))
-reduction("ReduceLogSumExp")(_log_sum_exp)
+def _declare_reduction(name: str, combine: Combine) -> None:
+    @operator(name, Kind.REDUCTION)
+    def define(x: Tensor, *, axes: tuple[int, ...], keepdims: int = 1) -> Tensor:
+        """`axes` is explicit."""
+        return _reduced(x, axes, keepdims, combine, x.dtype)
+
+
+_declare_reduction("ReduceSum", partial(reduce, "add"))
+_declare_reduction("ReduceProd", partial(reduce, "mul"))
+_declare_reduction("ReduceMax", partial(reduce, "max"))
+_declare_reduction("ReduceMin", partial(reduce, "min"))
+_declare_reduction("ReduceMean", mean)
+_declare_reduction("ReduceL1", lambda extents, term: reduce("add", extents, lambda *r: abs(term(*r))))
+_declare_reduction("ReduceL2", lambda extents, term: sqrt(_sum_of_squares(extents, lambda *r: _real(term(*r)))))
+_declare_reduction("ReduceSumSquare", _sum_of_squares)
+_declare_reduction("ReduceLogSum", lambda extents, term: call("log", _real(reduce("add", extents, term))))
+_declare_reduction("ReduceLogSumExp", _log_sum_exp)
 
 
 def _declare_position_of(name: str, kind: str) -> None:
     @operator(name, Kind.REDUCTION)
     def define(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
         """A NaN counts as the extreme, as in NumPy."""
-        axis = x.axis(axis)
-        extent, kept = x.shape[axis], int(bool(keepdims))
-        shape = replaced(x.shape, axis, *(1,) * kept)
-        possible = sizes.any_of(sizes.less(0, extent), sizes.equal(sizes.product(shape), 0))
+        extent = x.shape[x.axis(axis)]
+        pick, otherwise = ("max", of_size(0)) if select_last_index else ("min", of_size(extent - 1))
+
+        def position(extents: Shape, term: Term) -> Expr:
+            top = reduce(kind, extents, term)
+            return reduce(pick, extents, lambda r: where(term(r).equals(top) | is_nan(term(r)), of_size(r), otherwise))
+
+        y = _reduced(x, (axis,), keepdims, position, INT64)
+        possible = sizes.any_of(sizes.less(0, extent), sizes.equal(sizes.product(y.shape), 0))
         facts.require(possible, "an empty axis has no extreme")
-
-        def at(*i: Size) -> Expr:
-            def term(r: Size) -> Expr:
-                return x[(*i[:axis], r, *i[axis + kept :])].widened()
-
-            extreme = reduce(kind, (extent,), term)
-            pick, otherwise = ("max", const(0, INT64)) if select_last_index else ("min", of_size(extent - 1))
-            return reduce(
-                pick, (extent,), lambda r: where(term(r).equals(extreme) | is_nan(term(r)), of_size(r), otherwise)
-            )
-
-        return Tensor(shape, INT64, at)
+        return y
 
 
 _declare_position_of("ArgMax", "max")

@@ -55,22 +55,18 @@ class Operator:
 OPERATORS: dict[str, Operator] = {}
 
 
-def operator(
-    name: str, kind: Kind, numpy: Callable[..., Any] | None = None, flops: Callable[..., Size] | None = None
-) -> Callable[[F], F]:
+def operator(name: str, kind: Kind, **optional: Callable[..., Any] | None) -> Callable[[F], F]:
+    """The keywords are the optional fields of `Operator`."""
+
     def register(function: F) -> F:
-        OPERATORS[name] = Operator(name, kind, function, function, numpy, flops)
+        OPERATORS[name] = Operator(name, kind, function, function, **optional)
         return function
 
     return register
 
 
-def composite(name: str, unfolded: Callable[[Value], bool] | None = None) -> Callable[[F], F]:
-    def register(function: F) -> F:
-        OPERATORS[name] = Operator(name, Kind.COMPOSITE, function, function, unfolded=unfolded)
-        return function
-
-    return register
+def composite(name: str, **optional: Callable[..., Any]) -> Callable[[F], F]:
+    return operator(name, Kind.COMPOSITE, **optional)
 
 
 def alias(name: str) -> Callable[[F], F]:

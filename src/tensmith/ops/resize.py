@@ -12,7 +12,7 @@ from tensmith.graph.nodes import Value, constant, size_constant
 from tensmith.graph.sizes import Shape, Size, at_least
 from tensmith.ops.build import apply, cast, narrow, per_channel, reshape
 from tensmith.ops.indexing import require_indexable
-from tensmith.ops.interpolation import RADIUS, filter_weight, whole
+from tensmith.ops.interpolation import RADIUS, filter_weight, in_range, whole
 from tensmith.ops.quantization import saturated
 from tensmith.ops.registry import Kind, composite, operator
 from tensmith.ops.tensor import Tensor, replaced, resolve_axis
@@ -88,8 +88,7 @@ def weights(places: Tensor, first: Tensor, scale: Tensor, *, taps: Size, extent:
         source = first[i] + of_size(tap, INT32)
         distance = abs(source.to(places.dtype) - places[i])
         weight = filter_weight(style.mode, distance * minimum(scale[()], 1) if style.antialias else distance, style.a)
-        inside = (source >= 0) & (source < of_size(extent, INT32))
-        return where(inside, weight, 0) if style.exclude_outside else weight
+        return where(in_range(source, extent), weight, 0) if style.exclude_outside else weight
 
     def normalized(i: Size, tap: Size) -> Expr:
         total = reduce("add", (taps,), lambda other: raw(i, other))
@@ -151,10 +150,7 @@ def _plan(extents: Shape, wanted: Shape, scales: Value | None, policy: str) -> l
     if scales is not None:
         return [(count, element_of(scales, place)) for place, count in enumerate(wanted)]
     if policy == "stretch":
-        return [
-            (m, constant(m // n, FLOAT32) if _divides(n, m) else _ratio(m, n))
-            for n, m in zip(extents, wanted, strict=True)
-        ]
+        return [(m, _stretch(n, m)) for n, m in zip(extents, wanted, strict=True)]
     if policy not in ("not_larger", "not_smaller"):
         raise ModelError(f"{policy!r} is not a way to keep the aspect ratio")
     top, bottom = wanted[0], extents[0]
@@ -164,8 +160,10 @@ def _plan(extents: Shape, wanted: Shape, scales: Value | None, policy: str) -> l
     return [(sizes.floordiv(2 * n * top + bottom, 2 * bottom), _ratio(top, bottom)) for n in extents]
 
 
-def _divides(extent: Size, count: Size) -> bool:
-    return extent != 0 and isinstance(count // extent, int) and count // extent * extent == count
+def _stretch(extent: Size, count: Size) -> Value:
+    """A whole factor is a constant, even between symbolic sizes."""
+    divides = extent != 0 and isinstance(count // extent, int) and count // extent * extent == count
+    return constant(count // extent, FLOAT32) if divides else _ratio(count, extent)
 
 
 @composite("Resize")
@@ -192,9 +190,8 @@ def resize(
     mapping, style = coordinate_transformation_mode, Style(mode, cubic_coeff_a, bool(antialias), bool(exclude_outside))
     cropping = mapping == "tf_crop_and_resize"
     if cropping:
-        facts.same(
-            roi.shape[0] if roi and roi.rank == 1 else 0, 2 * len(chosen), "the region's bounds given and needed"
-        )
+        given = roi.shape[0] if roi and roi.rank == 1 else 0
+        facts.same(given, 2 * len(chosen), "the region's bounds given and needed")
     plan = _plan(tuple(x.shape[axis] for axis in chosen), sizes, scales, keep_aspect_ratio_policy)
     wide = FLOAT64 if x.dtype.itemsize > (4 if x.dtype in FLOATS else 2) and mode != "nearest" else FLOAT32
     y = x if mode == "nearest" else cast(x, wide)

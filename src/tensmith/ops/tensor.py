@@ -8,7 +8,7 @@ from functools import reduce
 
 from tensmith.errors import ModelError
 from tensmith.graph import expr, facts, sizes
-from tensmith.graph.dtypes import INT64, DType
+from tensmith.graph.dtypes import DType
 from tensmith.graph.expr import Expr
 from tensmith.graph.nodes import Value
 from tensmith.graph.sizes import Shape, Size
@@ -32,19 +32,8 @@ class Tensor:
 
     def broadcast_to(self, shape: Shape) -> Tensor:
         """As NumPy does. `shape` must be the result of `broadcast_shapes` on this shape and others."""
-        skipped = len(shape) - self.rank
-        if skipped < 0:
-            raise ModelError(f"a tensor of rank {self.rank} cannot be broadcast to rank {len(shape)}")
-
-        def follower(own: Size, full: Size) -> Callable[[Size], Size]:
-            if own == 1:
-                return lambda i: 0
-            if isinstance(own, int) or own == full or facts.current().holds(sizes.equal(own, full)):
-                return lambda i: i
-            return lambda i: i * (1 - sizes.equal(own, 1))
-
-        followers = [follower(own, full) for own, full in zip(self.shape, shape[skipped:], strict=True)]
-        return Tensor(shape, self.dtype, lambda *i: self[(f(j) for f, j in zip(followers, i[skipped:], strict=True))])
+        source = _broadcast_map(self.shape, shape)
+        return Tensor(shape, self.dtype, lambda *i: self.at(*source(i)))
 
     def stretched_to(self, shape: Shape) -> Tensor:
         """Broadcasts in one direction only: `shape` itself may not grow."""
@@ -73,9 +62,21 @@ def replaced(position: Sequence[Size], axis: int, *new: Size) -> Shape:
     return (*position[:axis], *new, *position[axis + 1 :])
 
 
+def _broadcast_map(own: Shape, full: Shape) -> Callable[[Shape], Shape]:
+    skipped, holds = len(full) - len(own), facts.current().holds
+    if skipped < 0:
+        raise ModelError(f"a tensor of rank {len(own)} cannot be broadcast to rank {len(full)}")
+    # An axis of size 1 stands still. Whether a symbolic one is 1 may be known only at run time.
+    steps = [
+        1 if n != 1 and (n == m or holds(sizes.equal(n, m))) else 1 - sizes.equal(n, 1)
+        for n, m in zip(own, full[skipped:], strict=True)
+    ]
+    return lambda position: tuple(i * step for i, step in zip(position[skipped:], steps, strict=True))
+
+
 def follow(own: Shape, full: Shape, position: Shape) -> Shape:
     """The position in a tensor of shape `own` that is read at `position` once it is broadcast to `full`."""
-    return Tensor(own, INT64, lambda *i: expr.load(None, INT64, *i)).broadcast_to(full)[position].indices
+    return _broadcast_map(own, full)(position)
 
 
 def broadcast_size(a: Size, b: Size) -> Size:

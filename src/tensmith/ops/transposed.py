@@ -1,5 +1,7 @@
 """Transposed convolution, as an ordinary convolution and a rearrangement. No product is spent on an inserted zero."""
 
+from typing import Unpack
+
 from tensmith.errors import ModelError
 from tensmith.graph import facts, sizes
 from tensmith.graph.expr import Expr, reduce, when
@@ -9,7 +11,7 @@ from tensmith.ops.build import apply, narrow, per_channel, reshape, transpose
 from tensmith.ops.movement import inside
 from tensmith.ops.registry import Kind, composite, operator
 from tensmith.ops.tensor import Tensor
-from tensmith.ops.window import Steps, Window
+from tensmith.ops.window import Geometry, Steps, Window
 
 
 def with_bias(y: Value, bias: Value | None) -> Value:
@@ -28,14 +30,12 @@ def transposed_extents(window: Window, extents: Shape, extra: Steps) -> Shape:
 
 
 @operator("OverlapAdd", Kind.REDUCTION)
-def overlap_add(patches: Tensor, *, extents: Shape, strides: Steps, dilations: Steps, pads: Shape) -> Tensor:
+def overlap_add(patches: Tensor, *, extents: Shape, **geometry: Unpack[Geometry]) -> Tensor:
     """Lays patches of shape (batch, channels, *kernel, *positions) on an image, and adds where they overlap."""
-    axes = len(extents)
-    window = Window(patches.shape[2 : 2 + axes], strides, dilations, pads)
+    window = Window(patches.shape[2 : 2 + len(extents)], **geometry)
+    strides, dilations = window.strides, window.dilations
     # Without dilation, only every stride-th tap can land on a given pixel.
-    tries = tuple(
-        sizes.ceildiv(k, s) if d == 1 else k for k, s, d in zip(window.kernel, strides, dilations, strict=True)
-    )
+    tries = [sizes.ceildiv(k, s) if d == 1 else k for k, s, d in zip(window.kernel, strides, dilations, strict=True)]
 
     def at(n: Size, c: Size, *pixel: Size) -> Expr:
         def term(*tried: Size) -> Expr:
@@ -47,35 +47,34 @@ def overlap_add(patches: Tensor, *, extents: Shape, strides: Steps, dilations: S
             exists = sizes.all_of(*lands, inside((*taps, *places), patches.shape[2:]))
             return when(exists, patches[(n, c, *taps, *places)].widened(), 0)
 
-        return reduce("add", tries, term).to(patches.dtype)
+        return reduce("add", tuple(tries), term).to(patches.dtype)
 
     return Tensor((*patches.shape[:2], *extents), patches.dtype, at)
 
 
 @composite("Col2Im")
-def col2im(x: Value, *, image_shape: Shape, block_shape: Shape, strides: Steps, dilations: Steps, pads: Shape) -> Value:
+def col2im(x: Value, *, image_shape: Shape, block_shape: Shape, **geometry: Unpack[Geometry]) -> Value:
     if x.rank != 3:
         raise ModelError(f"it takes a tensor of rank 3, not {x.rank}")
     for extent, block in zip(image_shape, block_shape, strict=False):
         valid = sizes.all_of(sizes.at_least(extent, 0), sizes.at_least(block, 1))
         facts.require(valid, "blocks of size {} cannot form an image of size {}", block, extent)
-    positions = Window(block_shape, strides, dilations, pads).output(image_shape)
+    positions = Window(block_shape, **geometry).output(image_shape)
     facts.same(sizes.product(positions), x.shape[2], "the numbers of blocks needed and given")
     patches = reshape(x, x.shape[0], x.shape[1] // sizes.product(block_shape), *block_shape, *positions)
-    return apply("OverlapAdd", patches, extents=image_shape, strides=strides, dilations=dilations, pads=pads)
+    return apply("OverlapAdd", patches, extents=image_shape, **geometry)
 
 
 @composite("ConvTranspose")
-def conv_transpose(
-    x: Value, w: Value, *, strides: Steps, dilations: Steps, pads: Shape, output_padding: Steps, group: int = 1
-) -> Value:
+def conv_transpose(x: Value, w: Value, *, output_padding: Steps, group: int = 1, **geometry: Unpack[Geometry]) -> Value:
     """Padding is explicit, and a bias is an Add of its own."""
     if x.rank != w.rank or x.rank < 3 or group < 1:
         raise ModelError(f"it cannot convolve a tensor of rank {x.rank} with filters of rank {w.rank}")
     facts.require(sizes.equal(w.shape[0] % group, 0), "{} channels cannot form {} groups", w.shape[0], group)
-    window = Window(w.shape[2:], strides, dilations, pads)
+    window = Window(w.shape[2:], **geometry)
     extents = transposed_extents(window, x.shape[2:], output_padding)
-    even = all(s == 1 or (d == 1 and k % s == 0) for k, s, d in zip(window.kernel, strides, dilations, strict=True))
+    axes = zip(window.kernel, window.strides, window.dilations, strict=True)
+    even = all(s == 1 or (d == 1 and k % s == 0) for k, s, d in axes)
     return (_by_phases if even else _by_patches)(x, w, window, extents, group)
 
 
@@ -91,9 +90,8 @@ def _by_phases(x: Value, w: Value, window: Window, extents: Shape, group: int) -
     weights = reshape(phased, group * sizes.product(strides) * filters, depth, *taps)
 
     before, after, skipped = [], [], []
-    for n, count, start, s, d, t in zip(
-        x.shape[2:], extents, window.starts, strides, window.dilations, taps, strict=True
-    ):
+    each = zip(x.shape[2:], extents, window.starts, strides, window.dilations, taps, strict=True)
+    for n, count, start, s, d, t in each:
         before.append(sizes.maximum((t - 1) * d - start // s, 0))
         after.append(sizes.maximum(sizes.ceildiv(start + count, s) - n, 0))
         skipped.append(start - ((t - 1) * d - before[-1]) * s)

@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TypedDict
 
 from tensmith.errors import ModelError
 from tensmith.graph import facts, sizes
+from tensmith.graph.expr import Expr, Operand, when
 from tensmith.graph.sizes import Shape, Size
+from tensmith.ops.tensor import Tensor
 
 Steps = tuple[int, ...]  # One for each spatial axis, and never symbolic.
+
+
+class Geometry(TypedDict):
+    """The attributes of every operator over a window. Their defaults and automatic padding are already filled in."""
+
+    strides: Steps
+    dilations: Steps
+    pads: Shape
 
 
 @dataclass(frozen=True)
@@ -40,15 +50,14 @@ class Window:
     def output(self, extents: Shape, ceil_mode: int = 0) -> Shape:
         if len(extents) != len(self.kernel):
             raise ModelError(f"its window has {len(self.kernel)} axes, but its input has {len(extents)} spatial axes")
-        return tuple(self._counts(extents, ceil_mode))
-
-    def _counts(self, extents: Shape, ceil_mode: int) -> Iterator[Size]:
+        counts = []
         for n, span, stride, start, end in zip(extents, self.spans, self.strides, self.starts, self.ends, strict=True):
             count = (n + start + end - span + (stride - 1 if ceil_mode else 0)) // stride + 1
             if ceil_mode:  # A window may overhang, but may not start in the end padding.
                 count -= sizes.at_least((count - 1) * stride, n + start)
             facts.require(sizes.at_least(count, 0), "an axis of size {} is too small for a window of {}", n, span)
-            yield count
+            counts.append(count)
+        return tuple(counts)
 
     def source(self, position: Shape, tap: Shape) -> Shape:
         """The input position that an output position reads at one tap. It may lie in the padding."""
@@ -61,3 +70,8 @@ class Window:
         for i, n, start, end in zip(source, extents, self.starts, self.ends, strict=True):
             tests += [sizes.at_least(i, 0) if start != 0 else 1, sizes.less(i, n) if end != 0 or overhang else 1]
         return sizes.all_of(*tests)
+
+    def read(self, x: Tensor, plane: Shape, position: Shape, tap: Shape, fill: Operand, overhang: int = 0) -> Expr:
+        """What one tap sees of a plane, which is a batch index and a channel. The padding holds `fill`."""
+        source = self.source(position, tap)
+        return when(self.covers(source, x.shape[2:], overhang), x[(*plane, *source)].widened(), fill)

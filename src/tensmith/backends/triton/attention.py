@@ -43,7 +43,7 @@ def attention_kernels(work: Tuned, target: Target) -> list[Code]:
     stack, (queries, width), count = work.out.shape[:-2], work.out.shape[-2:], keys.shape[-2]
     deep, wide = (power_of_two(cast(int, n), 16, WIDEST_HEAD) for n in (q.shape[-1], width))
     height, length, warps = _blocks(max(deep, wide), target)
-    head, block = loop_variables(stack, "head"), sizes.index("block", sizes.ceildiv(queries, height))
+    head = loop_variables(stack, "head")
     query, key, depth, column = loop_variables((queries, count, q.shape[-1], width), "a")
     key_block = sizes.index("key_block", sizes.ceildiv(count, length))
 
@@ -54,8 +54,7 @@ def attention_kernels(work: Tuned, target: Target) -> list[Code]:
     score = expr.where(at_score(keep), score, attrs["fill"]) if keep else score
     score = score + at_score(bias) if bias else score
 
-    k.bind([*head, block], k.task)
-    k.spread(ROWS, [query], height, block * height)
+    tasks = k.place(head, (query,), height)
     with k.scope():
         k.spread(COLUMNS, [depth], deep)
         left = k.factor(_of_head(q, stack, head, query, depth), dtype)
@@ -76,10 +75,8 @@ def attention_kernels(work: Tuned, target: Target) -> list[Code]:
         # A NaN need not win the maximum: it reaches the sum by itself.
         highest = w.variable(f"tl.maximum({top}, greatest({scores}, 1))")
         shift = w.variable(f"tl.where({highest} == {lowest}, 0.0, {highest})")
-        weights, faded = (
-            w.variable(f"tl.exp({scores} - {shift}[:, None])", BOTH),
-            w.variable(f"tl.exp({top} - {shift})"),
-        )
+        weights = w.variable(f"tl.exp({scores} - {shift}[:, None])", BOTH)
+        faded = w.variable(f"tl.exp({top} - {shift})")
         with k.scope():
             k.spread(ROWS, [key], length, key_block * length)
             k.spread(COLUMNS, [column], wide)
@@ -98,4 +95,4 @@ def attention_kernels(work: Tuned, target: Target) -> list[Code]:
     k.spread(COLUMNS, [column], wide)
     k.known[COMPUTED] = result
     k.store(work.store(*head, query, column))
-    return [k.finish(sizes.product(stack) * sizes.ceildiv(queries, height), warps, 2)]
+    return [k.finish(tasks, warps, 2)]

@@ -12,10 +12,10 @@ from typing import Any
 
 from tensmith.backends.loop_nests import atom_of, extent_of
 from tensmith.backends.triton.primitives import truncated_division
-from tensmith.backends.triton.writer import ROWS, Term, Writer
+from tensmith.backends.triton.writer import COLUMNS, ROWS, Term, Writer
 from tensmith.graph import sizes
 from tensmith.graph.expr import Expr
-from tensmith.graph.sizes import Atom, Size
+from tensmith.graph.sizes import Atom, Shape, Size
 from tensmith.runtime.device.kernels import NARROW_INDICES
 from tensmith.schedule.storage import Buffer
 
@@ -32,17 +32,13 @@ def count_of(variables: Sequence[Size]) -> Size:
     return sizes.product(map(extent_of, real(variables)))
 
 
-def _moves(item: Size | Atom) -> bool:
-    return not isinstance(item, int) and any(v.op != "symbol" for v in item.variables)
-
-
 def _magnitude(size: Size) -> Size:
     """A bound on the absolute value, in terms of symbols alone."""
 
     def of(atom: Atom) -> Size:
         if (largest := max(map(abs, atom.bounds))) < 2**16:
             return int(largest)
-        if not _moves(atom):
+        if sizes.is_invariant(atom):
             itself = sizes.of_atom(atom)
             return itself if atom.bounds[0] >= 0 else sizes.maximum(itself, -itself)
         if atom.op in ("div", "mod"):
@@ -123,6 +119,17 @@ class Indexer(ABC):
         self.spans[axis] = length, None if count != 0 and count % length == 0 else self.w("{} < {}", position, end)
         return self.bind(variables, position)
 
+    def place(self, stack: Shape, rows: Shape, height: int, columns: Shape = (), width: int = 1) -> Size:
+        """Gives this task a position in `stack`, and its tile there. Returns the number of tasks."""
+        row = sizes.index("row_tile", sizes.ceildiv(count_of(rows), height))
+        column = sizes.index("column_tile", sizes.ceildiv(count_of(columns), width))
+        self.bind([*stack, row, column], self.task)
+        if rows:
+            self.spread(ROWS, rows, height, row * height)
+        if columns:
+            self.spread(COLUMNS, columns, width, column * width)
+        return count_of([*stack, row, column])
+
     @contextmanager
     def loop(self, variables: Sequence[Size]) -> Iterator[None]:
         """Runs what is written inside at each position in turn."""
@@ -149,7 +156,7 @@ class Indexer(ABC):
     def size(self, size: Size) -> Term:
         groups: dict[tuple[Atom, ...], Size] = {}
         for monomial, scale in sizes.terms(size):
-            moving = tuple(filter(_moves, monomial))
+            moving = tuple(a for a in monomial if not sizes.is_invariant(a))
             fixed = sizes.product(sizes.of_atom(a) for a in monomial if a not in moving) * scale
             groups[moving] = groups.get(moving, 0) + fixed
         # Terms along one axis are added first, so that only the last sum is as large as the tile.
@@ -169,7 +176,7 @@ class Indexer(ABC):
 
     def holds(self, condition: Size) -> Term:
         atom = sizes.as_atom(condition)
-        if atom and _moves(atom):
+        if atom and not sizes.is_invariant(atom):
             if atom.op in ("nonnegative", "zero"):
                 return self.w("{} == 0" if atom.op == "zero" else "{} >= 0", self.unwrapped(atom.args[0]))
             if atom.op in ("min", "max") and all(sizes.bounds(arg) == (0, 1) for arg in atom.args):

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 from tensmith.backends.loop_nests import atom_of, extent_of, loads_under, reductions_in, tidy
 from tensmith.backends.triton.abi import Code, Target, power_of_two, snug
 from tensmith.backends.triton.emitter import Emitter
 from tensmith.backends.triton.indexing import count_of
-from tensmith.backends.triton.writer import COLUMNS, ROWS
+from tensmith.backends.triton.writer import COLUMNS
 from tensmith.graph import expr, sizes
 from tensmith.graph.expr import Expr
-from tensmith.graph.sizes import Size
+from tensmith.graph.sizes import Shape, Size
 from tensmith.schedule.work import Loops
 
 # Elements in a tile: eight for each thread of four warps, which is 16 bytes of half floats.
@@ -43,38 +44,26 @@ def _tile(loops: Loops, target: Target) -> int:
     return power_of_two(target.typical(count_of(loops.variables)) // target.hardware.cores, 128, most)
 
 
-def _place(k: Emitter, rows: Sequence[Size], height: int, columns: Sequence[Size] = (), width: int = 1) -> Size:
-    """Gives this task its tile. Returns the number of tasks."""
-    counts = sizes.ceildiv(count_of(rows), height), sizes.ceildiv(count_of(columns), width)
-    row, column = sizes.index("row_tile", counts[0]), sizes.index("column_tile", counts[1])
-    k.bind([row, column], k.task)
-    if rows:
-        k.spread(ROWS, rows, height, row * height)
-    if columns:
-        k.spread(COLUMNS, columns, width, column * width)
-    return counts[0] * counts[1]
-
-
 def _pointwise(loops: Loops, target: Target) -> Code:
     """The last variable lies along the columns, and all others along the rows."""
-    rows, columns, tile = list(loops.variables[:-1]), loops.variables[-1:], _tile(loops, target)
+    rows, columns, tile = loops.variables[:-1], loops.variables[-1:], _tile(loops, target)
     values = [store.value for store in loops.stores]
     widest = tile
     # A transposition: a square tile reads and writes whole cache lines.
     if (read := [v for v in rows if _contiguous_in(v, values)]) and not _contiguous_in(columns[0], values):
-        rows, widest = [*(v for v in rows if v != read[-1]), read[-1]], max(tile // 32, 16)
+        rows, widest = (*(v for v in rows if v != read[-1]), read[-1]), max(tile // 32, 16)
     count = count_of(columns)
     # A symbolic axis may turn out much longer than is typical.
     width = snug(count if isinstance(count, int) else max(target.typical(count), 16 if rows else tile), widest)
     height = power_of_two(max(target.typical(count_of(rows)), 16), 1, tile // width) if rows else 1
     k = Emitter(target)
-    tasks = _place(k, rows, height, columns, width)
+    tasks = k.place((), rows, height, columns, width)
     for store in loops.stores:
         k.store(store)
     return k.finish(tasks, _warps(height * width))
 
 
-def _rowwise(loops: Loops, outer: list[Size], longest: Size, strided: bool, target: Target) -> Code:
+def _rowwise(loops: Loops, outer: Shape, longest: Size, strided: bool, target: Target) -> Code:
     """Each row of the tile has its own reductions, which sweep along the columns. So then do the stores."""
     inner, length = [v for v in loops.variables if v not in outer], target.typical(longest)
     count = target.typical(count_of(outer))
@@ -89,15 +78,11 @@ def _rowwise(loops: Loops, outer: list[Size], longest: Size, strided: bool, targ
         width = power_of_two(length, 16, RESIDENT_ROW if resident else 2 * TILE)
         height = power_of_two(count // target.hardware.cores, 1, max(TILE // width, 1))
     k = Emitter(target, width)
-    tasks = _place(k, outer, height)
+    tasks = k.place((), outer, height)
     k.hoist(store.value for store in loops.stores)
-    if inner:
-        operations = sum(1 for _ in expr.walk(*(store.value for store in loops.stores)))
-        short = operations > LONG_FORMULA and not target.hardware.wide_tiles
-        with k.sweep(COLUMNS, inner, min(k.width_for(inner), 4 * TILE) if short else k.width_for(inner)):
-            for store in loops.stores:
-                k.store(store)
-    else:
+    operations = sum(1 for _ in expr.walk(*(store.value for store in loops.stores)))
+    longest_pass = 4 * TILE if operations > LONG_FORMULA and not target.hardware.wide_tiles else width
+    with k.sweep(COLUMNS, inner, min(k.width_for(inner), longest_pass)) if inner else nullcontext():
         for store in loops.stores:
             k.store(store)
     return k.finish(tasks * sizes.less(0, count_of(inner)), _warps(height * width))
@@ -108,10 +93,10 @@ def _in_order(loops: Loops, target: Target) -> Code:
     (store,) = loops.stores
     touched = [store.offset, *(load.indices[0] for load in loads_under(store.value) if load.label is store.buffer)]
     coordinates = list(zip(*(sizes.unflatten(offset, store.buffer.shape) for offset in touched), strict=True))
-    apart = [v for v in loops.variables if any(all(c == v for c in each) for each in coordinates)]
+    apart = tuple(v for v in loops.variables if any(all(c == v for c in each) for each in coordinates))
     height = power_of_two(target.typical(count_of(apart)), 1, INTERPRETED_TILE if target.hardware.wide_tiles else 128)
     k = Emitter(target)
-    tasks = _place(k, apart, height)
+    tasks = k.place((), apart, height)
     with k.loop([v for v in loops.variables if v not in apart]):
         k.store(store)
         k.w.line("tl.debug_barrier()")  # The thread that reads an element next may not be the one that wrote it.
@@ -126,7 +111,7 @@ def loop_kernels(loops: Loops, target: Target) -> list[Code]:
         return [_in_order(loops, target)]
     if not (reductions := reductions_in(loops.stores)):
         return [_pointwise(loops, target)]
-    outer = [v for v in loops.variables if any(atom_of(v) in r.variables for r in reductions)]
+    outer = tuple(v for v in loops.variables if any(atom_of(v) in r.variables for r in reductions))
     main = max(reductions, key=lambda r: target.typical(count_of(r.indices)))
     longest = count_of(main.indices)
     strided = bool(outer) and not _contiguous_in(main.indices[-1], main.args)

@@ -14,9 +14,8 @@ def _lowered(node: Node) -> Sequence[Value] | None:
     if node.op == "FusedAttention" and any(sizes.bounds(v.shape[-1])[1] > WIDEST_HEAD for v in node.operands[:3]):
         return expand(node.op, node.inputs, node.attrs)
     if bodies := {name: lower_for_device(a) for name, a in node.attrs.items() if isinstance(a, Graph)}:
-        return Node(
-            node.op, node.inputs, {**node.attrs, **bodies}, [v.type for v in node.outputs], node.origins
-        ).outputs
+        types = [v.type for v in node.outputs]
+        return Node(node.op, node.inputs, {**node.attrs, **bodies}, types, node.origins).outputs
     return None
 
 

@@ -113,9 +113,7 @@ def convolution_kernels(work: Tuned, target: Target) -> list[Code]:
     batch, *pixel = loop_variables((work.out.shape[0], *work.out.shape[2:]))
     group, column, channel = loop_variables((attrs["group"], each, channels), "c")
     tap, which = loop_variables(window.kernel, "tap"), group * each + column
-    source = window.source(tuple(pixel), tap)
-    element = x[(batch, group * channels + channel, *source)]
-    left = expr.when(window.covers(source, x.shape[2:]), element, attrs.get("fill", 0))
+    left = window.read(x, (batch, group * channels + channel), tuple(pixel), tap, attrs.get("fill", 0))
     total = computed(work.node.outputs[0].dtype)
     if dtype == INT8 and weights is not None:
         left, total = _signed(left), _restored(total, weights, tuple(range(1, w.rank)), which)

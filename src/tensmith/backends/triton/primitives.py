@@ -5,6 +5,7 @@ import numpy as np
 from tensmith.backends.triton.writer import COLUMNS, Term, Writer
 from tensmith.graph.dtypes import BOOL, FLOAT32, FLOATS, HALVES, DType
 from tensmith.graph.expr import Expr
+from tensmith.runtime.device.kernels import FROM_LIBDEVICE
 
 _ANY_TYPE = {
     "add": "{} + {}",
@@ -44,11 +45,11 @@ _FLOAT = _ANY_TYPE | {
     "pow": "libdevice.pow({}, {})",
     "round": "libdevice.rint({})",
     **{name: f"tl.{name}({{}})" for name in ("floor", "ceil", "sqrt", "exp", "log", "erf")},
-    **{name: f"libdevice.{name}({{}})" for name in ("expm1", "log1p")},
-    **{a + f + h: f"libdevice.{a}{f}{h}({{}})" for a in ("", "a") for f in ("sin", "cos", "tan") for h in ("", "h")},
+    **{name: f"libdevice.{name}({{}})" for name in FROM_LIBDEVICE},
 }
 # Triton's plain forms of these are approximate.
 _FLOAT32 = _FLOAT | {"div": "tl.div_rn({}, {})", "sqrt": "tl.sqrt_rn({})"}
+_BY_TYPE = {BOOL: _BOOLEAN, FLOAT32: _FLOAT32}
 
 
 def type_name(dtype: DType) -> str:
@@ -81,9 +82,7 @@ def _integer_power(w: Writer, base: Term, exponent: Term, dtype: DType) -> Term:
 
 def template(op: str, dtype: DType) -> str:
     """`dtype` is that of the last operand."""
-    return (_FLOAT32 if dtype == FLOAT32 else _FLOAT if dtype in FLOATS else _BOOLEAN if dtype == BOOL else _INTEGER)[
-        op
-    ]
+    return _BY_TYPE.get(dtype, _FLOAT if dtype in FLOATS else _INTEGER)[op]
 
 
 def primitive(w: Writer, op: str, dtype: DType, *operands: Term) -> Term:

@@ -56,11 +56,8 @@ def uses_tensor_cores(dtype: DType, target: Target) -> bool:
 
 
 def _tasks(p: Product, tile: Tile, more_rows: int = 1) -> Size:
-    down, across = (
-        sizes.ceildiv(count_of(p.rows) * more_rows, tile.rows),
-        sizes.ceildiv(count_of(p.columns), tile.columns),
-    )
-    return count_of(p.stack) * down * across
+    down = sizes.ceildiv(count_of(p.rows) * more_rows, tile.rows)
+    return count_of(p.stack) * down * sizes.ceildiv(count_of(p.columns), tile.columns)
 
 
 def _choose_tile(p: Product, more_rows: int, target: Target) -> Tile:
@@ -85,22 +82,13 @@ def _depth_tiles(p: Product, tile: Tile, target: Target) -> tuple[Shape, Shape, 
     if not taps or (run >= least and not target.hardware.wide_tiles):
         return p.depth[:-1], p.depth[-1:], max(snug(run, most), least)
     # Otherwise every element has its own tap to work out, which takes registers.
-    return (
-        (),
-        p.depth,
-        power_of_two(target.typical(count_of(p.depth)), least, most if target.hardware.wide_tiles else least),
-    )
+    length = power_of_two(target.typical(count_of(p.depth)), least, most) if target.hardware.wide_tiles else least
+    return (), p.depth, length
 
 
 def _kernel(p: Product, tile: Tile, target: Target) -> Code:
     k = Emitter(target)
-    row, column = (
-        sizes.index(name, sizes.ceildiv(count_of(variables), length))
-        for name, variables, length in (("row_tile", p.rows, tile.rows), ("column_tile", p.columns, tile.columns))
-    )
-    k.bind([*p.stack, row, column], k.task)
-    k.spread(ROWS, p.rows, tile.rows, row * tile.rows)
-    k.spread(COLUMNS, p.columns, tile.columns, column * tile.columns)
+    tasks = k.place(p.stack, p.rows, tile.rows, p.columns, tile.columns)
     taps, along, length = _depth_tiles(p, tile, target)
     step = sizes.index("depth_tile", sizes.ceildiv(count_of(along), length))
     summed = computed(INT32 if p.dtype == INT8 else FLOAT32)
@@ -115,7 +103,7 @@ def _kernel(p: Product, tile: Tile, target: Target) -> Code:
     k.known[summed] = sums
     k.store(p.store)
     warps = power_of_two(tile.rows * tile.columns // 128, 1, tile.warps)
-    return k.finish(_tasks(p, tile), warps, tile.stages, f"{tile.rows}x{tile.columns}x{length}")
+    return k.finish(tasks, warps, tile.stages, f"{tile.rows}x{tile.columns}x{length}")
 
 
 def product_kernels(p: Product, target: Target) -> list[Code]:
@@ -126,10 +114,9 @@ def product_kernels(p: Product, target: Target) -> list[Code]:
     codes: list[Code] = []
     waiting: Size = 1
     for tile in (*larger, smallest):
-        fills = sizes.all_of(
-            sizes.at_least(_tasks(p, tile), target.hardware.cores), sizes.less(tile.rows // 2, count_of(p.rows))
-        )
-        code, chosen = _kernel(p, tile, target), waiting if tile is smallest else sizes.all_of(waiting, fills)
+        code = _kernel(p, tile, target)
+        fills = sizes.at_least(code.tasks, target.hardware.cores), sizes.less(tile.rows // 2, count_of(p.rows))
+        chosen = waiting if tile is smallest else sizes.all_of(waiting, sizes.all_of(*fills))
         codes.append(replace(code, tasks=code.tasks * chosen))
         waiting -= chosen
     return codes

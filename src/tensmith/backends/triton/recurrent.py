@@ -2,15 +2,10 @@
 
 from __future__ import annotations
 
-from functools import partial
-
 from tensmith.backends.triton.abi import Code, Target, power_of_two
 from tensmith.backends.triton.emitter import Emitter
 from tensmith.backends.triton.loops import TILE, loop_kernels
 from tensmith.backends.triton.writer import ROWS
-from tensmith.graph import expr
-from tensmith.graph.expr import Expr
-from tensmith.graph.sizes import Size
 from tensmith.ops.build import meaning_of
 from tensmith.ops.recurrent import next_state
 from tensmith.ops.registry import Update
@@ -22,26 +17,17 @@ UNITS, WARPS = 128, 8
 
 
 def recurrence_kernels(work: Tuned, target: Target) -> list[Code]:
-    meaning, (given, weights, *_), history = meaning_of(work.node, work.operands), work.operands, work.out.tensor
-    assert isinstance(meaning, Update) and given and weights
-    (steps, batch, _depth), hidden = given.shape, weights.shape[0]
+    meaning, given, history = meaning_of(work.node, work.operands), work.operands[0], work.out.tensor
+    assert isinstance(meaning, Update) and given
+    (steps, batch, _depth), hidden = given.shape, history.shape[-1]
     step, example, unit = position = loop_variables((steps, batch, hidden))
     height = power_of_two(target.typical(hidden), 16, UNITS)
-
-    def fed_back(source: tuple[Size, Size], gate: int) -> Expr:
-        return expr.reduce(
-            "add", (hidden,), lambda n: history[(*source, example, n)] * weights[n, gate * hidden + unit]
-        )
-
     k = Emitter(target, 4 * TILE // height)
     k.bind([example], k.task)
     with k.loop([step]):
         for stage in work.node.attrs["cell"].stages:
-            source = (step, 0) if stage.source is None else (step + 1, stage.source)
             with k.sweep(ROWS, [unit], height):
-                for row, value in next_state(
-                    work.operands, history, stage, position, partial(fed_back, source)
-                ).items():
+                for row, value in next_state(work.operands, history, stage, position).items():
                     k.store(work.out.store((step + 1, row, example, unit), value))
             k.w.line("tl.debug_barrier()")  # The next stage reads what every thread has written.
     return [*loop_kernels(filling(work.out, meaning.initial), target), k.finish(batch, WARPS)]

@@ -25,6 +25,8 @@ POINTER_ALIGNMENT = 16
 FAULT_WORDS = 2
 KEPT_KERNELS = 4096
 
+_TRIGONOMETRY = [a + f + h for a in ("", "a") for f in ("sin", "cos", "tan") for h in ("", "h")]
+FROM_LIBDEVICE = ("expm1", "log1p", *_TRIGONOMETRY)  # Functions of one operand that keep their names there.
 _REDUCTIONS = {"total": "sum", "greatest": "max", "least": "min"}
 # The interpreter patches Triton's modules while it runs, so nothing else may compile or interpret meanwhile.
 _triton_in_use = threading.RLock()
@@ -106,10 +108,6 @@ def _counting(*bounds: Any) -> range:
     return range(*(n if isinstance(n, int) else n.handle.data.item() for n in bounds))
 
 
-_TRIGONOMETRY = [a + f + h for a in ("", "a") for f in ("sin", "cos", "tan") for h in ("", "h")]
-_FROM_LIBDEVICE = ["expm1", "log1p", "fmod", "rint", "pow", *_TRIGONOMETRY]
-
-
 class InterpretedKernel:
     """Runs in Triton's interpreter, without the environment variable that would make the whole process do so."""
 
@@ -118,7 +116,8 @@ class InterpretedKernel:
         from triton.runtime.interpreter import InterpretedFunction
 
         # It has no libdevice, and its `range` takes no run-time bound under NumPy 2.4.
-        libdevice = SimpleNamespace(**{name: partial(_through_numpy, getattr(np, name)) for name in _FROM_LIBDEVICE})
+        used = (*FROM_LIBDEVICE, "fmod", "rint", "pow")
+        libdevice = SimpleNamespace(**{name: partial(_through_numpy, getattr(np, name)) for name in used})
         names = {"tl": tl, "core": tl.core, "libdevice": libdevice, "range": _counting}
         names |= {name: getattr(tl, own).fn for name, own in _REDUCTIONS.items()}
         self._function = InterpretedFunction(_function(source, wide, names))

@@ -22,11 +22,8 @@ def measure_device_peak(device: Device) -> tuple[float, float]:
         return min(time_calls(finish, 5))
 
     with device.active():
-        matrix, halves = (
-            torch.rand(side, side, dtype=dtype, device=device.place),
-            device.bytes(32 * side**2).view(2, -1),
-        )
+        matrix = torch.rand(side, side, dtype=dtype, device=device.place)
+        halves = device.bytes(32 * side**2).view(2, -1)
         flops = 2 * side**3 / seconds(lambda: matrix @ matrix)
-        return flops / (2 if device.precision == "tf32" else 1), 32 * side**2 / seconds(
-            lambda: halves[0].copy_(halves[1])
-        )
+        bandwidth = 32 * side**2 / seconds(lambda: halves[0].copy_(halves[1]))
+    return flops / (2 if device.precision == "tf32" else 1), bandwidth
