@@ -12,10 +12,9 @@ from onnx.defs import OpSchema
 from tensmith.frontend.read import operators  # noqa: F401  (fills READERS)
 from tensmith.frontend.read.binding import READERS
 from tensmith.frontend.read.contrib import CONTRIBUTED
-from tensmith.frontend.read.control_flow import CONTROL_FLOW
 from tensmith.frontend.read.functions import has_body
 from tensmith.ops.registry import OPERATORS
-from tensmith.runtime.numpy_ops import MEANINGS
+from tensmith.runtime.numpy_ops import NUMPY_OPS
 
 PAGE = Path(__file__).with_name("operators.md")
 
@@ -81,11 +80,11 @@ indices that come from data, so state every other condition on sizes with `facts
 
 def section_of(schema: OpSchema) -> str:
     native, defined, control, in_numpy, in_reference = SECTIONS
-    if not schema.domain and schema.name in CONTROL_FLOW:
+    if not schema.domain and schema.name in ("If", "Loop", "Scan"):
         return control
     if not schema.domain and (schema.name in READERS or schema.name in OPERATORS):
         return native
-    return defined if has_body(schema) else in_numpy if schema.name in MEANINGS else in_reference
+    return defined if has_body(schema) else in_numpy if schema.name in NUMPY_OPS else in_reference
 
 
 def page() -> str:

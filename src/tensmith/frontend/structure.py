@@ -17,6 +17,11 @@ def domain_of(name: str) -> str:
     return "" if name == "ai.onnx" else name
 
 
+def own_attributes(node: NodeProto) -> list[AttributeProto]:
+    """Names that start with two underscores are notes of other tools."""
+    return [attribute for attribute in node.attribute if not attribute.name.startswith("__")]
+
+
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
     for attribute in node.attribute:
         if attribute.type == AttributeProto.GRAPH:

@@ -1,4 +1,4 @@
-"""Runs a node that is kept as ONNX: by its NumPy meaning if it has one, else with onnx.reference."""
+"""Runs a node that is kept as ONNX: by our own NumPy function if it has one, else with onnx.reference."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import onnx
 
 from tensmith.errors import quoted
 from tensmith.graph.dtypes import DType
-from tensmith.runtime.numpy_ops import MEANINGS, RANDOM
+from tensmith.runtime.numpy_ops import BEFORE_OPSET_13, NUMPY_OPS, RANDOM
 from tensmith.runtime.program import HostCall
 
 
@@ -26,7 +26,7 @@ class Evaluator:
     def __init__(self, model: bytes, seed: int | None = None) -> None:
         self._proto = onnx.ModelProto.FromString(model)
         self._dtypes = [_element_dtype(output.type) for output in self._proto.graph.output]
-        self._compute = _meaning(self._proto, seed) or _reference(self._proto)
+        self._compute = _in_numpy(self._proto, seed) or _reference(self._proto)
 
     def __call__(self, arguments: Sequence[Any]) -> list[Any]:
         try:
@@ -61,7 +61,7 @@ def evaluator_of(call: HostCall) -> Evaluator:
 
 def knows(domain: str, op: str, version: int) -> bool:
     """Whether a standard operator can be evaluated."""
-    if op in MEANINGS:
+    if op in NUMPY_OPS:
         return True
     from onnx.reference import ReferenceEvaluator
 
@@ -86,16 +86,13 @@ def _element_dtype(kind: onnx.TypeProto) -> DType | None:
 
 def _conformed(result: Any, dtype: DType | None) -> Any:
     # onnx.reference often widens to float64, and gives strings in NumPy's fixed-width type.
-    if dtype is not None:
-        return np.asarray(result, dtype, order="C")
-    return result
+    return result if dtype is None else np.asarray(result, dtype, order="C")
 
 
-def _meaning(model: onnx.ModelProto, given: int | None) -> Callable[..., Any] | None:
+def _in_numpy(model: onnx.ModelProto, given: int | None) -> Callable[..., Any] | None:
     (node,) = model.graph.node
-    meaning = MEANINGS.get(node.op_type)
     version = next(opset.version for opset in model.opset_import if opset.domain == node.domain)
-    if meaning is None or version >= meaning.before:
+    if node.op_type not in NUMPY_OPS or (node.op_type in BEFORE_OPSET_13 and version >= 13):
         return None
     attrs = {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
     if node.op_type in RANDOM:
@@ -104,7 +101,7 @@ def _meaning(model: onnx.ModelProto, given: int | None) -> Callable[..., Any] | 
         seed = shared if own is None else int(np.float32(own).view(np.uint32))
         attrs["generator"] = np.random.default_rng(seed)
         attrs["dtype"] = _element_dtype(model.graph.output[0].type)
-    return partial(meaning.function, **attrs)
+    return partial(NUMPY_OPS[node.op_type], **attrs)
 
 
 def _reference(model: onnx.ModelProto) -> Callable[..., Any]:

@@ -1,4 +1,4 @@
-"""NumPy meanings of operators that run outside generated code, where onnx.reference is slow, wrong or lacks them.
+"""Operators in NumPy, to run outside generated code where onnx.reference is slow, wrong or lacks them.
 
 Inputs are positional and attributes are keywords. Several results are a tuple. No function changes its arguments.
 """
@@ -7,35 +7,31 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
-from numpy.random import Generator
 
 from tensmith.graph.dtypes import FLOAT64, HALVES, Array, DType
+
+if TYPE_CHECKING:
+    from numpy.random import Generator
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
 
-
-@dataclass(frozen=True)
-class Meaning:
-    function: Callable[..., Any]
-    before: float  # The first opset for which it is no longer right.
-
-
-MEANINGS: dict[str, Meaning] = {}
+NUMPY_OPS: dict[str, Callable[..., Any]] = {}
 # These also get a `generator`, and their result's type as `dtype`.
 RANDOM = frozenset(
     ["Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"]
 )
+# From opset 13 on, onnx.reference has these right and the functions here do not apply.
+BEFORE_OPSET_13 = frozenset(["Softmax", "LogSoftmax", "Hardmax"])
 
 
-def meaning(op: str, before: float = math.inf) -> Callable[[F], F]:
+def implements(*ops: str) -> Callable[[F], F]:
     def register(function: F) -> F:
-        MEANINGS[op] = Meaning(function, before)
+        NUMPY_OPS.update(dict.fromkeys(ops, function))
         return function
 
     return register
@@ -44,17 +40,17 @@ def meaning(op: str, before: float = math.inf) -> Callable[[F], F]:
 # Results whose size depends on values
 
 
-@meaning("NonZero")
+@implements("NonZero")
 def non_zero(x: Array) -> Array:
     return np.array(np.nonzero(x), np.int64) if x.ndim else np.empty((0, int(bool(x))), np.int64)
 
 
-@meaning("Compress")
+@implements("Compress")
 def compress(x: Array, condition: Array, *, axis: int | None = None) -> Array:
     return np.compress(condition, x, axis)
 
 
-@meaning("TopK")
+@implements("TopK")
 def top_k(
     x: Array, count: Array | None = None, *, k: int = 0, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> tuple[Array, Array]:
@@ -83,7 +79,7 @@ def _first_in_order(rows: Array, k: int) -> Array:
     return first
 
 
-@meaning("Unique")
+@implements("Unique")
 def unique(x: Array, *, axis: int | None = None, sorted: int = 1) -> tuple[Array, ...]:
     x, axis = (x.ravel(), 0) if axis is None else (x, axis)
     keys = x.astype(np.float32) if x.dtype in HALVES else x.astype(str) if x.dtype == object else x
@@ -94,7 +90,7 @@ def unique(x: Array, *, axis: int | None = None, sorted: int = 1) -> tuple[Array
     return x.take(first, axis), first, inverse.ravel(), counts
 
 
-@meaning("NonMaxSuppression")
+@implements("NonMaxSuppression")
 def non_max_suppression(
     boxes: Array,
     scores: Array,
@@ -142,7 +138,7 @@ def _rows(x: Array, axis: int) -> Array:
     return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:])).astype(np.float64)
 
 
-@meaning("LogSoftmax", before=13)
+@implements("LogSoftmax")
 def log_softmax(x: Array, *, axis: int = 1) -> Array:
     rows = _rows(x, axis)
     rows -= rows.max(1, keepdims=True, initial=-np.inf)
@@ -150,12 +146,12 @@ def log_softmax(x: Array, *, axis: int = 1) -> Array:
     return rows.reshape(x.shape)
 
 
-@meaning("Softmax", before=13)
+@implements("Softmax")
 def softmax(x: Array, *, axis: int = 1) -> Any:
     return np.exp(log_softmax(x, axis=axis))
 
 
-@meaning("Hardmax", before=13)
+@implements("Hardmax")
 def hardmax(x: Array, *, axis: int = 1) -> Any:
     rows = _rows(x, axis)
     return (np.arange(rows.shape[1]) == rows.argmax(1, keepdims=True)).reshape(x.shape) if x.size else x
@@ -168,36 +164,26 @@ def _drawn_as(dtype: DType) -> Any:
     return np.float64 if dtype == FLOAT64 else np.float32
 
 
-@meaning("RandomNormal")
+@implements("RandomNormal", "RandomNormalLike")
 def random_normal(
-    *, generator: Generator, dtype: DType, shape: Sequence[int], mean: float = 0.0, scale: float = 1.0
+    *like: Array, generator: Generator, dtype: DType, shape: Sequence[int] = (), mean: float = 0.0, scale: float = 1.0
 ) -> Any:
-    return generator.standard_normal(shape, _drawn_as(dtype)) * scale + mean
+    return generator.standard_normal(like[0].shape if like else shape, _drawn_as(dtype)) * scale + mean
 
 
-@meaning("RandomUniform")
+@implements("RandomUniform", "RandomUniformLike")
 def random_uniform(
-    *, generator: Generator, dtype: DType, shape: Sequence[int], low: float = 0.0, high: float = 1.0
+    *like: Array, generator: Generator, dtype: DType, shape: Sequence[int] = (), low: float = 0.0, high: float = 1.0
 ) -> Any:
-    return generator.random(shape, _drawn_as(dtype)) * (high - low) + low
+    return generator.random(like[0].shape if like else shape, _drawn_as(dtype)) * (high - low) + low
 
 
-@meaning("RandomNormalLike")
-def random_normal_like(x: Array, **attrs: Any) -> Any:
-    return random_normal(shape=x.shape, **attrs)
-
-
-@meaning("RandomUniformLike")
-def random_uniform_like(x: Array, **attrs: Any) -> Any:
-    return random_uniform(shape=x.shape, **attrs)
-
-
-@meaning("Bernoulli")
+@implements("Bernoulli")
 def bernoulli(x: Array, *, generator: Generator, dtype: DType) -> Any:
     return generator.random(x.shape) < x.astype(np.float64)
 
 
-@meaning("Multinomial")
+@implements("Multinomial")
 def multinomial(x: Array, *, generator: Generator, dtype: DType, sample_size: int = 1) -> Array:
     totals = np.cumsum(softmax(x), 1)
     draws = (np.searchsorted(row, generator.random(sample_size) * row[-1], "right") for row in totals)
@@ -215,40 +201,39 @@ def position_in(length: int, position: Array | None, slack: int = 0) -> int:
     return place + length if place < 0 else place
 
 
-@meaning("SequenceEmpty")
-@meaning("SequenceConstruct")
+@implements("SequenceEmpty", "SequenceConstruct")
 def sequence_construct(*tensors: Array, dtype: int = 0) -> list[Array]:
     return list(tensors)
 
 
-@meaning("SequenceAt")
+@implements("SequenceAt")
 def sequence_at(sequence: list[Array], position: Array) -> Array:
     return sequence[position_in(len(sequence), position)]
 
 
-@meaning("SequenceInsert")
+@implements("SequenceInsert")
 def sequence_insert(sequence: list[T], tensor: T, position: Array | None = None) -> list[T]:
     place = position_in(len(sequence), position, slack=1)
     return [*sequence[:place], tensor, *sequence[place:]]
 
 
-@meaning("SequenceErase")
+@implements("SequenceErase")
 def sequence_erase(sequence: list[T], position: Array | None = None) -> list[T]:
     place = position_in(len(sequence), position)
     return [*sequence[:place], *sequence[place + 1 :]]
 
 
-@meaning("SequenceLength")
+@implements("SequenceLength")
 def sequence_length(sequence: list[Array]) -> int:
     return len(sequence)
 
 
-@meaning("ConcatFromSequence")
+@implements("ConcatFromSequence")
 def concat_from_sequence(sequence: list[Array], *, axis: int, new_axis: int = 0) -> Array:
     return np.stack(sequence, axis) if new_axis else np.concatenate(sequence, axis)
 
 
-@meaning("SplitToSequence")
+@implements("SplitToSequence")
 def split_to_sequence(x: Array, split: Array | None = None, *, axis: int = 0, keepdims: int = 1) -> list[Array]:
     lengths = split_lengths(x.shape[normalize_axis_index(axis, x.ndim)], split)
     parts = np.split(x, np.cumsum(lengths, dtype=int), axis)[:-1]
@@ -266,24 +251,24 @@ def split_lengths(extent: int, split: Array | None) -> list[int]:
     return [min(chunk, extent - start) for start in range(0, extent, chunk)]
 
 
-@meaning("Optional")
+@implements("Optional")
 def optional(x: Any = None, *, type: Any = None) -> Any:
     return x
 
 
-@meaning("OptionalHasElement")
+@implements("OptionalHasElement")
 def optional_has_element(x: Any = None) -> bool:
     return x is not None
 
 
-@meaning("OptionalGetElement")
+@implements("OptionalGetElement")
 def optional_get_element(x: Any) -> Any:
     if x is None:
         raise ValueError("the optional is empty")
     return x
 
 
-@meaning("ZipMap")
+@implements("ZipMap")
 def zip_map(
     x: Array, *, classlabels_int64s: Sequence[int] = (), classlabels_strings: Sequence[bytes] = ()
 ) -> list[dict[Any, float]]:
@@ -291,7 +276,7 @@ def zip_map(
     return [dict(zip(labels, row, strict=True)) for row in np.atleast_2d(x).tolist()]
 
 
-@meaning("CategoryMapper")
+@implements("CategoryMapper")
 def category_mapper(
     x: Array,
     *,

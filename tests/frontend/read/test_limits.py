@@ -3,8 +3,7 @@ import pytest
 
 import tensmith
 from benchmarks.mutations import models, running
-from tensmith.frontend.read import limits
-from tensmith.frontend.read import validation as survey
+from tensmith.frontend.read import limits, validation
 from tests.support import assert_same, parse, random
 
 
@@ -25,7 +24,7 @@ def test_subgraphs_nest_up_to_the_limit():
 
 
 def test_too_many_nodes_are_refused(monkeypatch):
-    monkeypatch.setattr(survey, "NODE_LIMIT", 1)
+    monkeypatch.setattr(validation, "NODE_LIMIT", 1)
     with pytest.raises(tensmith.UnsupportedError, match="has 2 nodes"):
         tensmith.compile(parse("g (float[2] x) => (float[2] y) { a = Neg(x) y = Abs(a) }"))
 

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import onnx
 import pytest
@@ -5,6 +8,7 @@ from onnx import helper, numpy_helper
 
 import tensmith
 from tensmith.frontend.read.model import import_graph
+from tensmith.frontend.read.scope import Scope
 from tensmith.frontend.source import load_source
 from tests.support import assert_same, check, parse, random
 
@@ -160,3 +164,45 @@ def test_sequences_and_optionals_with_known_contents_cost_no_fallback():
         minus=-1,
     )
     check(model, {"x": random(5, 3)})
+
+
+def chain(length, meetings):
+    """Adds the input `a` or `b` to a chain at the steps that `meetings` names."""
+    steps = (
+        f"h{n + 1} = Add(h{n}, {meetings[n]})" if n in meetings else f"h{n + 1} = Neg(h{n})" for n in range(length)
+    )
+    return parse(f"g (float[N] h0, float[M] a, float[K] b) => (h{length}) {{ {' '.join(steps)} }}")
+
+
+def test_a_long_graph_whose_input_sizes_meet_early_is_not_read_twice(monkeypatch):
+    seen, read_node = [], Scope._read_node
+    monkeypatch.setattr(Scope, "_read_node", lambda *arguments: seen.append(1) or read_node(*arguments))
+    graph = read(chain(80, {1: "a", 3: "b"}))
+    assert len({value.shape for value in graph.inputs}) == 1 and len(seen) <= 90
+
+
+def test_input_sizes_that_meet_early_and_late_are_all_checked():
+    model = chain(40, {1: "a", 38: "b"})
+    lengths = [(5, 5, 5), (5, 1, 5), (5, 5, 1), (1, 1, 3)]
+    compiled = check(model, *({"h0": random(n), "a": random(m, seed=1), "b": random(k, seed=2)} for n, m, k in lengths))
+    for wrong in (5, 4, 5), (5, 5, 4):
+        with pytest.raises(tensmith.InputError, match="broadcast"):
+            compiled(*map(random, wrong))
+
+
+def test_a_note_of_another_tool_is_ignored():
+    model = parse("g (float[2] x) => (y) { s = SequenceConstruct(x, x) y = ConcatFromSequence <axis = 0> (s) }")
+    model.graph.node[1].attribute.append(helper.make_attribute("__note", 1))
+    assert_same(tensmith.compile(model, strict=True)(random(2)), np.tile(random(2), 2))
+
+
+def test_reading_imports_no_heavy_module_that_the_nodes_do_not_need(tmp_path):
+    onnx.save(parse("g (float[N] x) => (y) { h = Relu(x) y = NonZero(h) }"), tmp_path / "model.onnx")
+    script = """
+import sys
+from tensmith.frontend.read.model import import_graph
+from tensmith.frontend.source import load_source
+import_graph(load_source(sys.argv[1]))
+assert not {"onnx.reference", "numpy.random"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", script, tmp_path / "model.onnx"], check=True)

@@ -1,17 +1,15 @@
 """Matches an ONNX node's inputs and attributes to the parameters of a reader or an operator, by the schema's names."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, SupportsInt, TypeVar, cast
 
 from onnx import AttributeProto, NodeProto
 from onnx.defs import OpSchema
 
 from tensmith.errors import ModelError, quoted
+from tensmith.frontend.structure import own_attributes
 from tensmith.graph.dtypes import FLOATS
 from tensmith.graph.nodes import Value, constant
 from tensmith.graph.sizes import Shape
@@ -22,46 +20,53 @@ F = TypeVar("F", bound=Callable[..., Any])
 _OPEN_TO_ATTRIBUTES = frozenset(["LayerNormalization", "RMSNormalization"])
 _OPTIONAL = OpSchema.FormalParameterOption.Optional
 
-
-@dataclass(frozen=True)
-class Reader:
-    """Brings one ONNX operator to the form of the operator table. Most operators need none.
-
-    Its parameters are bound like an operator's. It may also ask, by keyword, for `op` (the operator's name), `version`
-    (of its schema), `outputs` (the names of the node's outputs, empty where unused) and `scope`.
-    """
-
-    function: Callable[..., Any]
-    any_type: bool  # Also takes values that generated code cannot handle.
-
-
-READERS: dict[str, Reader] = {}
+READERS: dict[str, Callable[..., Any]] = {}
+TAKES_ANY_TYPE: set[str] = set()  # Readers that also take values which generated code cannot handle.
 
 
 def reader(*ops: str, any_type: bool = False) -> Callable[[F], F]:
+    """Declares a function that brings an ONNX operator to the form of the operator table. Most operators need none.
+
+    Its parameters are bound like an operator's. It may also ask, by keyword, for `op` (the operator's name), `version`
+    (of its schema), `node`, `outputs` (the names of the node's outputs, empty where unused) and `scope`.
+    """
+
     def register(function: F) -> F:
-        READERS.update(dict.fromkeys(ops, Reader(function, any_type)))
+        READERS.update(dict.fromkeys(ops, function))
+        TAKES_ANY_TYPE.update(ops if any_type else ())
         return function
 
     return register
 
 
+@lru_cache(1024)
+def formal_inputs(schema: OpSchema, count: int) -> list[OpSchema.FormalParameter]:
+    """One for each of `count` inputs, as far as the schema takes them. The last may be variadic."""
+    formals = schema.inputs
+    return [formals[min(place, len(formals) - 1)] for place in range(min(count, schema.max_input))]
+
+
 def check_signature(schema: OpSchema, node: NodeProto, inputs: Sequence[Value | None]) -> None:
     """The node must have what its schema requires. Neither readers nor ONNX's own inference check that first."""
-    counts = ("inputs", inputs, schema.min_input, schema.max_input), ("outputs", node.output, 1, schema.max_output)
+    attributes = tuple((attribute.name, attribute.type) for attribute in own_attributes(node))
+    _check_signature(schema, tuple(map(bool, inputs)), tuple(map(bool, node.output)), attributes)
+
+
+@lru_cache(1024)
+def _check_signature(
+    schema: OpSchema, inputs: tuple[bool, ...], outputs: tuple[bool, ...], attributes: tuple[tuple[str, int], ...]
+) -> None:
+    counts = ("inputs", inputs, schema.min_input, schema.max_input), ("outputs", outputs, 1, schema.max_output)
     for what, given, least, most in counts:
         if len(given) < least or any(given[most:]):
             limit = f"at least {least}" if len(given) < least else f"at most {most}"
             raise ModelError(f"the number of its {what} is {len(given)}, but must be {limit}")
-    formals = schema.inputs
-    for place, value in enumerate(inputs):
-        formal = formals[min(place, len(formals) - 1)] if formals else None
-        if value is None and formal and place < schema.max_input and formal.option != _OPTIONAL:
+    for present, formal in zip(inputs, formal_inputs(schema, len(inputs)), strict=False):
+        if not present and formal.option != _OPTIONAL:
             raise ModelError(f"its input {quoted(formal.name)} is missing")
-    kinds = {attribute.name: attribute.type for attribute in node.attribute}
-    known = schema.attributes
+    kinds, known = dict(attributes), schema.attributes
     for name in kinds:
-        if name not in known and not name.startswith("__") and schema.name not in _OPEN_TO_ATTRIBUTES:
+        if name not in known and schema.name not in _OPEN_TO_ATTRIBUTES:
             raise ModelError(f"it cannot have an attribute {quoted(name)} in this opset")
     for name, expected in known.items():
         if name not in kinds and expected.required:
@@ -74,9 +79,8 @@ def check_signature(schema: OpSchema, node: NodeProto, inputs: Sequence[Value | 
 
 def without_unread(schema: OpSchema, node: NodeProto, wanted: Collection[str]) -> NodeProto:
     """The node without the optional outputs that nothing reads, which are often all that keeps it from being native."""
-    formals = schema.outputs
-    pairs = enumerate(zip(node.output, formals, strict=False))
-    unread = [place for place, (name, formal) in pairs if name and name not in wanted and formal.option == _OPTIONAL]
+    optional = zip(node.output, _optional_outputs(schema), strict=False)
+    unread = [place for place, (name, may_go) in enumerate(optional) if may_go and name and name not in wanted]
     if not unread or node.op_type == "BatchNormalization":  # Its outputs once said whether it is training.
         return node
     trimmed = NodeProto()
@@ -89,11 +93,13 @@ def without_unread(schema: OpSchema, node: NodeProto, wanted: Collection[str]) -
 
 
 @cache
-def _parameters(function: Callable[..., Any]) -> tuple[list[str], dict[str, inspect.Parameter], inspect.Signature]:
-    signature = inspect.signature(function)
-    found = signature.parameters.values()
-    positional = [p.name for p in found if p.kind is p.POSITIONAL_OR_KEYWORD]
-    return positional, {p.name: p for p in found if p.kind is p.KEYWORD_ONLY}, signature
+def _optional_outputs(schema: OpSchema) -> list[bool]:
+    return [formal.option == _OPTIONAL for formal in schema.outputs]
+
+
+@cache
+def _parameters(function: Callable[..., Any]) -> inspect.FullArgSpec:
+    return inspect.getfullargspec(inspect.unwrap(function))
 
 
 def bind(
@@ -104,31 +110,36 @@ def bind(
     sizes_of: Callable[[Value], Shape],
 ) -> tuple[list[Value | None], dict[str, Any]]:
     """The arguments for `function`. An input becomes a keyword, and an attribute a tensor, where it asks for that."""
-    positional, keywords, signature = _parameters(function)
+    parameters = _parameters(function)
+    keywords = parameters.kwonlyargs
     operands = [value for name, value in inputs if name not in keywords]
     attrs = dict(attributes)
     for name, value in inputs:
         if name in keywords and value is not None:
             attrs[name] = _as_attribute(name, value, sizes_of)
-    for place, name in enumerate(positional):
+    for place, name in enumerate(parameters.args):
         if name in attrs and operands and operands[0]:
             operands += [None] * (place + 1 - len(operands))
             operands[place] = constant(attrs.pop(name), operands[0].dtype)
-    takes_any = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
-    if not takes_any and (unknown := attrs.keys() - keywords.keys()):
+    if not parameters.varkw and (unknown := attrs.keys() - keywords):
         raise NotNative(f"generated code does not cover its attribute {min(unknown)!r}")
     attrs |= {name: given for name, given in context.items() if name in keywords}
     while operands and operands[-1] is None:
         operands.pop()
+    _check_arguments(function, tuple(map(bool, operands)), tuple(attrs))
+    return operands, attrs
+
+
+@lru_cache(1024)
+def _check_arguments(function: Callable[..., Any], present: tuple[bool, ...], keywords: tuple[str, ...]) -> None:
+    signature = inspect.signature(function)
     try:
-        bound = signature.bind(*operands, **attrs)
+        bound = signature.bind(*present, **dict.fromkeys(keywords))
     except TypeError as error:
         raise ModelError(f"its inputs or attributes are wrong: {error}") from None
     for name, given in bound.arguments.items():
-        required = signature.parameters[name].default is inspect.Parameter.empty and name not in keywords
-        if required and given is None:
+        if given is False and signature.parameters[name].default is inspect.Parameter.empty:
             raise ModelError(f"its input {name!r} is missing")
-    return operands, attrs
 
 
 def _as_attribute(name: str, value: Value, sizes_of: Callable[[Value], Shape]) -> Any:

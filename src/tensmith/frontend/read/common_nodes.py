@@ -4,8 +4,6 @@ Exporters repeat themselves: each use of a mask gets its own NonZero. Reading su
 of the repeats to be equal, and it has to happen here, before each has been given a symbol of its own.
 """
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Sequence
 
 from onnx import AttributeProto, NodeProto

@@ -1,9 +1,7 @@
-"""What all the scopes of one reading of a model share."""
-
-from __future__ import annotations
+"""What all the scopes of a model share, and what one reading of it learns for the next."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Iterable
 
 import numpy as np
 from onnx import GraphProto, SparseTensorProto
@@ -14,16 +12,28 @@ from tensmith.frontend.read.validation import functions_of
 from tensmith.frontend.source import Source
 from tensmith.graph import facts, sizes
 from tensmith.graph.dtypes import Array
+from tensmith.graph.facts import Check, Facts
 from tensmith.graph.nodes import Value, constant
 from tensmith.graph.sizes import Atom, Size
 
 
+class Restart(Exception):
+    """More input sizes are now known to be equal, so the model must be read again."""
+
+
 class ImportContext:
-    def __init__(self, source: Source, input_sizes: Collection[Atom], contrary: Collection[Size]) -> None:
+    def __init__(self, source: Source, input_symbols: Iterable[str] = ()) -> None:
         self.source, self.functions = source, functions_of(source.proto)
-        self.allowance = Allowance(source.proto)
+        self._free = [atom for name in input_symbols if (atom := sizes.as_atom(sizes.symbol(name)))]
+        self._input_sizes = frozenset(self._free)
+        self.solved: dict[Atom, Size] = {}  # Input sizes in terms of others.
+        self.checks: dict[Size, Check] = {}  # Those that justify `solved`, and those that come before them.
+        self.contrary: list[Size] = []  # Conditions at which the usual guess has led to an error.
+        self.begin_reading()
+
+    def begin_reading(self) -> None:
+        self.allowance = Allowance(self.source.proto)
         self.guesses: list[Size] = []  # The conditions that were settled without an example to go by.
-        self._input_sizes, self._contrary = frozenset(input_sizes), contrary
 
     def is_of_inputs(self, size: Size) -> bool:
         """Whether the shapes of the model's inputs alone determine it."""
@@ -34,7 +44,29 @@ class ImportContext:
         known = facts.current()
         if known.in_example(condition) is None and not (known.holds(condition) or known.holds(1 - condition)):
             self.guesses.append(condition)
-        return facts.decide(condition, usual != (condition in self._contrary))
+        return facts.decide(condition, usual != (condition in self.contrary))
+
+    def restart_if_solved(self, known: Facts) -> None:
+        """Raises Restart if an equality among the checks gives one more input size in terms of others."""
+        checks = [check for check in known.checks.values() if self.is_of_inputs(check.condition)]
+        if used := [place for place, check in enumerate(checks) if self._solve(check.condition)]:
+            self.checks = {check.condition: check for check in checks[: used[-1] + 1]}
+            raise Restart
+
+    def _solve(self, condition: Size) -> bool:
+        atom = sizes.as_atom(condition)
+        if not atom or atom.op != "zero":
+            return False
+        gap = sizes.substitute(atom.args[0], self.solved)
+        for unknown in reversed(self._free):
+            if (step := sizes.coefficient(gap, unknown)) not in (1, -1):
+                continue
+            answer = sizes.of_atom(unknown) - gap * step
+            if sizes.never_negative(answer) and not sizes.complexity(answer):
+                self.solved = {a: sizes.substitute(size, {unknown: answer}) for a, size in self.solved.items()}
+                self.solved[unknown] = answer
+                return True
+        return False
 
 
 def initializers(source: Source, graph: GraphProto) -> dict[str, Value]:

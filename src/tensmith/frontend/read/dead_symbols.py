@@ -1,16 +1,19 @@
 """Drops the definitions of symbols that nothing uses: each would split the program, and keep its value alive."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+from tensmith.graph.facts import Facts
 from tensmith.graph.nodes import Definition, Graph, Node, Value, ancestors
 from tensmith.graph.sizes import Sym
 
 
 def pruned(graph: Graph) -> Graph:
+    inputs = set(graph.inputs)
+    of_inputs = {d for d in graph.definitions if d.value in inputs and not d.from_elements}
+    if of_inputs.issuperset(graph.definitions):
+        return graph
     used: set[str] = set()
     seen: set[Value] = set()
 
@@ -22,11 +25,10 @@ def pruned(graph: Graph) -> Graph:
         _collect(roots, used)
 
     keep(graph.outputs)
-    _collect([(check.condition, check.shown) for check in graph.facts.checks.values()], used)
+    _collect(graph.facts, used)
     kept: list[Definition] = []
     for definition in reversed(graph.definitions):  # What one needs was defined before it.
-        is_input = not definition.from_elements and definition.value in graph.inputs
-        if is_input or not used.isdisjoint(definition.symbols):
+        if definition in of_inputs or not used.isdisjoint(definition.symbols):
             kept.append(definition)
             keep([definition.value])
     return replace(graph, definitions=tuple(reversed(kept)))
@@ -45,7 +47,9 @@ def _collect(thing: Any, used: set[str]) -> None:
             if thing.is_symbolic and thing.data is not None:
                 _collect(list(thing.data.flat), used)
         case Node():
-            _collect((*thing.inputs, *thing.outputs, *thing.attrs.values()), used)
+            leaves = [value for value in thing.operands if value.node is None]  # The rest are outputs of others.
+            _collect((*leaves, *thing.outputs, *thing.attrs.values()), used)
+        case Facts():
+            _collect([(check.condition, check.shown) for check in thing.checks.values()], used)
         case Graph():
-            checks = [(check.condition, check.shown) for check in thing.facts.checks.values()]
-            _collect((*thing.nodes, *thing.inputs, *thing.roots, checks), used)
+            _collect((*thing.nodes, *thing.inputs, *thing.roots, thing.facts), used)

@@ -13,10 +13,9 @@ from tensmith.errors import ModelError, UnsupportedError, quoted
 from tensmith.frontend.external_data import in_attributes, is_external
 from tensmith.frontend.onnx_types import EMPTY, from_onnx, innermost, to_onnx
 from tensmith.frontend.read.common_nodes import is_random
-from tensmith.frontend.structure import domain_of, free_names, subgraphs
+from tensmith.frontend.structure import captured_by, domain_of, own_attributes
 from tensmith.graph.nodes import Graph, Node, Type, Value, constant
 from tensmith.graph.sizes import Shape, Size
-from tensmith.ops.build import current_origin
 from tensmith.ops.tensor import replaced, resolve_axis
 from tensmith.runtime.fallback import EvaluationError, Evaluator, error_text
 
@@ -29,13 +28,13 @@ _SHOWN_ELEMENTS = 1024
 
 def read(scope: Scope, schema: OpSchema, node: NodeProto, inputs: Sequence[Value | None], reason: str) -> list[Value]:
     """The node's outputs: constants if it can be computed now, else those of a "Fallback" node."""
-    if any(free_names(graph) for graph in subgraphs(node)):
+    if captured_by(node):
         raise UnsupportedError(f"{reason}, and its subgraph reads values from outside")
     alone = _renamed(node, inputs)
     for tensor in filter(is_external, list(in_attributes(alone.attribute))):  # The node must run without the source.
         tensor.CopyFrom(numpy_helper.from_array(scope.source.array(tensor), tensor.name))
-    opset = helper.make_opsetid(alone.domain, scope.opsets[alone.domain])
-    opsets = [opset] if not alone.domain else [opset, helper.make_opsetid("", scope.opsets.get("", 13))]
+    opset = helper.make_opsetid(alone.domain, scope.block.opsets[alone.domain])
+    opsets = [opset] if not alone.domain else [opset, helper.make_opsetid("", scope.block.opsets.get("", 13))]
     labels: dict[Size, str] = {}
     given = {
         name: to_onnx(value.type, lambda size: labels.setdefault(size, f"size{len(labels)}"))
@@ -57,16 +56,10 @@ def read(scope: Scope, schema: OpSchema, node: NodeProto, inputs: Sequence[Value
             return [constant(result) for result in Evaluator(model)([v and v.array for v in inputs])]
         except EvaluationError as error:
             raise ModelError(str(error)) from error
-    known = {label: size for size, label in labels.items()}
-    types = [_type(scope, kind, known) for kind in kinds]
+    types = [from_onnx(kind, {label: size for size, label in labels.items()}) for kind in kinds]
     if node.op_type == "TopK" and (shape := _top_k_shape(scope, node, *inputs)):
         types = [Type(kind.dtype, shape) for kind in types]
-    attrs = {"op": node.op_type, "reason": reason, "model": model}
-    return scope.bound(Node("Fallback", inputs, attrs, types, (current_origin(),)).outputs)
-
-
-def _type(scope: Scope, kind: TypeProto, known: dict[str, Size]) -> Type:
-    return from_onnx(kind, lambda axis, label: known[label] if label in known else scope.fresh_size())
+    return scope.add_node("Fallback", inputs, {"op": node.op_type, "reason": reason, "model": model}, types)
 
 
 def _top_k_shape(scope: Scope, node: NodeProto, x: Value | None, count: Value | None = None) -> Shape | None:
@@ -85,7 +78,7 @@ def _renamed(node: NodeProto, inputs: Sequence[Value | None]) -> NodeProto:
         domain=domain_of(node.domain),
         input=[f"input{place}" if value else "" for place, value in enumerate(inputs)],
         output=[f"output{place}" for place in range(count)],
-        attribute=[attribute for attribute in node.attribute if not attribute.name.startswith("__")],
+        attribute=own_attributes(node),
     )
 
 
@@ -117,13 +110,13 @@ def _inferred(
 def _completed(inferred: TypeProto | None, scope: Scope, name: str) -> TypeProto:
     """Takes what inference left open from the model's own notes, except sizes: those are often stale."""
     kind = TypeProto() if inferred is None else inferred
-    declared = scope.declared(name)
+    declared = scope.block.declared.get(name, TypeProto())
     if not kind.WhichOneof("value") and not declared.HasField("tensor_type"):
         return declared
     if kind.WhichOneof("value") in ("tensor_type", None) and declared.HasField("tensor_type"):
         tensor = kind.tensor_type
         tensor.elem_type = tensor.elem_type or declared.tensor_type.elem_type
-        if not tensor.HasField("shape") and declared.tensor_type.HasField("shape") and scope.is_read(name):
+        if not tensor.HasField("shape") and declared.tensor_type.HasField("shape") and name in scope.block.read:
             tensor.shape.CopyFrom(onnx.TensorShapeProto(dim=[{}] * len(declared.tensor_type.shape.dim)))
     return kind
 

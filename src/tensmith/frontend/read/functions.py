@@ -1,17 +1,15 @@
 """The bodies of functions: the model's own, and those by which ONNX defines an operator in terms of others."""
 
-from __future__ import annotations
+from collections.abc import Mapping, Sequence
 
-from collections.abc import Iterable, Mapping, Sequence
-
-from onnx import AttributeProto, FunctionProto, NodeProto, TypeProto
+from onnx import FunctionProto, NodeProto, TypeProto
 from onnx.checker import ValidationError
 from onnx.defs import OpSchema
 from onnx.shape_inference import InferenceError
 
 from tensmith.errors import ModelError
 from tensmith.frontend.onnx_types import to_onnx
-from tensmith.frontend.structure import subgraphs
+from tensmith.frontend.structure import all_nodes, rename_reads
 from tensmith.graph.nodes import Value
 from tensmith.runtime.fallback import error_text
 
@@ -43,22 +41,18 @@ def schema_body(schema: OpSchema, opset: int, node: NodeProto, inputs: Sequence[
     return function if function.node else None
 
 
-def called(function: FunctionProto, call: NodeProto) -> Sequence[NodeProto]:
-    """The function's nodes, with the call's attributes in place of the references to them."""
-    copy = FunctionProto(node=function.node)
-    _resolve(copy.node, {attribute.name: attribute for attribute in (*function.attribute_proto, *call.attribute)})
-    return list(copy.node)
-
-
-def _resolve(nodes: Iterable[NodeProto], given: Mapping[str, AttributeProto]) -> None:
-    for node in nodes:
-        for graph in subgraphs(node):
-            _resolve(graph.node, given)
-        for place in reversed(range(len(node.attribute))):
-            attribute = node.attribute[place]
+def called(function: FunctionProto, call: NodeProto, absent: Mapping[str, str]) -> Sequence[NodeProto]:
+    """The function's nodes, with the call's attributes in place of the references, and `absent` inputs renamed."""
+    given = {attribute.name: attribute for attribute in (*function.attribute_proto, *call.attribute)}
+    nodes = list(FunctionProto(node=function.node).node)
+    for node in nodes if absent else ():
+        rename_reads(node, absent)
+    for node in list(all_nodes(nodes)):
+        for place, attribute in reversed(list(enumerate(node.attribute))):
             if attribute.ref_attr_name in given:
                 name = attribute.name
                 attribute.CopyFrom(given[attribute.ref_attr_name])
                 attribute.name = name
             elif attribute.ref_attr_name:
                 del node.attribute[place]
+    return nodes

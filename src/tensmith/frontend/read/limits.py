@@ -1,9 +1,8 @@
 """Limits that no real model comes near, and that keep a small file from taking all of a machine. See docs/limits.md."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
+from functools import cached_property
 
 from onnx import ModelProto
 
@@ -26,8 +25,12 @@ class Allowance:
     """Checks each value of one reading of a model."""
 
     def __init__(self, model: ModelProto) -> None:
-        stored = sum(max(math.prod(tensor.dims), 0) for tensor in all_tensors(model))
-        self._limit = self._left = FOLDED_BYTES_LIMIT + FOLDED_BYTES_PER_STORED_ELEMENT * stored
+        self._model, self._folded = model, 0
+
+    @cached_property
+    def _limit(self) -> int:
+        stored: int = sum(max(math.prod(tensor.dims), 0) for tensor in all_tensors(self._model))
+        return FOLDED_BYTES_LIMIT + FOLDED_BYTES_PER_STORED_ELEMENT * stored
 
     def check(self, values: Iterable[Value | None]) -> None:
         for value in values:
@@ -39,8 +42,8 @@ class Allowance:
             size = value.dtype.itemsize * math.prod(max(n, 1) for n in value.shape if isinstance(n, int))
             if size > TENSOR_BYTES_LIMIT:
                 raise UnsupportedError(f"a tensor of shape {value.shape} is over the limit of 1 TiB")
-            self._left -= 0 if value.data is None else value.data.nbytes
-            if self._left < 0:
+            self._folded += 0 if value.data is None else value.data.nbytes
+            if self._folded > FOLDED_BYTES_LIMIT and self._folded > self._limit:
                 raise UnsupportedError(
                     f"the constants that the model computes are over its limit of {self._limit >> 20:,} MiB"
                 )

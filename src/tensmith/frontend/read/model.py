@@ -1,38 +1,25 @@
 """Turns an ONNX model into a graph with symbolic sizes."""
 
-from __future__ import annotations
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 
-from collections.abc import Collection, Mapping
-
-from onnx import TypeProto, ValueInfoProto
+from onnx import ValueInfoProto
 
 from tensmith.errors import ModelError
-from tensmith.frontend.onnx_types import dtype_of, from_onnx
-from tensmith.frontend.read.context import ImportContext, initializers
+from tensmith.frontend.onnx_types import UNKNOWN, from_onnx, port_of
+from tensmith.frontend.read import operators  # noqa: F401  (fills READERS)
+from tensmith.frontend.read.context import ImportContext, Restart, initializers
 from tensmith.frontend.read.scope import Scope
 from tensmith.frontend.read.validation import validated
 from tensmith.frontend.source import Source
 from tensmith.graph import sizes
-from tensmith.graph.facts import Check, Facts
+from tensmith.graph.facts import Facts
 from tensmith.graph.nodes import Definition, Graph, Value
-from tensmith.graph.sizes import Atom, Size
+from tensmith.graph.sizes import Size
 from tensmith.runtime.program import Port, axis_symbol
 
 # How many guesses at a branch are reversed before an error is put down to the model.
 _RETRIES = 8
-
-
-def port_of(info: ValueInfoProto) -> Port:
-    if not info.type.HasField("tensor_type"):
-        return Port(info.name, None, None)
-    tensor = info.type.tensor_type
-    # Some exporters write a dynamic axis as -1.
-    shape = tuple(
-        d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None for d in tensor.shape.dim
-    )
-    return Port(
-        info.name, dtype_of(tensor.elem_type) if tensor.elem_type else None, shape if tensor.HasField("shape") else None
-    )
 
 
 def ports(source: Source, supplied: Collection[str] = ()) -> tuple[tuple[Port, ...], tuple[Port, ...]]:
@@ -40,6 +27,22 @@ def ports(source: Source, supplied: Collection[str] = ()) -> tuple[tuple[Port, .
     graph = source.outline.proto.graph
     folded = {t.name for t in (*graph.initializer, *(s.values for s in graph.sparse_initializer))} - set(supplied)
     return tuple(port_of(i) for i in graph.input if i.name not in folded), tuple(map(port_of, graph.output))
+
+
+def input_values(
+    declared: Iterable[ValueInfoProto], solved: Mapping[str, Size]
+) -> tuple[dict[str, Value], list[Definition]]:
+    """The inputs by name, and the symbols of their dynamic axes. An axis has its own symbol unless that is `solved`."""
+    values, definitions = {}, []
+    for info in declared:
+        kind = from_onnx(info.type, {})
+        axes = kind.shape or ()
+        names = tuple(axis_symbol(info.name, axis) if size == UNKNOWN else None for axis, size in enumerate(axes))
+        shape = tuple(solved.get(name, sizes.symbol(name)) if name else n for name, n in zip(names, axes, strict=True))
+        values[info.name] = Value(replace(kind, shape=shape) if axes else kind, name=info.name)
+        if any(names):
+            definitions.append(Definition(values[info.name], names))
+    return values, definitions
 
 
 def import_graph(
@@ -50,65 +53,29 @@ def import_graph(
     `example` and `general` say which assumptions may be made: see `Facts`.
     """
     source = validated(source)
-    inputs, _ = ports(source, supplied)
-    declared = {info.name: info.type for info in source.proto.graph.input}
-    if len(declared) < len(source.proto.graph.input):
+    proto = source.proto.graph
+    declared = {info.name: info for info in proto.input}
+    if len(declared) < len(proto.input):
         raise ModelError("two of the model's inputs have one name")
-    arrays = initializers(source, source.proto.graph)
-    names = {
-        p.name: [None if isinstance(d, int) else axis_symbol(p.name, a) for a, d in enumerate(p.shape or ())]
-        for p in inputs
-        if p.dtype is not None
-    }
-    free = [atom for axes in names.values() for name in axes if name and (atom := sizes.as_atom(sizes.symbol(name)))]
-    solved: dict[Atom, Size] = {}
-    checks: dict[Size, Check] = {}
-    contrary: list[Size] = []
+    inputs = [declared[port.name] for port in ports(source, supplied)[0]]
+    arrays = initializers(source, proto)
+    _, definitions = input_values(inputs, {})
+    context = ImportContext(source, (name for definition in definitions for name in definition.symbols if name))
     errors: list[ModelError] = []
     while True:
-        values = {port.name: _input_value(port.name, declared[port.name], solved) for port in inputs}
-        scope = Scope(ImportContext(source, free, contrary), Facts(example or {}, general, checks=dict(checks)))
-        scope.definitions += [Definition(values[name], tuple(axes)) for name, axes in names.items() if any(axes)]
+        context.begin_reading()
+        scope = Scope(context, Facts(example or {}, general, checks=dict(context.checks)))
+        values, scope.definitions = input_values(inputs, {atom.label: size for atom, size in context.solved.items()})
         try:
-            graph = scope.read(source.proto.graph, values, arrays)
+            graph = scope.read(proto, values, arrays)
+            context.restart_if_solved(graph.facts)
+            return graph
+        except Restart:
+            continue
         except ModelError as error:
             # The fault may lie in a guess at a branch, and not in the model.
             errors.append(error)
-            untried = [guess for guess in scope.reading.guesses if guess not in contrary]
+            untried = [guess for guess in context.guesses if guess not in context.contrary]
             if not untried or len(errors) > _RETRIES:
                 raise errors[0] from errors[0].__cause__
-            contrary.append(untried[-1])
-            continue
-        used = _solve(graph.facts.checks, free, solved)
-        if used is None:
-            return graph
-        # The checks that justify the substitution, and those that come before them, must still be made.
-        earlier = list(graph.facts.checks.items())[: used + 1]
-        checks = {c: check for c, check in earlier if sizes.variables(c) <= set(free)}
-
-
-def _input_value(name: str, declared: TypeProto, solved: Mapping[Atom, Size]) -> Value:
-    kind = from_onnx(declared, lambda axis, _: sizes.substitute(sizes.symbol(axis_symbol(name, axis)), solved))
-    return Value(kind, name=name)
-
-
-def _solve(checks: Mapping[Size, Check], free: list[Atom], solved: dict[Atom, Size]) -> int | None:
-    """Adds to `solved` each input size that an equality gives in terms of others. Returns the last check used."""
-    last = None
-    for place, condition in enumerate(checks):
-        atom = sizes.as_atom(condition)
-        if not atom or atom.op != "zero" or not atom.variables <= set(free):
-            continue
-        gap = sizes.substitute(atom.args[0], solved)
-        for unknown in reversed(free):
-            step = sizes.coefficient(gap, unknown)
-            if step not in (1, -1):
-                continue
-            answer = sizes.of_atom(unknown) - gap * step
-            if sizes.never_negative(answer) and not sizes.complexity(answer):
-                solved.update(
-                    {a: sizes.substitute(s, {unknown: answer}) for a, s in solved.items()} | {unknown: answer}
-                )
-                last = place
-                break
-    return last
+            context.contrary.append(untried[-1])

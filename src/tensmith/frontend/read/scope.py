@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,24 +11,19 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TypeProto
 from onnx.defs import OpSchema
 
 from tensmith.errors import ModelError, UnsupportedError, quoted
-from tensmith.frontend.onnx_types import dtype_of
-from tensmith.frontend.read import (
-    fallback,
-    functions,
-    operators,  # noqa: F401  (fills READERS)
-)
-from tensmith.frontend.read.binding import READERS, bind, check_signature, without_unread
+from tensmith.frontend.onnx_types import UNKNOWN, dtype_of, map_sizes
+from tensmith.frontend.read import fallback, functions
+from tensmith.frontend.read.binding import READERS, TAKES_ANY_TYPE, bind, check_signature, formal_inputs, without_unread
 from tensmith.frontend.read.common_nodes import identity
 from tensmith.frontend.read.context import ImportContext, densified, initializers
 from tensmith.frontend.read.contrib import CONTRIBUTED, contributed_body
-from tensmith.frontend.read.control_flow import CONTROL_FLOW
 from tensmith.frontend.read.dead_symbols import pruned
 from tensmith.frontend.read.sequences import Contents
 from tensmith.frontend.read.validation import function_key, opsets_of, schema_of
-from tensmith.frontend.structure import name_of, needed_in_order, subgraphs
+from tensmith.frontend.structure import name_of, needed_in_order, own_attributes, subgraphs
 from tensmith.graph import sizes
 from tensmith.graph.facts import Facts
-from tensmith.graph.nodes import Definition, Graph, Value
+from tensmith.graph.nodes import Definition, Graph, Node, Type, Value
 from tensmith.graph.sizes import Shape, Size
 from tensmith.ops.build import apply_all, current_origin, standing_for
 from tensmith.ops.folding import SHAPE_ELEMENTS_LIMIT
@@ -47,23 +41,27 @@ Values = Sequence[Value | None]
 
 
 @dataclass
-class _Block:
+class Block:
     """A list of nodes with names of its own: the graph, or a branch or function that is inlined into it."""
 
-    values: ChainMap[str, Value | None]  # None is an optional input that the caller of a function left out.
+    values: ChainMap[str, Value]
     opsets: Mapping[str, int]
     path: str  # Unique to the block, and the same in every reading of the model.
     prefix: str = ""  # Of the names of its nodes.
     stands_for: str | None = None  # The one node that all of it is reported as.
-    declared: Sequence[ValueInfoProto] = ()
-    read: set[str] = field(default_factory=set)
+    declared: Mapping[str, TypeProto] = field(default_factory=dict)  # What the model notes of its values' types.
+    read: set[str] = field(default_factory=set)  # The names that a node reads.
+
+
+def _types_by_name(*declared: ValueInfoProto) -> dict[str, TypeProto]:
+    return {info.name: info.type for info in reversed(declared) if info.name}
 
 
 class Scope:
-    def __init__(self, reading: ImportContext, facts: Facts) -> None:
-        self.reading, self.source, self.facts = reading, reading.source, facts
+    def __init__(self, context: ImportContext, facts: Facts) -> None:
+        self.context, self.source, self.facts = context, context.source, facts
         self.definitions: list[Definition] = []
-        self._block = _Block(ChainMap(), opsets_of(self.source.proto.opset_import), "")
+        self.block = Block(ChainMap(), opsets_of(self.source.proto.opset_import), "")
         self._outer: Scope | None = None
         self._captures: dict[Value, Value] = {}
         self._contents = Contents()
@@ -73,26 +71,22 @@ class Scope:
         self._path = ""  # Unique to the node being read, and the same in every reading of the model.
         self._first_definition = 0  # Of that node.
 
-    @property
-    def opsets(self) -> Mapping[str, int]:
-        return self._block.opsets
-
     def nested(self, name: str, captures: dict[Value, Value], general: bool = False) -> Scope:
         """For a subgraph of the current node. `captures` gains an input for each value that it takes from here."""
         facts = self.facts.nested()
         # Checks that this graph makes later may not have been tested yet when the subgraph runs.
         facts.parent, facts.general = replace(self.facts, checks=dict(self.facts.checks)), facts.general or general
-        inner = Scope(self.reading, facts)
+        inner = Scope(self.context, facts)
         inner._outer, inner._captures, inner._path = self, captures, f"{self._path}.{name}"
-        inner._block = replace(self._block, values=ChainMap(), path=inner._path)
+        inner.block = replace(self.block, values=ChainMap(), path=inner._path)
         return inner
 
     def read(self, graph: GraphProto, inputs: Mapping[str, Value], arrays: Mapping[str, Value] | None = None) -> Graph:
         """`arrays` are the graph's initializers, if they have been read before."""
         names = tuple(output.name for output in graph.output)
-        self._block.values.update({**(initializers(self.source, graph) if arrays is None else arrays), **inputs})
-        self._block.declared = [*graph.value_info, *graph.output]
-        self.reading.allowance.check(inputs.values())
+        self.block.values.update({**(initializers(self.source, graph) if arrays is None else arrays), **inputs})
+        self.block.declared = _types_by_name(*graph.value_info, *graph.output)
+        self.context.allowance.check(inputs.values())
         with self.facts.active():
             self._read_nodes(graph.node, names)
         outputs = tuple(map(self.value, names))
@@ -100,48 +94,38 @@ class Scope:
         return pruned(Graph(tuple(inputs.values()), outputs, names, tuple(self.definitions), facts))
 
     def inline_graph(self, graph: GraphProto, name: str) -> Values:
-        values = self._block.values.new_child(dict(initializers(self.source, graph)))
-        block = replace(self._block, values=values, path=f"{self._path}.{name}", declared=graph.value_info)
-        with self._inside(block):
-            self._read_nodes(graph.node, names := [output.name for output in graph.output])
-            return [self.value(name) for name in names]
+        values = self.block.values.new_child(dict(initializers(self.source, graph)))
+        declared = _types_by_name(*graph.value_info)
+        block = replace(self.block, values=values, path=f"{self._path}.{name}", declared=declared)
+        return self._inline(block, graph.node, [output.name for output in graph.output])
 
     def value(self, name: str) -> Value:
-        if (found := self._find(name)) is None:
+        if (found := self.find(name)) is None:
             raise ModelError(f"nothing produces {quoted(name)}")
         return found
 
-    def is_defined(self, name: str) -> bool:
-        return self._find(name) is not None
-
-    def _find(self, name: str) -> Value | None:
-        if name in self._block.values or self._outer is None:
-            return self._block.values.get(name)
-        found = self._outer._find(name)
+    def find(self, name: str) -> Value | None:
+        for values in self.block.values.maps:
+            if name in values:
+                return values[name]
+        found = self._outer.find(name) if self._outer else None
         if found is None or found.data is not None:
             return found
         return self._captures.setdefault(found, Value(found.type, name=name))
 
-    def _input(self, name: str) -> Value | None:
-        scope: Scope | None = self
-        while scope and name not in scope._block.values:
-            scope = scope._outer
-        return self._find(name) if scope or not name else self.value(name)
+    def add_node(self, op: str, inputs: Values, attrs: Mapping[str, Any], types: Iterable[Type]) -> list[Value]:
+        """The outputs of a node from outside the operator table. Each UNKNOWN size becomes a symbol."""
+        return self.bound(Node(op, inputs, attrs, map(self.with_fresh_sizes, types), (current_origin(),)).outputs)
 
-    def declared(self, name: str) -> TypeProto:
-        """What the model notes of a value's type."""
-        return next((info.type for info in self._block.declared if name and info.name == name), TypeProto())
+    def with_fresh_sizes(self, kind: Type) -> Type:
+        return map_sizes(kind, lambda size: self.fresh_size() if size == UNKNOWN else size)
 
-    def is_read(self, name: str) -> bool:
-        """Whether a node reads the value."""
-        return name in self._block.read
-
-    def symbol_name(self, place: int) -> str:
+    def _symbol_name(self, place: int) -> str:
         return f"{self._path}:{len(self.definitions) - self._first_definition}.{place}"
 
     def fresh_size(self) -> Size:
         """A dimension that only the array will tell. The value that has it must then go through `bound`."""
-        name = self.symbol_name(len(self._unbound))
+        name = self._symbol_name(len(self._unbound))
         self._unbound[size := sizes.symbol(name)] = name
         return size
 
@@ -162,7 +146,7 @@ class Scope:
         if not isinstance(count, int) or count > SHAPE_ELEMENTS_LIMIT:
             raise NotNative("the number of its sizes is known only at run time")
         if value not in self._sizes:
-            names = tuple(map(self.symbol_name, range(count)))
+            names = tuple(map(self._symbol_name, range(count)))
             self.definitions.append(Definition(value, names, from_elements=True))
             self._sizes[value] = tuple(sizes.symbol(name, signed=True) for name in names)
         return self._sizes[value]
@@ -178,27 +162,31 @@ class Scope:
             if (definition := self.definitions.pop()).from_elements:
                 self._sizes.pop(definition.value, None)
 
-    @contextmanager
-    def _inside(self, block: _Block) -> Iterator[None]:
-        saved = self._block, self._path, self._first_definition, self.facts.node
-        self._block = block
+    def _inline(self, block: Block, nodes: Sequence[NodeProto], outputs: Sequence[str]) -> Values:
+        saved = self.block, self._path, self._first_definition, self.facts.node
+        self.block = block
         try:
-            yield
+            self._read_nodes(nodes, outputs)
+            return [self.value(name) if name else None for name in outputs]
         finally:
-            self._block, self._path, self._first_definition, self.facts.node = saved
+            self.block, self._path, self._first_definition, self.facts.node = saved
 
     def _read_nodes(self, nodes: Sequence[NodeProto], outputs: Sequence[str]) -> None:
-        block = self._block
+        block = self.block
         order, block.read = needed_in_order(nodes, outputs)
-        wanted = block.read.union(outputs)
-        for place in order:
+        wanted = block.read.union(filter(None, outputs))
+        for step, place in enumerate(order):
+            # Input sizes mostly meet early, and finding that out now saves reading the rest twice.
+            # After a guess, only the rest can show whether it was right.
+            if not block.path and step == len(order) // 8 and not self.context.guesses:
+                self.context.restart_if_solved(self.facts)
             node = nodes[place]
             self._path, self._first_definition = f"{block.path}/{place}", len(self.definitions)
             name = self.facts.node = block.stands_for or block.prefix + name_of(node)
             try:
                 with standing_for([name]):
-                    results = self._read_node(node, [self._input(n) for n in node.input], wanted)
-                self.reading.allowance.check(results)
+                    results = self._read_node(node, [self.value(n) if n else None for n in node.input], wanted)
+                self.context.allowance.check(results)
             except _SYMPTOMS as error:
                 ours = isinstance(error, ModelError | UnsupportedError)
                 if ours and block.stands_for:
@@ -207,20 +195,18 @@ class Scope:
                 kind = UnsupportedError if isinstance(error, UnsupportedError) else ModelError
                 where = "" if block.stands_for else f"node {quoted(name)} ({quoted(node.op_type)[1:-1]}): "
                 raise kind(f"{where}{cause}") from (error.__cause__ if ours else error)
-            block.values.update((n, v) for n, v in zip(node.output, results, strict=False) if n and v)
+            block.values.maps[0].update((n, v) for n, v in zip(node.output, results, strict=False) if n and v)
 
     def _read_node(self, node: NodeProto, inputs: Values, wanted: set[str]) -> Values:
         domain, op, _ = key = function_key(node)
-        if key in self.reading.functions:
-            return self._inline_function(self.reading.functions[key], node, inputs, wanted, self._block.stands_for)
+        if key in self.context.functions:
+            return self._inline_function(self.context.functions[key], node, inputs, wanted, self.block.stands_for)
         if (domain, op) in CONTRIBUTED:
             return self._inline_function(contributed_body(domain, op), node, inputs, wanted, current_origin())
-        schema = schema_of(domain, op, self.opsets.get(domain, 0))
+        schema = schema_of(domain, op, self.block.opsets.get(domain, 0))
         if schema is None:
             raise UnsupportedError("its operator is unknown")
         check_signature(schema, node, inputs)
-        if not domain and op in CONTROL_FLOW:
-            return CONTROL_FLOW[op](self, node, inputs)
         node = without_unread(schema, node, wanted)
         if (same := identity(schema, node, inputs)) is None:
             return self._read_operator(schema, node, inputs, wanted)
@@ -251,7 +237,7 @@ class Scope:
             return None
         if not has_subgraph and not all(value is None or value.is_native for value in inputs):
             return None
-        body = functions.schema_body(schema, self.opsets[schema.domain], node, inputs)
+        body = functions.schema_body(schema, self.block.opsets[schema.domain], node, inputs)
         return body if body and (has_subgraph or all(part.op_type != "Loop" for part in body.node)) else None
 
     def _inline_function(
@@ -259,14 +245,14 @@ class Scope:
     ) -> Values:
         if any(inputs[len(function.input) :]) or any(call.output[len(function.output) :]):
             raise ModelError(f"its function takes {len(function.input)} inputs and gives {len(function.output)}")
-        values = dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))
-        opsets = {**self.opsets, **opsets_of(function.opset_import)}
-        block = _Block(self._block.values.new_child(values), opsets, self._path, f"{current_origin()}/", stands_for)
-        block.declared = function.value_info
-        names = [own if theirs in wanted else "" for own, theirs in zip(function.output, call.output, strict=False)]
-        with self._inside(block):
-            self._read_nodes(functions.called(function, call), list(filter(None, names)))
-            return [self.value(name) if name else None for name in names]
+        values = {name: value for name, value in zip(function.input, inputs, strict=False) if value}
+        absent = {name: "" for name in function.input if name not in values}
+        opsets = {**self.block.opsets, **opsets_of(function.opset_import)}
+        block = Block(self.block.values.new_child(values), opsets, self._path, f"{current_origin()}/", stands_for)
+        block.declared = _types_by_name(*function.value_info)
+        outputs = zip(function.output, call.output, strict=False)
+        names = [absent.get(own, own) if theirs in wanted else "" for own, theirs in outputs]
+        return self._inline(block, functions.called(function, call, absent), names)
 
     def _read_natively(self, schema: OpSchema, node: NodeProto, inputs: Values) -> Values:
         op = node.op_type
@@ -274,16 +260,14 @@ class Scope:
             raise NotNative("generated code does not cover this operator")
         reader = READERS.get(op)
         for value in inputs:
-            if value and not value.is_native and not (reader and reader.any_type):
+            if value and not value.is_native and op not in TAKES_ANY_TYPE:
                 what = "is not a tensor" if value.type.dtype is None else f"is of type {value.dtype}"
                 unranked = value.type.dtype is not None and value.type.shape is None
                 raise NotNative("the rank of an input is unknown" if unranked else f"an input {what}")
-        names = [formal.name for formal in schema.inputs]
-        named = [(names[min(place, len(names) - 1)] if names else "", v) for place, v in enumerate(inputs)]
-        # Names that start with two underscores are notes of other tools.
-        attributes = dict(self._attribute(a) for a in node.attribute if not a.name.startswith("__"))
-        context = {"op": op, "version": schema.since_version, "outputs": tuple(node.output), "scope": self}
-        function = reader.function if reader else OPERATORS[op].declared
+        named = [(formal.name, v) for formal, v in zip(formal_inputs(schema, len(inputs)), inputs, strict=False)]
+        attributes = dict(map(self._attribute, own_attributes(node)))
+        context = {"op": op, "version": schema.since_version, "node": node, "outputs": node.output, "scope": self}
+        function = reader or OPERATORS[op].declared
         operands, attrs = bind(function, named, attributes, context if reader else {}, self.sizes_of)
         made = function(*operands, **attrs) if reader else apply_all(op, *operands, **attrs)
         results: Sequence[Value] = [made] if isinstance(made, Value) else made

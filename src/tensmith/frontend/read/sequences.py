@@ -1,7 +1,5 @@
 """Sees through sequences and optionals whose contents are known, so that using them costs no fallback."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
@@ -9,6 +7,7 @@ from typing import Any
 from onnx import NodeProto
 
 from tensmith.frontend.onnx_types import Container, to_onnx
+from tensmith.frontend.structure import own_attributes
 from tensmith.graph.dtypes import INT64, Array
 from tensmith.graph.nodes import Value, constant
 from tensmith.ops.build import apply, narrow, reshape
@@ -33,10 +32,11 @@ class Contents:
             held = [first] if node.op_type.startswith("Optional") else None
         if held is None:
             return None
+        is_sequence = first is not None and to_onnx(first.type).HasField("sequence_type")
         match node.op_type, inputs[1:]:
-            case "OptionalHasElement", _ if first is None or not self._is_sequence(first):
+            case "OptionalHasElement", _ if not is_sequence:
                 return constant(bool(held))
-            case "OptionalGetElement", _ if held and first and not self._is_sequence(first):
+            case "OptionalGetElement", _ if held and not is_sequence:
                 return held[0]
             case "SequenceLength", _:
                 return constant(len(held), INT64)
@@ -50,9 +50,6 @@ class Contents:
         """Remembers what a new container holds."""
         if isinstance(made.type, Container) and (held := self._contents(node, inputs)) is not None:
             self._held[made] = held
-
-    def _is_sequence(self, value: Value) -> bool:
-        return isinstance(value.type, Container) and to_onnx(value.type).HasField("sequence_type")
 
     def _contents(self, node: NodeProto, inputs: Sequence[Value | None]) -> list[Value] | None:
         present = [value for value in inputs if value]
@@ -73,7 +70,7 @@ def _known(values: Sequence[Value]) -> bool:
 
 
 def _attributes(node: NodeProto) -> dict[str, Any]:
-    return {attribute.name: attribute.i for attribute in node.attribute}
+    return {attribute.name: attribute.i for attribute in own_attributes(node)}
 
 
 def _joined(parts: Sequence[Value], *, axis: int, new_axis: int = 0) -> Value:

@@ -1,7 +1,5 @@
 """What is settled about a model before it is read: its opset, and whether each of its operators is known."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
@@ -69,11 +67,11 @@ def validated(source: Source) -> Source:
 
 def unknown_operators(model: ModelProto) -> Counter[str]:
     """Raises if the model's functions call themselves, or would be too large or too deep once inlined."""
-    survey = _NodeCounter(model)
-    count = survey.count(model.graph.node, (o.name for o in model.graph.output), opsets_of(model.opset_import), ())
+    counter = _NodeCounter(model)
+    count = counter.count(model.graph.node, (o.name for o in model.graph.output), opsets_of(model.opset_import), ())
     if count > NODE_LIMIT:
         raise UnsupportedError(f"the model has more than {NODE_LIMIT:,} nodes once its functions are inlined")
-    return survey.unknown
+    return counter.unknown
 
 
 def _check_size(model: ModelProto) -> None:
@@ -145,5 +143,5 @@ def _known(domain: str, op: str, opset: int) -> bool:
     schema = schema_of(domain, op, opset)
     if schema is None:
         return False
-    ours = not domain and (op in READERS or op in OPERATORS or op in ("If", "Loop", "Scan"))
+    ours = not domain and (op in READERS or op in OPERATORS)
     return ours or has_body(schema) or fallback.knows(domain, op, opset)

@@ -1,4 +1,4 @@
-"""Collects ONNX nodes. It matches arguments to an opset's schema by name: the reverse of `frontend.binding`."""
+"""Collects ONNX nodes. It matches arguments to an opset's schema by name: the reverse of `read.binding`."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ from tensmith.ops.build import standing_for
 # The operator of a node that goes back as it came.
 KEPT = "Kept"
 
-Operand: TypeAlias = "Value | str | None"  # A string names what is already written.
-Written: TypeAlias = "Value | str | Sequence[Value | str]"
+Operand: TypeAlias = Value | str | None  # A string names what is already written.
+Written: TypeAlias = Value | str | Sequence[Value | str]
 
 
 def default_opset(proto: onnx.ModelProto) -> int:

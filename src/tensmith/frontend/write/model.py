@@ -1,7 +1,5 @@
 """Assembles the ONNX model for a graph: everything but the nodes and the weights comes from the source."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 import onnx
@@ -81,10 +79,11 @@ def _shell(source: onnx.ModelProto) -> onnx.ModelProto:
 def _output_names(writer: Writer, graph: Graph) -> dict[str, str]:
     """The values to rename. An output that is an input, a constant or another output needs an Identity."""
     new: dict[str, str] = {}
+    inputs = {value.name for value in graph.inputs}
     for output, value in dict(zip(graph.output_names, graph.outputs, strict=True)).items():
         name = writer.name(value)
         if name != output:
-            is_free = name not in new and name not in writer.constants and name not in {v.name for v in graph.inputs}
+            is_free = name not in new and name not in writer.constants and name not in inputs
             new[name if is_free else writer.emit("Identity", name)] = output
     return new
 

@@ -5,22 +5,20 @@ quantized weights that it was given, so here a node is either open to the rules 
 of sizes, except that axes of different inputs with one name are equal.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
-from typing import TypeAlias
 
 import onnx
 import onnx.inliner
 from onnx import NodeProto
 
+from tensmith.frontend.onnx_types import UNKNOWN, from_onnx, map_sizes, port_of, without_symbols
 from tensmith.frontend.read.binding import check_signature, without_unread
 from tensmith.frontend.read.context import ImportContext, initializers
-from tensmith.frontend.read.model import port_of
+from tensmith.frontend.read.model import input_values
 from tensmith.frontend.read.scope import Scope, Values
 from tensmith.frontend.read.validation import OLDEST_OPSET, schema_of, unknown_operators
 from tensmith.frontend.source import Source
@@ -30,9 +28,8 @@ from tensmith.frontend.write.operators import can_write
 from tensmith.frontend.write.size_tensors import UnwritableError
 from tensmith.frontend.write.value_info import inferred_types
 from tensmith.graph import sizes
-from tensmith.graph.dtypes import DType
 from tensmith.graph.facts import Facts
-from tensmith.graph.nodes import Definition, Graph, Node, Type, Value
+from tensmith.graph.nodes import Graph, Type, Value
 from tensmith.graph.sizes import Size
 from tensmith.ops.build import current_origin
 from tensmith.ops.registry import OPERATORS, Kind
@@ -53,8 +50,6 @@ _QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
 _GROWTH_BYTES = 1024
 # A weight with several readers is left alone from this size on: each reader would get its own changed copy.
 _SHARED_BYTES = 1 << 16
-
-_Outline: TypeAlias = "tuple[DType | None, tuple[Size | None, ...] | None]"  # A type in which sizes may be unknown.
 
 
 @dataclass(frozen=True)
@@ -87,15 +82,15 @@ def read_for_export(source: Source) -> Original:
     constants = initializers(source, graph)
     for name in overridable(source.proto):
         del constants[name]
-    ports = [port_of(info) for info in graph.input if info.name not in constants]
-    inputs, definitions, labels = _inputs(ports)
+    declared = [info for info in graph.input if info.name not in constants]
+    scope = _KeepingScope(source)
+    solved, labels = _shared_axes([port_of(info) for info in declared])
+    inputs, scope.definitions = input_values(declared, solved)
     readers = Counter(name for node in graph.node for name in set(names_read(node)))
     sparse = {tensor.values.name for tensor in graph.sparse_initializer}
     for name, value in constants.items():
         if name in sparse or (readers[name] > 1 and _bytes([value]) >= _SHARED_BYTES):
             inputs[name] = Value(value.type, name=name)
-    scope = _KeepingScope(source)
-    scope.definitions += definitions
     return Original(source, scope.read(graph, inputs, constants), scope.results, labels)
 
 
@@ -106,22 +101,13 @@ def shared_axis_names(ports: Sequence[Port]) -> set[str]:
     return {name for name in names if name.lower() != "none" and all(count[name] < 2 for count in counts)}
 
 
-def _inputs(ports: Sequence[Port]) -> tuple[dict[str, Value], list[Definition], dict[str, str]]:
+def _shared_axes(ports: Sequence[Port]) -> tuple[dict[str, Size], dict[str, str]]:
+    """Axes with one name take the symbol of the first. Gives the size for each symbol, and the name of each first."""
     shared = shared_axis_names(ports)
-    first: dict[str, str] = {}
-    inputs, definitions = {}, []
-    for port in ports:
-        shape: list[Size] = []
-        symbols: list[str | None] = []
-        for axis, declared in enumerate(port.shape or ()):
-            own = axis_symbol(port.name, axis)
-            name = first.setdefault(str(declared), own) if declared in shared else own
-            shape.append(declared if isinstance(declared, int) else sizes.symbol(name))
-            symbols.append(None if isinstance(declared, int) else own)
-        inputs[port.name] = Value(Type(port.dtype, None if port.shape is None else tuple(shape)), name=port.name)
-        if any(symbols):
-            definitions.append(Definition(inputs[port.name], tuple(symbols)))
-    return inputs, definitions, {symbol: label for label, symbol in first.items()}
+    names = {axis_symbol(p.name, axis): str(n) for p in ports for axis, n in enumerate(p.shape or ()) if n in shared}
+    first = {name: symbol for symbol, name in reversed(names.items())}
+    solved: dict[str, Size] = {symbol: sizes.symbol(first[name]) for symbol, name in names.items()}
+    return solved, {symbol: name for name, symbol in first.items()}
 
 
 def _bytes(values: Sequence[Value | None]) -> int:
@@ -130,7 +116,7 @@ def _bytes(values: Sequence[Value | None]) -> int:
 
 class _KeepingScope(Scope):
     def __init__(self, source: Source) -> None:
-        super().__init__(ImportContext(source, (), ()), Facts(general=True))
+        super().__init__(ImportContext(source), Facts(general=True))
         self.results: dict[str, list[tuple[str, Type]]] = {}
 
     def _read_node(self, node: NodeProto, inputs: Values, wanted: set[str]) -> Values:
@@ -139,7 +125,7 @@ class _KeepingScope(Scope):
         return results
 
     def _open_or_kept(self, node: NodeProto, inputs: Values, wanted: set[str]) -> Values:
-        schema = None if domain_of(node.domain) else schema_of("", node.op_type, self.opsets[""])
+        schema = None if domain_of(node.domain) else schema_of("", node.op_type, self.block.opsets[""])
         if schema is None or any(subgraphs(node)):
             return self._kept(node, inputs, [])
         check_signature(schema, node, inputs)
@@ -150,13 +136,16 @@ class _KeepingScope(Scope):
             results = self._read_natively(schema, without_unread(schema, node, wanted), operands)
         except NotNative:
             results = []
-        if any(check.message is None for check in islice(self.facts.checks.values(), checks, None)):
+        added = islice(reversed(self.facts.checks.values()), len(self.facts.checks) - checks)
+        if any(check.message is None for check in added):
             results = []  # Its rank depends on a size.
-        passing = {name for definition in self.definitions[defined:] for name in definition.symbols if name}
-        if results and not (passing or is_quantizer) and self._is_open(node, inputs, results):
+        temporary = [definition for definition in self.definitions[defined:] if definition.symbols]
+        if results and not (temporary or is_quantizer) and self._is_open(node, inputs, results):
             return results
         self.roll_back(mark)
-        return self._kept(node, inputs, [_outline(v.type, passing) if v else (None, None) for v in results])
+        return self._kept(
+            node, inputs, [without_symbols(v.type, temporary) if v else Type(None, None) for v in results]
+        )
 
     def _is_open(self, node: NodeProto, inputs: Values, outputs: Values) -> bool:
         results = [v for name, v in zip(node.output, outputs, strict=False) if name and v]
@@ -169,36 +158,19 @@ class _KeepingScope(Scope):
         operator = OPERATORS.get(node.op_type)
         if node.op_type not in _OPEN and not (operator and operator.kind is Kind.ELEMENTWISE):
             return False
-        return can_write(results, list(filter(None, inputs)), self.opsets[""])
+        return can_write(results, list(filter(None, inputs)), self.block.opsets[""])
 
-    def _kept(self, node: NodeProto, inputs: Values, outlines: Sequence[_Outline]) -> Values:
-        """The node as it came. Each size that is not known becomes a symbol."""
-        types, symbols = [], []
-        for place, output in enumerate(node.output):
-            dtype, shape = outlines[place] if place < len(outlines) else self._inferred(output)
-            names = [f"{self.symbol_name(place)}[{axis}]" for axis in range(len(shape or ()))]
-            pairs = list(zip(names, shape or (), strict=True))
-            filled = tuple(sizes.symbol(name) if size is None else size for name, size in pairs)
-            types.append(Type(dtype, None if shape is None else filled))
-            symbols.append(tuple(name if size is None else None for name, size in pairs))
+    def _kept(self, node: NodeProto, inputs: Values, known: Sequence[Type]) -> Values:
+        """The node as it came. `known` are the types of its first outputs."""
+        types = [*known, *map(self._inferred, node.output[len(known) :])][: len(node.output)]
         captured = tuple(captured_by(node))
-        operands = [*inputs, *map(self.value, captured)]
-        kept = Node(KEPT, operands, {"node": node, "captured": captured}, types, (current_origin(),))
-        self.definitions += [Definition(v, names) for v, names in zip(kept.outputs, symbols, strict=True) if any(names)]
-        return kept.outputs
+        return self.add_node(KEPT, [*inputs, *map(self.value, captured)], {"node": node, "captured": captured}, types)
 
-    def _inferred(self, name: str) -> _Outline:
+    def _inferred(self, name: str) -> Type:
         """What ONNX infers is trusted for types and ranks. Its sizes may rest on a subgraph's stale annotations."""
-        port = self._inferred_ports.get(name, Port(name, None, None))
-        return port.dtype, None if port.shape is None else (None,) * len(port.shape)
+        info = self._inferred_types.get(name, onnx.ValueInfoProto())
+        return map_sizes(from_onnx(info.type, {}), lambda size: UNKNOWN)
 
     @cached_property
-    def _inferred_ports(self) -> dict[str, Port]:
-        return {name: port_of(info) for name, info in inferred_types(self.source.proto).items()}
-
-
-def _outline(known: Type, unknown: set[str]) -> _Outline:
-    """The type, without the sizes that mention any of the `unknown` symbols."""
-    if known.shape is None:
-        return known.dtype, None
-    return known.dtype, tuple(None if any(v.label in unknown for v in sizes.variables(n)) else n for n in known.shape)
+    def _inferred_types(self) -> dict[str, onnx.ValueInfoProto]:
+        return inferred_types(self.source.proto)

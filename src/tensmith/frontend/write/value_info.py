@@ -7,10 +7,9 @@ import onnx
 from onnx import ValueInfoProto, helper
 
 from tensmith.frontend.external_data import is_external
-from tensmith.frontend.read.model import port_of
+from tensmith.frontend.onnx_types import port_of, to_onnx
 from tensmith.graph import sizes
 from tensmith.graph.nodes import Type
-from tensmith.graph.sizes import Size
 
 # Inference reads the contents of shapes, axes and scales, never of weights.
 _SMALL = 64
@@ -55,8 +54,7 @@ def annotate(proto: onnx.ModelProto, types: Mapping[str, Type], labels: Mapping[
     for name in (name for node in proto.graph.node for name in node.output if name):
         known = types.get(name, Type(None, None))
         if known.dtype is not None and known.shape is not None:
-            shape = [_dimension(size, labels) for size in known.shape]
-            info = helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(known.dtype), shape)
+            info = helper.make_value_info(name, to_onnx(known, lambda size: _label(size, labels)))
         elif name in inferred:
             info = inferred[name]
         else:
@@ -71,9 +69,7 @@ def annotate(proto: onnx.ModelProto, types: Mapping[str, Type], labels: Mapping[
             outputs[name].type.CopyFrom(info.type)  # onnx.checker insists on it.
 
 
-def _dimension(size: Size, labels: Mapping[str, str]) -> int | str | None:
-    if isinstance(size, int):
-        return size
+def _label(size: sizes.Sym, labels: Mapping[str, str]) -> str | None:
     if sizes.complexity(size) or any(v.label not in labels for v in size.variables):
         return None
     return str(sizes.substitute(size, {v: sizes.symbol(labels[v.label]) for v in size.variables}))

@@ -1,9 +1,10 @@
 """Brings each opset's way of writing an operator to the one form in the operator table."""
 
-from tensmith.frontend.read.operators import (
+from tensmith.frontend.read.operators import (  # noqa: F401  (they fill READERS)
     arithmetic,
     attention,
     casts,
+    control_flow,
     indexing,
     layers,
     resize,
@@ -11,5 +12,3 @@ from tensmith.frontend.read.operators import (
     slices,
     windows,
 )
-
-__all__ = ["arithmetic", "attention", "casts", "indexing", "layers", "resize", "shapes", "slices", "windows"]

@@ -1,9 +1,8 @@
 """ONNX's Attention: its masks become one bias and one set of keys to keep, and the rest is FusedAttention."""
 
-from __future__ import annotations
-
 import functools
 import math
+from collections.abc import Sequence
 
 from onnx import TensorProto
 
@@ -67,7 +66,7 @@ def attention(
     past_value: Value | None = None,
     lengths: Value | None = None,
     *,
-    outputs: tuple[str, ...],
+    outputs: Sequence[str],
     scale: float | None = None,
     is_causal: int = 0,
     q_num_heads: int = 0,

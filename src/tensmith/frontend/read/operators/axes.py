@@ -1,7 +1,5 @@
 """Lists of axes that may be known only at run time. With plain numbers, every formula here folds to a number."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from tensmith.errors import ModelError

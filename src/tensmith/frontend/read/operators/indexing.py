@@ -1,18 +1,14 @@
 """Scatters and one-hot encodings."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tensmith.errors import ModelError
 from tensmith.frontend.read.binding import reader
+from tensmith.frontend.read.scope import Scope
 from tensmith.graph.dtypes import FLOAT32, FLOATS, HALVES, INT64, NATIVE, DType
 from tensmith.graph.nodes import Value, constant, size_constant
 from tensmith.ops.build import apply, cast, reshape
 from tensmith.ops.tensor import NotNative
-
-if TYPE_CHECKING:
-    from tensmith.frontend.read.scope import Scope
 
 
 @reader("Scatter", "ScatterElements", "ScatterND")

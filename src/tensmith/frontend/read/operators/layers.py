@@ -1,26 +1,18 @@
 """Norms and dropout: their optional outputs, and the forms that older opsets gave them."""
 
-from __future__ import annotations
-
+from collections.abc import Sequence
 from typing import Any
 
-from onnx import TensorProto
-
 from tensmith.errors import ModelError
+from tensmith.frontend.onnx_types import dtype_of
 from tensmith.frontend.read.binding import reader
 from tensmith.graph import sizes
-from tensmith.graph.dtypes import BFLOAT16, BOOL, FLOAT32, FLOAT64, INT64, DType
+from tensmith.graph.dtypes import BFLOAT16, BOOL, FLOAT32, FLOAT64, INT64
 from tensmith.graph.nodes import Node, Type, Value, constant
 from tensmith.ops.build import apply, cast, current_origin, reshape
 from tensmith.ops.dropout import dropped
 from tensmith.ops.tensor import resolve_axis
 from tensmith.runtime.seeds import RANDOM_KEY
-
-_STASH_TYPES: dict[int, DType] = {
-    TensorProto.FLOAT: FLOAT32,
-    TensorProto.DOUBLE: FLOAT64,
-    TensorProto.BFLOAT16: BFLOAT16,
-}
 
 
 def _moments(x: Value, axes: tuple[int, ...]) -> tuple[Value, Value]:
@@ -31,21 +23,14 @@ def _moments(x: Value, axes: tuple[int, ...]) -> tuple[Value, Value]:
 
 @reader("LayerNormalization")
 def layer_norm(
-    x: Value,
-    scale: Value,
-    bias: Value | None = None,
-    *,
-    outputs: tuple[str, ...],
-    axis: int = -1,
-    epsilon: float = 1e-5,
-    stash_type: int = 1,
+    x: Value, *affine: Value, outputs: Sequence[str], axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> list[Value]:
-    y = apply("LayerNormalization", x, scale, bias, axis=axis, epsilon=epsilon, stash_type=stash_type)
-    if not any(outputs[1:]) or stash_type not in _STASH_TYPES:
+    y = apply("LayerNormalization", x, *affine, axis=axis, epsilon=epsilon, stash_type=stash_type)
+    if not any(outputs[1:]) or (stash := dtype_of(stash_type)) not in (FLOAT32, FLOAT64, BFLOAT16):
         return [y]
     centre, variance = _moments(x, tuple(range(resolve_axis(axis, x.rank), x.rank)))
     inverse = apply("Reciprocal", apply("Sqrt", apply("Add", variance, epsilon)))
-    return [y, *(cast(statistic, _STASH_TYPES[stash_type]) for statistic in (centre, inverse))]
+    return [y, cast(centre, stash), cast(inverse, stash)]
 
 
 @reader("GroupNormalization")

@@ -1,12 +1,11 @@
 """Resize, Upsample and RoiAlign."""
 
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tensmith.errors import ModelError
 from tensmith.frontend.read.binding import reader
+from tensmith.frontend.read.scope import Scope
 from tensmith.graph import facts, sizes
 from tensmith.graph.dtypes import FLOAT32, FLOATS, INT64
 from tensmith.graph.nodes import Value, constant, size_constant
@@ -14,9 +13,6 @@ from tensmith.graph.sizes import Shape, Size
 from tensmith.ops.build import apply, cast, narrow
 from tensmith.ops.resize import element_of
 from tensmith.ops.tensor import NotNative, resolve_axis
-
-if TYPE_CHECKING:
-    from tensmith.frontend.read.scope import Scope
 
 # Along one side. Only a corrupt box is larger, and sampling it would take hours.
 LARGEST_BIN = 1 << 14

@@ -1,23 +1,19 @@
 """Constants, shape arithmetic and views."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from tensmith.errors import ModelError
 from tensmith.frontend.read.binding import reader
 from tensmith.frontend.read.operators.axes import follows_from_dimensions, listed, marked, pick, unmarked
+from tensmith.frontend.read.scope import Scope
 from tensmith.graph import facts, sizes
 from tensmith.graph.dtypes import FLOAT32, FLOAT64, FLOATS, HALVES, INT64, Array
 from tensmith.graph.nodes import Value, constant, size_constant
 from tensmith.graph.sizes import Shape, Size
 from tensmith.ops.build import apply, cast, reshape, transpose
 from tensmith.ops.tensor import NotNative
-
-if TYPE_CHECKING:
-    from tensmith.frontend.read.scope import Scope
 
 
 @reader("Constant")

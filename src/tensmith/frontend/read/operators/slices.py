@@ -1,7 +1,6 @@
 """Slices, splits and padding: bounds are brought into range, for every axis that they may apply to."""
 
-from __future__ import annotations
-
+from collections.abc import Sequence
 from itertools import accumulate
 
 from tensmith.errors import ModelError
@@ -55,7 +54,7 @@ def read_slice(x: Value, *, starts: Shape, ends: Shape, axes: Shape | None = Non
     steps = (1,) * x.rank if steps is None else for_every_axis(steps, axes, (1,) * x.rank)
     cuts = []
     for axis, (extent, start, end, step) in enumerate(zip(x.shape, starts, ends, steps, strict=True)):
-        first, count = cut(extent, start, end, step)
+        first, count = (0, extent) if (start, end, step) == (0, extent, 1) else cut(extent, start, end, step)
         if (first, count, step) != (0, extent, 1):
             cuts.append((axis, first, count, 1 if count in (0, 1) else step))
     if not cuts:
@@ -65,7 +64,7 @@ def read_slice(x: Value, *, starts: Shape, ends: Shape, axes: Shape | None = Non
 
 @reader("Split")
 def split(
-    x: Value, *, outputs: tuple[str, ...], axis: int = 0, split: Shape = (), num_outputs: int | None = None
+    x: Value, *, outputs: Sequence[str], axis: int = 0, split: Shape = (), num_outputs: int | None = None
 ) -> list[Value]:
     axis, parts, counts = resolve_axis(axis, x.rank), len(outputs), listed(split)
     extent = x.shape[axis]

@@ -1,7 +1,6 @@
 """Convolution and pooling: defaults are filled in, and automatic padding is made explicit."""
 
-from __future__ import annotations
-
+from collections.abc import Sequence
 from typing import Any
 
 from tensmith.errors import ModelError
@@ -14,42 +13,30 @@ from tensmith.ops.transposed import transposed_extents, with_bias
 from tensmith.ops.window import Steps, Window
 
 
-def window_attributes(
-    x: Value, kernel: Shape, auto_pad: str = "NOTSET", strides: Steps = (), dilations: Steps = (), pads: Shape = ()
-) -> dict[str, Any]:
-    axes = len(kernel)
+def window_attributes(x: Value, kernel: Shape, auto_pad: str = "NOTSET", **attrs: Any) -> dict[str, Any]:
+    """`attrs`, with explicit strides, dilations and pads."""
+    axes, pads = len(kernel), attrs.get("pads")
     if x.rank != axes + 2:
         raise ModelError(f"its window has {axes} axes, but its input has rank {x.rank}")
     given = pads if pads and auto_pad != "VALID" else (0, 0) * axes
-    window = Window(kernel, strides or (1,) * axes, dilations or (1,) * axes, given)
+    window = Window(kernel, attrs.get("strides") or (1,) * axes, attrs.get("dilations") or (1,) * axes, given)
     if auto_pad in ("SAME_UPPER", "SAME_LOWER"):
         each = zip(x.shape[2:], window.strides, window.spans, strict=True)
         totals = [sizes.maximum((sizes.ceildiv(n, stride) - 1) * stride + span - n, 0) for n, stride, span in each]
         less, more = [total // 2 for total in totals], [total - total // 2 for total in totals]
         given = (*less, *more) if auto_pad == "SAME_UPPER" else (*more, *less)
-    return {"strides": window.strides, "dilations": window.dilations, "pads": given}
+    return attrs | {"strides": window.strides, "dilations": window.dilations, "pads": given}
+
+
+@reader("ConvInteger", "QLinearConv", "DeformConv")
+def convolution(*operands: Any, op: str, group: int = 1, kernel_shape: Steps = (), **attrs: Any) -> Value:
+    weights = operands[3 if op == "QLinearConv" else 1]
+    return apply(op, *operands, group=group, **window_attributes(operands[0], weights.shape[2:], **attrs))
 
 
 @reader("Conv")
-def conv(
-    x: Value, w: Value, b: Value | None = None, *, group: int = 1, kernel_shape: Steps = (), **window: Any
-) -> Value:
-    y = apply("Conv", x, w, group=group, **window_attributes(x, w.shape[2:], **window))
-    return with_bias(y, b)
-
-
-@reader("ConvInteger", "QLinearConv")
-def integer_conv(*operands: Any, op: str, group: int = 1, kernel_shape: Steps = (), **window: Any) -> Value:
-    weights = operands[1 if op == "ConvInteger" else 3]
-    return apply(op, *operands, group=group, **window_attributes(operands[0], weights.shape[2:], **window))
-
-
-@reader("DeformConv")
-def deformable_conv(
-    x: Value, w: Value, *rest: Any, group: int = 1, offset_group: int = 1, kernel_shape: Steps = (), **window: Any
-) -> Value:
-    geometry = window_attributes(x, w.shape[2:], **window)
-    return apply("DeformConv", x, w, *rest, group=group, offset_group=offset_group, **geometry)
+def conv(x: Value, w: Value, b: Value | None = None, **attrs: Any) -> Value:
+    return with_bias(convolution(x, w, op="Conv", **attrs), b)
 
 
 @reader("ConvTranspose")
@@ -89,19 +76,15 @@ def col2im(
     return apply("Col2Im", x, image_shape=image_shape, block_shape=block_shape, **window)
 
 
+@reader("AveragePool", "LpPool")
+def pool(x: Value, *, op: str, ceil_mode: int = 0, **attrs: Any) -> Value:
+    return apply(op, x, ceil_mode=ceil_mode, **window_attributes(x, attrs["kernel_shape"], **attrs))
+
+
 @reader("MaxPool")
-def max_pool(
-    x: Value,
-    *,
-    outputs: tuple[str, ...],
-    kernel_shape: Steps,
-    ceil_mode: int = 0,
-    storage_order: int = 0,
-    **window: Any,
-) -> list[Value]:
-    attrs = window_attributes(x, kernel_shape, **window) | {"kernel_shape": kernel_shape, "ceil_mode": ceil_mode}
-    y = apply("MaxPool", x, **attrs)
-    return [y, apply("MaxPoolIndices", x, storage_order=storage_order, **attrs)] if any(outputs[1:]) else [y]
+def max_pool(x: Value, *, outputs: Sequence[str], storage_order: int = 0, **attrs: Any) -> list[Value]:
+    y = pool(x, op="MaxPool", **attrs)
+    return [y, pool(x, op="MaxPoolIndices", storage_order=storage_order, **attrs)] if any(outputs[1:]) else [y]
 
 
 @reader("MaxUnpool")
@@ -114,17 +97,3 @@ def max_unpool(
     indices = apply("CheckPositions", indices, extent=sizes.product(shape))
     flat = (reshape(v, sizes.product(v.shape)) for v in (zeros, indices, x))
     return reshape(apply("ScatterElements", *flat), *shape)
-
-
-@reader("LpPool")
-def lp_pool(x: Value, *, kernel_shape: Steps, ceil_mode: int = 0, p: int = 2, **window: Any) -> Value:
-    geometry = window_attributes(x, kernel_shape, **window)
-    return apply("LpPool", x, kernel_shape=kernel_shape, ceil_mode=ceil_mode, p=p, **geometry)
-
-
-@reader("AveragePool")
-def average_pool(
-    x: Value, *, kernel_shape: Steps, ceil_mode: int = 0, count_include_pad: int = 0, **window: Any
-) -> Value:
-    geometry = window_attributes(x, kernel_shape, **window) | {"count_include_pad": count_include_pad}
-    return apply("AveragePool", x, kernel_shape=kernel_shape, ceil_mode=ceil_mode, **geometry)

@@ -1,7 +1,5 @@
 """Products, reductions and activations. What an opset lacks is spelled as ONNX Runtime recognises and fuses it."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

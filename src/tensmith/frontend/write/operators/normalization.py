@@ -1,7 +1,5 @@
 """The norms, in the spellings that ONNX Runtime turns back into one kernel."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from tensmith.frontend.write.builder import Writer, Written

@@ -14,10 +14,10 @@ from tensmith.graph.sizes import Shape
 from tensmith.ops.build import expand
 from tensmith.ops.registry import OPERATORS, Kind
 
-F = TypeVar("F", bound=Callable[[Writer, Node], "Written | None"])
+F = TypeVar("F", bound=Callable[[Writer, Node], Written | None])
 
 # They are asked in turn. None passes the node on.
-WRITERS: dict[str, list[Callable[[Writer, Node], "Written | None"]]] = {}
+WRITERS: dict[str, list[Callable[[Writer, Node], Written | None]]] = {}
 
 
 def writes(*ops: str) -> Callable[[F], F]:

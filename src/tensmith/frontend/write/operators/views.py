@@ -1,7 +1,5 @@
 """Reshapes and slices. Constants say what they can; shape arithmetic is the last resort."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from itertools import accumulate, product
 

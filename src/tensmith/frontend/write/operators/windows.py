@@ -1,7 +1,5 @@
 """Convolution and pooling."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from tensmith.frontend.read.operators.windows import window_attributes
@@ -45,11 +43,8 @@ def write_window(writer: Writer, node: Node, bias: Value | None = None) -> Writt
     if not weights and set(attrs["dilations"]) == {1}:
         del attrs["dilations"]  # Pooling had none before opset 10, or 19.
     if node.op != "ConvTranspose" and not all(isinstance(n, int) for n in attrs["pads"]):
-        geometry = node.attrs["strides"], node.attrs["dilations"]
-        modes = ("SAME_UPPER", "SAME_LOWER")
-        if mode := next(
-            (m for m in modes if window_attributes(x, kernel, m, *geometry)["pads"] == attrs["pads"]), None
-        ):
+        pads = {mode: window_attributes(x, kernel, mode, **node.attrs)["pads"] for mode in ("SAME_UPPER", "SAME_LOWER")}
+        if mode := next((mode for mode in pads if pads[mode] == attrs["pads"]), None):
             attrs |= {"auto_pad": mode, "pads": None}
         elif node.op == "Conv":
             starts, ends = attrs["pads"][: len(kernel)], attrs.pop("pads")[len(kernel) :]
