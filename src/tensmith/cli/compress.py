@@ -154,8 +154,8 @@ def _print_fitted(report: "fitting.Report") -> None:
     _print_outcome(report)
 
 
-def _print_tried(tried: Sequence["fitting.Attempt"]) -> None:
-    def verdict(attempt: "fitting.Attempt") -> str:
+def _print_tried(tried: Sequence["fitting.RecipeRow"]) -> None:
+    def verdict(attempt: "fitting.RecipeRow") -> str:
         faults = ["too large"] * (not attempt.within_size) + ["too inaccurate"] * (not attempt.within_budget)
         return ", ".join(faults) or "fits"
 

@@ -248,6 +248,16 @@ def test_an_old_opset_is_raised_and_weights_listed_as_inputs_are_quantized():
     assert error(result.model, model, rows(7)) < 0.02
 
 
+@pytest.mark.parametrize("nodes", ["y = MatMul(x, w)", "a = MatMul(x, w)  y, i = TopK<k=32>(a)"])
+def test_weights_that_ir_version_3_lists_as_inputs_do_not_become_inputs(nodes):
+    """TopK has changed since opset 8, so it needs ONNX's converter."""
+    model = parse(f"g (float[n, 48] x, float[48, 32] w) => (float[n, 32] y) {{ {nodes} }}", 8, w=weight(48, 32))
+    model.ir_version = 3
+    result = tensmith.quantize(model, "weights", seconds=0)
+    assert [port.name for port in result.model.graph.input] == ["x"]
+    assert error(result.model, model, rows(7)) < 0.02
+
+
 def test_tied_transposed_and_recurrent_weights_are_stored_in_bytes():
     text = """g (int64[t, n] ids) => (float[t, n, 600] y) <int64[1] one = {1}> {
         x = Gather(table, ids)  h = GRU<hidden_size=32>(x, w, r)  s = Squeeze(h, one)
@@ -273,6 +283,11 @@ def test_tied_transposed_and_recurrent_weights_are_stored_in_bytes():
 def test_bad_options_are_refused(options, message):
     with pytest.raises(tensmith.InputError, match=message):
         tensmith.quantize(mlp(), **options)
+
+
+def test_a_misspelt_option_is_refused():
+    with pytest.raises(TypeError, match="max_eror"):
+        tensmith.prune(mlp(), max_eror=0.1)
 
 
 @pytest.mark.parametrize("function", [lambda model: tensmith.quantize(model, "weights"), tensmith.prune, tensmith.fit])

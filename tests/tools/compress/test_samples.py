@@ -16,7 +16,7 @@ X = random(20, 6)
 
 def gathered(calibration, shape=("n", 6), normalization=None):
     found = samples.gather_samples(calibration, [Port("x", FLOAT, shape)], normalization or Normalization())
-    return [[feeds["x"] for feeds in part] for part in (found.fitting, found.held_out)]
+    return [[feeds["x"] for feeds in part] for part in found[:2]]
 
 
 @pytest.mark.parametrize("shape", [("n", 6), (1, 6)])

@@ -6,6 +6,7 @@ Every output channel of a layer gets a label. Labels follow the data through the
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -15,6 +16,7 @@ from tensmith.graph import sizes
 from tensmith.graph.dtypes import Array
 from tensmith.graph.nodes import Graph, Node, Value
 from tensmith.ops.registry import OPERATORS, Kind
+from tensmith.rewrite.axes import cuts_of
 from tensmith.tools.compress.layers import Layer
 
 LOCKED = 0
@@ -43,15 +45,16 @@ class Channels:
         """The labels that can be changed, grouped by the values that they pass through."""
         places: dict[int, list[tuple[int, int]]] = {}
         for place, track in enumerate(self.tracks.values()):
-            for label, width in zip(
-                *(found.tolist() for found in np.unique(track.labels, return_counts=True)), strict=True
-            ):
+            for label, width in sorted(Counter(track.labels.tolist()).items()):
                 places.setdefault(label, []).append((place, width))
         families: dict[tuple[tuple[int, int], ...], list[int]] = {}
         for label, where in places.items():
             if label != LOCKED:
                 families.setdefault(tuple(where), []).append(label)
         return [np.array(labels) for labels in families.values()]
+
+    def made_by(self, layer: Layer) -> Array:
+        return self.tracks[layer.node.outputs[0]].labels
 
     def read_by(self, layer: Layer) -> Array:
         track = self.tracks.get(layer.input)
@@ -138,10 +141,8 @@ class _Tracer:
             return self._reshaped(first, track, node.outputs[0])
         if node.op == "Transpose":
             return Track(node.attrs["perm"].index(track.axis), track.labels)
-        if node.op == "Slice" and track.axis in node.attrs["axes"]:
-            start, count, step = (
-                node.attrs[key][node.attrs["axes"].index(track.axis)] for key in ("starts", "counts", "steps")
-            )
+        if node.op == "Slice" and (cut := cuts_of(node.outputs[0]).get(track.axis)):
+            start, count, step = cut
             is_plain = isinstance(start, int) and isinstance(count, int) and step == 1 and count > 1
             return Track(track.axis, track.labels[start : start + count]) if is_plain else None
         if node.op in _REDUCTIONS and track.axis not in (axes := [a % first.rank for a in node.attrs["axes"]]):

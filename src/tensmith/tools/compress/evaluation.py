@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 import statistics
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal, TypeAlias, TypedDict
+from typing import Any, Literal, TypeAlias, TypedDict, TypeGuard
 
 import numpy as np
 import onnx
@@ -21,8 +22,8 @@ from tensmith.graph.facts import Facts
 from tensmith.runtime.model import Model
 from tensmith.tools.compress.network import Network, compiled, open_network, refuse_quantized
 from tensmith.tools.compress.sample_files import Normalization
-from tensmith.tools.compress.samples import Calibration, Samples, Spool, gather_samples
-from tensmith.tools.compress.statistics import Spread
+from tensmith.tools.compress.samples import Calibration, Spool, gather_samples
+from tensmith.tools.compress.statistics import ChannelStats
 from tensmith.tools.measure.array_files import flattened
 from tensmith.tools.measure.check_inputs import trial_inputs
 from tensmith.tools.measure.feeds import Feeds, given_or_made_up, shapes_of
@@ -40,8 +41,8 @@ _DEFAULT_MAX_DROP = 0.01  # One point of accuracy.
 _FEWEST_RUNS, _MOST_RUNS = 3, 200
 
 
-class Options(TypedDict, total=False):
-    """What `quantize`, `prune` and `fit` all take. `Judge` has the defaults."""
+class CommonArguments(TypedDict, total=False):
+    """What `quantize`, `prune` and `fit` all take."""
 
     max_error: float | None
     metric: Metric | None
@@ -86,9 +87,8 @@ class Budget:
 
     def excess(self, accuracy: Accuracy) -> float:
         """What is used of the tighter limit: 1 or less if the budget holds."""
-        drop = (
-            None if accuracy.score is None or accuracy.score_before is None else accuracy.score_before - accuracy.score
-        )
+        before, after = accuracy.score_before, accuracy.score
+        drop = None if before is None or after is None else before - after
         used = [
             0 if found <= 0 else found / limit if limit and not math.isnan(found) else math.inf
             for found, limit in ((accuracy.error, self.max_error), (drop, self.max_drop))
@@ -100,28 +100,37 @@ class Budget:
         return self.excess(accuracy) <= 1
 
 
-def is_number(value: object) -> bool:
+def is_number(value: object) -> TypeGuard[float]:
     return isinstance(value, int | float | np.number)
 
 
-def _check_limits(max_error: float | None, metric: Metric | None, max_drop: float | None) -> None:
-    for name, limit in (("max_error", max_error), ("max_drop", max_drop)):
-        if limit is not None and not (is_number(limit) and limit >= 0):
+def check_choice(what: str, given: object, choices: Collection[str]) -> None:
+    if given not in list(choices):
+        raise InputError(f"there is no {what} {quoted(str(given))}; choose from {', '.join(choices)}")
+
+
+def _check(options: CommonArguments) -> None:
+    for name in options.keys() - CommonArguments.__optional_keys__:
+        raise TypeError(f"got an unexpected keyword argument {name!r}")
+    for name in ("max_error", "max_drop"):
+        if (limit := options.get(name)) is not None and not (is_number(limit) and limit >= 0):
             raise InputError(f"{name} must be a number of at least 0, not {quoted(str(limit))}")
-    if metric is None and max_drop is not None:
+    metric, seconds = options.get("metric"), options.get("seconds", 0)
+    if metric is None and options.get("max_drop") is not None:
         raise InputError("max_drop limits the fall of a metric; give metric too, or use max_error")
     if metric is not None and not callable(metric):
         raise InputError("metric must be a function from a compiled model to a score, where higher is better")
+    if not (is_number(seconds) and 0 <= seconds < math.inf):
+        raise InputError("seconds must be finite and at least 0")
 
 
 def _default_error(answers: Iterable[Feeds]) -> float:
-    spreads: dict[str, Spread] = {}
+    stats: dict[str, ChannelStats] = {}
     for name, array in (entry for answer in answers for entry in flattened(answer) if entry[1].dtype.kind == "f"):
-        spreads.setdefault(name, Spread(axis=0)).add(array.astype(float).reshape(1, -1))
-    shares = (math.sqrt(spread.variance[0] / spread.power[0]) for spread in spreads.values() if spread.power[0])
-    return float(
-        f"{np.clip(_SHARE_OF_DEVIATION * min(shares, default=1), _LEAST_DEFAULT_ERROR, _MOST_DEFAULT_ERROR):.2g}"
-    )
+        stats.setdefault(name, ChannelStats(axis=0)).add(array.astype(float).reshape(1, -1))
+    shares = (math.sqrt(own.variance[0] / own.power[0]) for own in stats.values() if own.power[0])
+    error = np.clip(_SHARE_OF_DEVIATION * min(shares, default=1), _LEAST_DEFAULT_ERROR, _MOST_DEFAULT_ERROR)
+    return float(f"{error:.2g}")
 
 
 def differences(answers: Iterable[tuple[Feeds, Feeds]]) -> tuple[float, float | None]:
@@ -153,7 +162,19 @@ def differences(answers: Iterable[tuple[Feeds, Feeds]]) -> tuple[float, float | 
 
 
 @dataclass(frozen=True)
-class Trial:
+class Summary:
+    """What the reports of `quantize`, `prune` and `fit` have in common."""
+
+    shapes: dict[str, tuple[int, ...]]
+    before: Figures
+    after: Figures
+    accuracy: Accuracy
+    budget: Budget | None
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Candidate:
     """A changed model, and how it answers."""
 
     model: onnx.ModelProto
@@ -161,80 +182,53 @@ class Trial:
     accuracy: Accuracy
 
 
-class Judge:
-    """Holds the original model, the data, the original's answers, and the budget for differing from them."""
+class Baseline:
+    """The original model, the data, the original's outputs, and the budget for differing from them.
 
-    def __init__(
-        self,
-        model: SourceLike,
-        calibration: Calibration | None,
-        *,
-        max_error: float | None = None,
-        metric: Metric | None = None,
-        max_drop: float | None = None,
-        mean: float | Sequence[float] | None = None,
-        std: float | Sequence[float] | None = None,
-        inputs: Feeds | None = None,
-        device: str = "cpu",
-        seconds: float = 0.5,
-        example_inputs: Any = None,
-        progress: Progress | None = None,
-    ) -> None:
-        _check_limits(max_error, metric, max_drop)
-        if not (is_number(seconds) and 0 <= seconds < math.inf):
-            raise InputError("seconds must be finite and at least 0")
-        source = load_source(model, example_inputs)
+    Weights are fitted to `calibration`, and errors are measured on `validation`.
+    """
+
+    def __init__(self, model: SourceLike, calibration: Calibration | None, options: CommonArguments) -> None:
+        _check(options)
+        self._source = source = load_source(model, options.get("example_inputs"))
         refuse_quantized(source)
-        self.progress: Progress = progress or (lambda stage, done, total: None)
+        self.progress: Progress = options.get("progress") or (lambda stage, done, total: None)
         self.progress("reading", 0, 1)
-        self._source, self._metric, self._device, self._seconds = source, metric, device, seconds
-        needed = ports(source)[0]
-        self.samples: Samples | None = None
-        if calibration is not None:
-            self.samples = gather_samples(calibration, needed, Normalization(mean, std))
-        self.notes = list(self.samples.notes if self.samples else ())
+        self._metric, self._device = options.get("metric"), options.get("device", "cpu")
+        self._seconds = options.get("seconds", 0.5)
+        needed, inputs = ports(source)[0], options.get("inputs")
+        normalization = Normalization(options.get("mean"), options.get("std"))
+        gathered = ((), (), []) if calibration is None else gather_samples(calibration, needed, normalization)
+        self.calibration, self.validation, self.notes = gathered
         self._given = inputs is not None
-        self.typical = next(iter(self.samples.held_out)) if self.samples and inputs is None else None
-        if self.typical is None:
-            try:
-                self.typical = given_or_made_up(needed, source.examples if inputs is None else inputs)
-            except InputError:
-                if self._given:
-                    raise
-        self.shapes = shapes_of(self.typical or {})
-        self._original = compiled(source, self.shapes, device)
-        self.questions: Sequence[Feeds] | Spool = self.samples.held_out if self.samples else self._accepted()
-        self._answers = Spool()
-        for feeds in self.questions:
-            self._answers.append(self._original.run(feeds))
-        if metric is None:
-            self.budget = Budget(_default_error(self._answers) if max_error is None else max_error, None)
+        self._timed: Feeds | None = self.validation[0] if self.validation else None
+        if self._given:
+            self._timed = given_or_made_up(needed, inputs)
+            self.validation = self.validation or [self._timed]
+        elif not self.validation:
+            with suppress(InputError):
+                self._timed = given_or_made_up(needed, source.examples)
+        self.shapes = shapes_of(self._timed or {})
+        self._original = compiled(source, self.shapes, self._device)
+        if not self.validation and self._timed is not None:
+            # Made-up inputs may well be rejected, and are tried at several sizes.
+            self.validation = list(filter(self._accepts, trial_inputs(needed, self._timed, Facts())))
+            self._timed = next(iter(self.validation), None)
+        self._expected = Spool()
+        for feeds in self.validation:
+            self._expected.append(self._original.run(feeds))
+        max_error, max_drop = options.get("max_error"), options.get("max_drop")
+        if self._metric is None:
+            self.budget = Budget(_default_error(self._expected) if max_error is None else max_error, None)
         else:
             self.budget = Budget(max_error, _DEFAULT_MAX_DROP if max_drop is None else max_drop)
+        self.has_data = bool(self.calibration or self._given or self._metric)  # Else the error is too vague to act on.
 
-    def _accepted(self) -> list[Feeds]:
-        """Made-up inputs may well be rejected, and are tried at several sizes."""
-        if self._given or self.typical is None:
-            return [] if self.typical is None else [self.typical]
-        accepted = []
-        for feeds in trial_inputs(ports(self._source)[0], self.typical, Facts()):
-            try:
-                self._original.run(feeds)
-                accepted.append(feeds)
-            except (InputError, ModelError):
-                continue
-        self.typical = accepted[0] if accepted else None
-        return accepted
-
-    @property
-    def fitting(self) -> Spool | None:
-        """The samples that are not held out."""
-        return self.samples.fitting if self.samples else None
-
-    @property
-    def has_data(self) -> bool:
-        """Whether the error means enough to act on."""
-        return bool(self.samples or self._given or self._metric)
+    def _accepts(self, feeds: Feeds) -> bool:
+        with suppress(InputError, ModelError):
+            self._original.run(feeds)
+            return True
+        return False
 
     def network(self, opset: int = 0, search: bool = False, model: onnx.ModelProto | None = None) -> Network:
         """Of the original, or of a model made from it."""
@@ -243,18 +237,18 @@ class Judge:
             raise ModelError("the model has no Conv, MatMul or embedding table with float32 weights to compress")
         return network
 
-    def trial(self, model: onnx.ModelProto) -> Trial:
+    def evaluate(self, model: onnx.ModelProto) -> Candidate:
         self.progress("checking", 0, 1)
         runnable = compiled(model, self.shapes, self._device)
         accuracy = Accuracy("unchecked")
-        if self.questions:
-            found = differences(zip(map(runnable.run, self.questions), self._answers, strict=True))
+        if self.validation:
+            found = differences(zip(map(runnable.run, self.validation), self._expected, strict=True))
             accuracy = Accuracy("the given inputs" if self._given else "made-up inputs", *found)
-        if self.samples:
+        if self.calibration:
             accuracy = replace(accuracy, measured_on="held-out samples")
         if self._metric:
             accuracy = replace(accuracy, score_before=self._score_before, score=float(self._metric(runnable)))
-        return Trial(model, runnable, accuracy)
+        return Candidate(model, runnable, accuracy)
 
     @cached_property
     def _score_before(self) -> float:
@@ -264,17 +258,18 @@ class Judge:
             raise InputError(f"the metric gives {score} for the original model")
         return score
 
-    def figures(self, trial: Trial) -> tuple[Figures, Figures]:
-        """Before and after. The models take turns, so that a machine that speeds up or slows down does so for both."""
+    def summary(self, candidate: Candidate, notes: Iterable[str]) -> Summary:
+        """The models take turns, so that a machine that speeds up or slows down does so for both."""
         self.progress("timing", 0, 1)
         times: tuple[list[float], list[float]] = [], []
         end = time.perf_counter() + self._seconds
-        while self.typical is not None and self._seconds and len(times[0]) < _MOST_RUNS:
-            for model, own in zip((self._original, trial.runnable), times, strict=True):
+        while self._timed is not None and self._seconds and len(times[0]) < _MOST_RUNS:
+            for model, own in zip((self._original, candidate.runnable), times, strict=True):
                 began = time.perf_counter()
-                model.run(self.typical)
+                model.run(self._timed)
                 own.append(time.perf_counter() - began)
             if len(times[0]) > _FEWEST_RUNS and time.perf_counter() > end:
                 break
         before, after = (1e3 * statistics.median(own[1:]) if own else None for own in times)
-        return Figures(size_on_disk(self._source.proto), before), Figures(size_on_disk(trial.model), after)
+        figures = Figures(size_on_disk(self._source.proto), before), Figures(size_on_disk(candidate.model), after)
+        return Summary(self.shapes, *figures, candidate.accuracy, self.budget, tuple(notes))

@@ -14,13 +14,14 @@ from tensmith.errors import CheckError, InputError, UnsupportedError
 from tensmith.frontend.source import SourceLike
 from tensmith.frontend.write.saving import size_on_disk
 from tensmith.tiling.run.limits import in_bytes
-from tensmith.tools.compress.evaluation import Accuracy, Budget, Figures, Judge, Options, Trial
+from tensmith.tools.compress.channel_pruning import without_channels
+from tensmith.tools.compress.evaluation import Accuracy, Baseline, Budget, Candidate, CommonArguments, Summary
 from tensmith.tools.compress.guard import guarded
-from tensmith.tools.compress.narrowing import narrowed
+from tensmith.tools.compress.magnitude_pruning import sparsified
 from tensmith.tools.compress.network import Network
-from tensmith.tools.compress.quantizing import Recipe
+from tensmith.tools.compress.quantizing import calibrated
 from tensmith.tools.compress.samples import Calibration
-from tensmith.tools.compress.sparsifying import sparsified
+from tensmith.tools.compress.schemes import Recipe
 from tensmith.tools.optimize.result import Result
 
 _RECIPES = {
@@ -39,7 +40,7 @@ _HOPELESS = 1.5
 
 
 @dataclass(frozen=True)
-class Attempt:
+class RecipeRow:
     """`speedup` is over the original, timed in turns with it. Only what is small enough is timed."""
 
     recipe: str
@@ -51,22 +52,16 @@ class Attempt:
 
 
 @dataclass(frozen=True)
-class Report:
+class Report(Summary):
     recipe: str
-    shapes: dict[str, tuple[int, ...]]
-    before: Figures
-    after: Figures
-    accuracy: Accuracy
     max_size: int | None
-    budget: Budget
-    tried: tuple[Attempt, ...]
-    notes: tuple[str, ...]
+    tried: tuple[RecipeRow, ...]
 
 
 class NoFitError(CheckError):
     """`tried` is the table that the report would have had."""
 
-    def __init__(self, message: str, tried: Sequence[Attempt] = ()) -> None:
+    def __init__(self, message: str, tried: Sequence[RecipeRow] = ()) -> None:
         super().__init__(message)
         self.tried = tuple(tried)
 
@@ -75,7 +70,7 @@ def fit(
     source: SourceLike,
     max_size: int | str | None = None,
     calibration: Calibration | None = None,
-    **options: Unpack[Options],
+    **options: Unpack[CommonArguments],
 ) -> Result[Report]:
     """The model that is fastest on `device`, among those whose file is at most `max_size` (bytes, or "30MB").
 
@@ -83,48 +78,48 @@ def fit(
     the size and the accuracy, CheckError says how close they came. The other options are as in `quantize`.
     """
     limit = None if max_size is None else in_bytes(max_size, "max_size")
-    judge = Judge(source, calibration, **options)
-    if not judge.questions and options.get("metric") is None:
+    baseline = Baseline(source, calibration, options)
+    if not baseline.validation and options.get("metric") is None:
         raise InputError("the model rejects made-up inputs, so no error can be measured; give calibration data")
-    search = _Search(judge, limit)
+    search = _Search(baseline, limit)
     search.run()
     if search.best is None:
-        raise NoFitError(_how_close(search.tried, judge.budget), search.tried)
-    notes = [*search.best.report.notes, *judge.notes, *dict.fromkeys(search.skipped)]
-    if not judge.has_data:
+        raise NoFitError(_how_close(search.tried, baseline.budget), search.tried)
+    notes = [*search.best.report.notes, *baseline.notes, *dict.fromkeys(search.skipped)]
+    if not baseline.has_data:
         notes.append("the error was measured on made-up inputs; calibration data makes it real and allows static int8")
     return Result(search.best.model, replace(search.best.report, tried=tuple(search.tried), notes=tuple(notes)))
 
 
 class _Search:
-    def __init__(self, judge: Judge, limit: int | None) -> None:
-        self._judge, self._limit, self._room = judge, limit, limit or math.inf
-        self._network = judge.network()
-        self.tried: list[Attempt] = []
+    def __init__(self, baseline: Baseline, limit: int | None) -> None:
+        self._baseline, self._limit, self._room = baseline, limit, limit or math.inf
+        self._network = baseline.network()
+        self.tried: list[RecipeRow] = []
         self.skipped: list[str] = []
         self.best: Result[Report] | None = None
         self._best_rank = (-math.inf, 0.0)
 
     def run(self) -> None:
-        judge, network = self._judge, self._network
+        baseline, network = self._baseline, self._network
         self._try_recipes("", None)
         if self._has_room(network, 32):
-            sparse = network.export(sparsified(network, _SPARSITY, judge.fitting)[0])
-            self._record(f"{_SPARSITY:.0%} zeros, float32", judge.trial(sparse))
+            sparse = network.export(sparsified(network, _SPARSITY, baseline.calibration, refit=True)[0])
+            self._record(f"{_SPARSITY:.0%} zeros, float32", baseline.evaluate(sparse))
         sizes = {sum(layer.weight.size for layer in network.products)}
         for amount in _CHANNEL_AMOUNTS:
-            graph, kept = narrowed(network, amount, judge.fitting)
+            graph, kept = without_channels(network, amount, baseline.calibration, refit=True)
             if sum(kept.values()) in sizes:
                 continue
             sizes.add(sum(kept.values()))
-            prefix, trial = f"{amount:.0%} of channels removed, ", judge.trial(network.export(graph))
-            if judge.budget.holds(trial.accuracy):
-                self._try_recipes(prefix, trial.model)
+            prefix, candidate = f"{amount:.0%} of channels removed, ", baseline.evaluate(network.export(graph))
+            if baseline.budget.holds(candidate.accuracy):
+                self._try_recipes(prefix, candidate.model)
                 continue
-            self._record(f"{prefix}float32", trial)
-            if not any(attempt.within_size for attempt in self.tried):  # Only to say what error the size would cost.
-                self._quantize(prefix, "int4 weights", self._opener(trial.model), guard=False)
-            if any(attempt.within_size for attempt in self.tried):
+            self._record(f"{prefix}float32", candidate)
+            if not any(row.within_size for row in self.tried):  # Only to say what error the size would cost.
+                self._quantize(prefix, "int4 weights", self._opener(candidate.model), guard=False)
+            if any(row.within_size for row in self.tried):
                 return
 
     def _has_room(self, network: Network, bits: int) -> bool:
@@ -132,23 +127,23 @@ class _Search:
 
     def _opener(self, model: onnx.ModelProto | None) -> Callable[[int], Network]:
         """From an opset to the network. Recipes that follow each other in one opset share its search and its probe."""
-        return lru_cache(1)(lambda opset: self._judge.network(opset, search=True, model=model))
+        return lru_cache(1)(lambda opset: self._baseline.network(opset, search=True, model=model))
 
     def _try_recipes(self, prefix: str, model: onnx.ModelProto | None) -> None:
         opened = self._opener(model)
         network = opened(0)
-        plain = self._record(f"{prefix}float32", self._judge.trial(network.export(network.graph)))
+        plain = self._record(f"{prefix}float32", self._baseline.evaluate(network.export(network.graph)))
         for name, recipe in _RECIPES.items():
-            is_possible = recipe.mode != "static" or self._judge.samples
+            is_possible = recipe.mode != "static" or self._baseline.calibration
             if is_possible and (recipe.bits == 4 or self._has_room(network, recipe.bits)):
                 # The guard can at best return to the float model, so it is of use only if that keeps the budget.
                 self._quantize(prefix, name, opened, guard=plain.within_budget)
 
     def _quantize(self, prefix: str, name: str, opened: Callable[[int], Network], guard: bool) -> None:
-        judge, recipe = self._judge, _RECIPES[name]
+        baseline, recipe = self._baseline, _RECIPES[name]
         try:
             network = opened(recipe.opset)
-            scheme = recipe.scheme(judge, network)
+            scheme = calibrated(recipe, baseline, network)
         except UnsupportedError as error:
             self.skipped.append(f"{name} was not tried: {error}")
             return
@@ -157,45 +152,43 @@ class _Search:
         made = scheme.model(scheme.layers)
         spare_bytes = 3 * sum(layer.weight.size for layer in scheme.left)  # From four to one for each weight.
         if 0 < size_on_disk(made) - self._room <= spare_bytes and recipe.mode != "fp16":
-            scheme = replace(recipe, aim="size").scheme(judge, network)
+            scheme = calibrated(replace(recipe, aim="size"), baseline, network)
             made = scheme.model(scheme.layers)
-        trial = judge.trial(made)
-        attempt = self._record(prefix + name, trial, network.notes)
+        candidate = baseline.evaluate(made)
+        row = self._record(prefix + name, candidate, network.notes)
         # With layers back in float32, its speed will lie between this and the float model's.
-        could_win = max(attempt.speedup or 0, 1) >= self._best_rank[0]
-        if guard and could_win and attempt.within_size and not attempt.within_budget:
-            outcome = guarded(scheme, judge, trial, self._room)
-            if len(outcome.returned) < len(scheme.layers):
-                self._record(
-                    f"{prefix}{name}, {len(outcome.returned)} layer(s) in float32", outcome.trial, network.notes
-                )
+        could_win = max(row.speedup or 0, 1) >= self._best_rank[0]
+        if guard and could_win and row.within_size and not row.within_budget:
+            outcome = guarded(scheme, baseline, candidate, self._room)
+            if (count := len(outcome.returned)) < len(scheme.layers):
+                self._record(f"{prefix}{name}, {count} layer(s) in float32", outcome.candidate, network.notes)
 
-    def _record(self, recipe: str, trial: Trial, notes: Sequence[str] = ()) -> Attempt:
-        judge, size, speedup = self._judge, size_on_disk(trial.model), None
-        within_size, within_budget = size <= self._room, judge.budget.holds(trial.accuracy)
+    def _record(self, recipe: str, candidate: Candidate, notes: Sequence[str] = ()) -> RecipeRow:
+        baseline, size, speedup = self._baseline, size_on_disk(candidate.model), None
+        within_size, within_budget = size <= self._room, baseline.budget.holds(candidate.accuracy)
         if within_size:
-            before, after = judge.figures(trial)
-            speedup = before.milliseconds and after.milliseconds and before.milliseconds / after.milliseconds
-            rank = speedup or 0, -judge.budget.excess(trial.accuracy)
+            summary = baseline.summary(candidate, dict.fromkeys([*self._network.notes, *notes]))
+            before, after = summary.before.milliseconds, summary.after.milliseconds
+            speedup = before and after and before / after
+            rank = speedup or 0, -baseline.budget.excess(candidate.accuracy)
             if within_budget and rank > self._best_rank:
-                limits, notes = (self._limit, judge.budget), tuple(dict.fromkeys([*self._network.notes, *notes]))
-                report = Report(recipe, judge.shapes, before, after, trial.accuracy, *limits, (), notes)
-                self.best, self._best_rank = Result(trial.model, report), rank
-        self.tried.append(Attempt(recipe, size, trial.accuracy, within_size, within_budget, speedup))
+                report = Report(**vars(summary), recipe=recipe, max_size=self._limit, tried=())
+                self.best, self._best_rank = Result(candidate.model, report), rank
+        self.tried.append(RecipeRow(recipe, size, candidate.accuracy, within_size, within_budget, speedup))
         return self.tried[-1]
 
 
-def _how_close(tried: Sequence[Attempt], budget: Budget) -> str:
-    def described(attempt: Attempt) -> str:
-        found = attempt.accuracy
+def _how_close(tried: Sequence[RecipeRow], budget: Budget) -> str:
+    def described(row: RecipeRow) -> str:
+        found = row.accuracy
         quality = f"error {found.error:.2g}" if found.score is None else f"a score of {found.score:.4g}"
-        return f"{attempt.bytes / 1e6:.3g} MB with {quality} ({attempt.recipe})"
+        return f"{row.bytes / 1e6:.3g} MB with {quality} ({row.recipe})"
 
     parts = []
-    if accurate := [attempt for attempt in tried if attempt.within_budget]:
+    if accurate := [row for row in tried if row.within_budget]:
         parts.append(f"the smallest that is accurate enough is {described(min(accurate, key=lambda a: a.bytes))}")
-    if small := [attempt for attempt in tried if attempt.within_size]:
-        closest = min(small, key=lambda attempt: (budget.excess(attempt.accuracy), attempt.accuracy.error or 0))
+    if small := [row for row in tried if row.within_size]:
+        closest = min(small, key=lambda row: (budget.excess(row.accuracy), row.accuracy.error or 0))
         parts.append(f"the best that is small enough is {described(closest)}")
     else:
         parts.append(f"the smallest of all is {described(min(tried, key=lambda a: a.bytes))}")

@@ -12,11 +12,10 @@ import numpy as np
 from tensmith.errors import CheckError
 from tensmith.frontend.write.saving import size_on_disk
 from tensmith.graph.dtypes import BOOL
-from tensmith.graph.nodes import Type, Value, constant
+from tensmith.graph.nodes import Type, Value
 from tensmith.ops.build import apply, narrow, reshape
-from tensmith.ops.rebuild import with_inputs
-from tensmith.tools.compress.evaluation import Judge, Trial, differences
-from tensmith.tools.compress.layers import Current, Layer, with_layers
+from tensmith.tools.compress.evaluation import Baseline, Candidate, differences
+from tensmith.tools.compress.layers import Layer, rebuilt, replacing
 from tensmith.tools.compress.network import compiled
 from tensmith.tools.compress.schemes import Scheme
 
@@ -27,21 +26,21 @@ _SWITCHES = "tensmith.switches"
 
 @dataclass(frozen=True)
 class Guarded:
-    trial: Trial
+    candidate: Candidate
     harms: Mapping[Layer, float]  # The worst first. Empty if the budget held at once.
     returned: Sequence[Layer]
 
 
-def guarded(scheme: Scheme, judge: Judge, first: Trial, max_size: float = math.inf) -> Guarded:
+def guarded(scheme: Scheme, baseline: Baseline, first: Candidate, max_size: float = math.inf) -> Guarded:
     """`first` has all of the scheme's layers quantized. Once the model is above `max_size`, it gives up."""
-    budget = judge.budget
+    budget = baseline.budget
     if budget.holds(first.accuracy):
         return Guarded(first, {}, ())
-    harms = harms_of(scheme, judge)
+    harms = harms_of(scheme, baseline)
     ranked = list(harms)
 
-    def without(count: int) -> Trial:
-        return judge.trial(scheme.model(ranked[count:]))
+    def without(count: int) -> Candidate:
+        return baseline.evaluate(scheme.model(ranked[count:]))
 
     # A few layers usually do most of the harm, so the count doubles first and is then narrowed down.
     failing, count, best = 0, 0, first
@@ -57,14 +56,14 @@ def guarded(scheme: Scheme, judge: Judge, first: Trial, max_size: float = math.i
         best = without(count)
     while count - failing > 1:
         middle = (failing + count) // 2
-        if budget.holds((trial := without(middle)).accuracy):
-            count, best = middle, trial
+        if budget.holds((candidate := without(middle)).accuracy):
+            count, best = middle, candidate
         else:
             failing = middle
     return Guarded(best, harms, ranked[:count])
 
 
-def harms_of(scheme: Scheme, judge: Judge) -> dict[Layer, float]:
+def harms_of(scheme: Scheme, baseline: Baseline) -> dict[Layer, float]:
     """The error in the model's outputs when only that layer is quantized.
 
     Compiling takes far longer than running, so one model holds every layer in both forms, and an input chooses.
@@ -72,25 +71,17 @@ def harms_of(scheme: Scheme, judge: Judge) -> dict[Layer, float]:
     layers, network = scheme.layers, scheme.network
     switches = Value(Type(BOOL, (len(layers),)), name=_SWITCHES)
 
-    def either(layer: Layer, current: Current) -> Value:
+    def either(layer: Layer, x: Value) -> Value:
         switch = reshape(narrow(switches, 0, layers.index(layer), 1))
-        return apply("Where", switch, scheme.alone(layer, current), _in_float(layer, current))
+        return apply("Where", switch, scheme.alone(layer, x), layer.in_float(x, layer.weight, layer.bias))
 
-    graph = with_layers(network.graph, layers, either)
+    graph = rebuilt(network.graph, replacing(layers, either))
     model = compiled(network.export(replace(graph, inputs=(*graph.inputs, switches))), network.shapes)
-    batches = list(islice(judge.questions, _RANKING_BATCHES))
+    batches = list(islice(baseline.validation, _RANKING_BATCHES))
     expected = [model.run({**feeds, _SWITCHES: np.zeros(len(layers), BOOL)}) for feeds in batches]
     harms = {}
     for place, layer in enumerate(layers):
-        judge.progress("ranking the layers", place, len(layers))
+        baseline.progress("ranking the layers", place, len(layers))
         found = (model.run({**feeds, _SWITCHES: np.arange(len(layers)) == place}) for feeds in batches)
         harms[layer] = differences(zip(found, expected, strict=True))[0]
     return dict(sorted(harms.items(), key=lambda entry: -entry[1]))
-
-
-def _in_float(layer: Layer, current: Current) -> Value:
-    if layer.is_product:
-        return layer.in_float(current(layer.input), layer.weight, layer.bias)
-    if layer.role == "table":
-        return with_inputs(layer.node, [current(value) for value in layer.node.operands])[0]
-    return constant(layer.weight)

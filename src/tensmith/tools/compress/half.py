@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 
 import numpy as np
 
@@ -11,10 +12,10 @@ from tensmith.frontend.write.builder import KEPT
 from tensmith.graph.dtypes import FLOAT16, FLOAT32, Array
 from tensmith.graph.nodes import Graph, Node, Value, constant
 from tensmith.ops.build import apply, apply_all, cast, transpose
-from tensmith.tools.compress.layers import Current, Layer, id_values, only_moves, remade
+from tensmith.tools.compress.layers import Current, Layer, id_values, only_moves, rebuilt, unchanged
 from tensmith.tools.compress.network import Network
+from tensmith.tools.compress.samples import Samples
 from tensmith.tools.compress.schemes import Scheme
-from tensmith.tools.measure.feeds import Feeds
 
 _LARGEST = float(np.finfo(FLOAT16).max)
 _SMALLEST = float(np.finfo(FLOAT16).smallest_subnormal)
@@ -28,31 +29,56 @@ _BOUNDED = {"Relu", "Sigmoid", "Tanh", "Erf", "Softmax", "MaxPool", "AveragePool
 _NEED_PRECISION = {"Resize", "Sin", "Cos"}
 
 
-def half_scheme(network: Network, samples: Iterable[Feeds]) -> Scheme:
-    graph, scheme = network.graph, _Half(network)
-    exact, large = id_values(graph), _too_large(network, samples)
-    extreme: set[Value] = set()
-    for node in graph.nodes:
-        y = node.outputs[0]
-        if y in exact or node.op in (KEPT, "Cast", *_NEED_PRECISION):
-            scheme.wide.add(node)
-        why = None
-        if any(value in extreme or _is_extreme(value) for value in node.operands):
-            why = "it reads a constant outside the range of float16, or what was made from one"
-            extreme.update([y] if only_moves(node) or node.op in _PASS_EXTREMES else [])
-        elif any(value in large for value in (*node.operands, *node.outputs)):
-            why = "its values would overflow float16"
-            large.update([y] if only_moves(node) or node.op in _BOUNDED - {"Sigmoid", "Tanh", "Softmax"} else [])
-        if why:
-            scheme.wide.add(node)
-            scheme.kept.setdefault(next(iter(node.origins), node.op), why)
-    for layer in network.layers:
-        if layer.node in scheme.wide:
-            scheme.left[layer] = scheme.kept.get(next(iter(layer.node.origins), ""), "it needs float32")
-    for node in graph.nodes:  # The angle of a sine is as sensitive as the sine.
-        if node.op in ("Sin", "Cos"):
-            scheme.wide.update(_arithmetic_behind(node.operands[0]))
-    return scheme
+@dataclass
+class Half(Scheme):
+    wide: set[Node] = field(default_factory=set)
+
+    def calibrate(self, samples: Samples) -> None:
+        graph = self.network.graph
+        exact, large = id_values(graph), _too_large(self.network, samples)
+        extreme: set[Value] = set()
+        for node in graph.nodes:
+            y = node.outputs[0]
+            if y in exact or node.op in (KEPT, "Cast", *_NEED_PRECISION):
+                self.wide.add(node)
+            why = None
+            if any(value in extreme or _is_extreme(value) for value in node.operands):
+                why = "it reads a constant outside the range of float16, or what was made from one"
+                extreme.update([y] if only_moves(node) or node.op in _PASS_EXTREMES else [])
+            elif any(value in large for value in (*node.operands, *node.outputs)):
+                why = "its values would overflow float16"
+                large.update([y] if only_moves(node) or node.op in _BOUNDED - {"Sigmoid", "Tanh", "Softmax"} else [])
+            if why:
+                self.wide.add(node)
+                self.kept.setdefault(next(iter(node.origins), node.op), why)
+        for layer in self.network.layers:
+            if layer.node in self.wide:
+                self.left[layer] = self.kept.get(next(iter(layer.node.origins), ""), "it needs float32")
+        for node in graph.nodes:  # The angle of a sine is as sensitive as the sine.
+            if node.op in ("Sin", "Cos"):
+                self.wide.update(_arithmetic_behind(node.operands[0]))
+
+    def precision(self, layer: Layer) -> str:
+        return "float16"
+
+    def graph(self, layers: Sequence[Layer]) -> Graph:
+        """Every value keeps its type, through a Cast. The next node looks through that, so few are ever written."""
+        floating = (layer for layer in self.network.layers if layer not in layers)
+        wide = self.wide | {node for layer in floating for node in (layer.node, layer.last)}
+        halved = cache(_halved)
+
+        def change(node: Node, current: Current) -> Sequence[Value]:
+            if node in wide or not any(value.type.dtype == FLOAT32 for value in node.operands):
+                return unchanged(node, current)
+            operands = [value and halved(current(value)) for value in node.inputs]
+            results = apply_all(node.op, *operands, **node.attrs)
+            return [cast(new, old.dtype) for new, old in zip(results, node.outputs, strict=True)]
+
+        return rebuilt(self.network.graph, change)
+
+    def alone(self, layer: Layer, x: Value) -> Value:
+        x = cast(cast(x, FLOAT16), FLOAT32) if layer.is_product else x
+        return layer.in_float(x, layer.weight.astype(FLOAT16), layer.bias)
 
 
 def _arithmetic_behind(value: Value) -> Iterable[Node]:
@@ -76,7 +102,7 @@ def _is_extreme(value: Value) -> bool:
     return peak > _LARGEST or 0 < peak < 16 * _SMALLEST  # Below that, fewer than four bits are left.
 
 
-def _too_large(network: Network, samples: Iterable[Feeds]) -> set[Value]:
+def _too_large(network: Network, samples: Samples) -> set[Value]:
     graph = network.graph
     computed = (v for node in graph.nodes if not only_moves(node) and node.op not in _BOUNDED for v in node.outputs)
     watched = {value: value for value in (*graph.inputs, *computed) if value.is_native and value.dtype == FLOAT32}
@@ -88,53 +114,16 @@ def _too_large(network: Network, samples: Iterable[Feeds]) -> set[Value]:
                     keys = transpose(k, *range(k.rank - 2), k.rank - 1, k.rank - 2)
                     watched[apply("MatMul", apply("Mul", q, node.attrs["scale"]), keys)] = node.outputs[0]
     large = set()
-    for feeds in samples:
-        seen = network.probe(watched)(feeds)
+    for seen in network.activations(watched, samples):
         large |= {blamed for value, blamed in watched.items() if _peak(seen[value]) * _HEADROOM > _LARGEST}
     return large
 
 
-def _as(value: Value, dtype: np.dtype[np.generic]) -> Value:
+def _halved(value: Value) -> Value:
+    if value.type.dtype != FLOAT32:
+        return value
     if value.array is not None:
-        return constant(value.array.astype(dtype), name=value.name)
-    if value.node and value.op == "Cast" and (value.node.operands[0].type.dtype, dtype) == (FLOAT16, FLOAT16):
+        return constant(value.array.astype(FLOAT16), name=value.name)
+    if value.node and value.op == "Cast" and value.node.operands[0].type.dtype == FLOAT16:
         return value.node.operands[0]
-    return cast(value, dtype)
-
-
-@dataclass
-class _Half(Scheme):
-    wide: set[Node] = field(default_factory=set)
-
-    def precision(self, layer: Layer) -> str:
-        return "float16"
-
-    def graph(self, layers: Sequence[Layer]) -> Graph:
-        """Every value keeps its type, through a Cast. The next node looks through that, so few are ever written."""
-        wide = self.wide | {
-            node for layer in self.network.layers if layer not in layers for node in (layer.node, layer.last)
-        }
-        halves: dict[Value, Value] = {}
-
-        def halved(value: Value) -> Value:
-            if value not in halves:
-                halves[value] = _as(value, FLOAT16) if value.type.dtype == FLOAT32 else value
-            return halves[value]
-
-        def change(node: Node, current: Current) -> Sequence[Value] | None:
-            if node in wide or not any(value.type.dtype == FLOAT32 for value in node.operands):
-                return None
-            operands = [value and halved(current(value)) for value in node.inputs]
-            results = apply_all(node.op, *operands, **node.attrs)
-            return [cast(new, old.dtype) for new, old in zip(results, node.outputs, strict=True)]
-
-        return remade(self.network.graph, change)
-
-    def alone(self, layer: Layer, current: Current) -> Value:
-        weight = constant(layer.weight.astype(FLOAT16).astype(FLOAT32))
-        if layer.role == "other":
-            return weight
-        if layer.role == "table":
-            return apply("Gather", weight, current(layer.node.operands[1]), axis=0)
-        x = cast(cast(current(layer.input), FLOAT16), FLOAT32)
-        return layer.product(x, weight, constant(layer.bias, FLOAT32))
+    return cast(value, FLOAT16)

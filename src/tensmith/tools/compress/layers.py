@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
@@ -18,6 +18,7 @@ from tensmith.ops.registry import OPERATORS, Kind
 # "other" is a weight that can be stored in fewer bits, but has no integer kernel.
 Role: TypeAlias = Literal["Conv", "MatMul", "table", "other"]
 Current: TypeAlias = Callable[[Value], Value]  # From a value of the old graph to the one that stands for it.
+Change: TypeAlias = Callable[[Node, Current], Sequence[Value]]  # From a node of the old graph to its new outputs.
 
 # Below this many elements, the nodes that expand a table or a rare weight take more room than they save.
 _FEWEST_STORED = 256
@@ -42,7 +43,8 @@ class Layer:
 
     @property
     def input(self) -> Value:
-        return self.node.operands[0]
+        """For a table, the indices."""
+        return self.node.operands[1 if self.role == "table" else 0]
 
     @property
     def last(self) -> Node:
@@ -73,6 +75,11 @@ class Layer:
         return int(self.weight.shape[1 if self.role == "Conv" else 0])
 
     @property
+    def depth(self) -> int:
+        """The products that one output sums."""
+        return int(self.weight[0].size) if self.role == "Conv" else self.channels
+
+    @property
     def is_depthwise(self) -> bool:
         return self.groups > 1 and self.channels == 1
 
@@ -96,8 +103,7 @@ class Layer:
 
     def along_depth(self, per_input: Array) -> Array:
         """One number for each input channel, spread to broadcast against `matrix`."""
-        taps = self.weight[0, 0].size if self.role == "Conv" else 1
-        return np.tile(per_input.reshape(self.groups, self.channels), taps)[..., None]
+        return np.tile(per_input.reshape(self.groups, self.channels), self.depth // self.channels)[..., None]
 
     def by_input(self, matrix: Array) -> Array:
         """A matrix's elements, as (input channel, everything that it is multiplied by)."""
@@ -105,29 +111,34 @@ class Layer:
         return by_tap.transpose(0, 2, 1, 3).reshape(self.groups * self.channels, -1)
 
     @property
+    def energy(self) -> Array:
+        """For each input channel, the sum of the squares of its weights."""
+        return np.asarray(self.by_input(np.square(self.matrix).sum(2, keepdims=True)).sum(1))
+
+    @property
     def bias(self) -> Array:
-        count = self.weight.shape[0 if self.role == "Conv" else 1]
+        count = self.weight.shape[0 if self.role == "Conv" else -1]
         terms = [v.array for v in self.biased.operands if v.array is not None] if self.biased else []
         return np.broadcast_to(terms[0].ravel() if terms else np.float32(0), count)
 
-    def product(self, x: Value, weight: Value, bias: Value | None) -> Value:
-        """The layer on other operands. `bias` is a vector."""
+    def applied(self, x: Value, weight: Value, bias: Value | None) -> Value:
+        """The layer on other operands. `bias` is a vector. For the role "other", the weight stands for the layer."""
+        if not self.is_product:
+            return apply("Gather", weight, x, axis=0) if self.role == "table" else weight
         attrs = dict(self.node.attrs)
         if self.role == "Conv":
             attrs["group"] = x.shape[1] // weight.shape[1]
         return self.plus(apply(self.node.op, x, weight, **attrs), bias)
 
     def plus(self, y: Value, bias: Value | None) -> Value:
-        if bias is None:
-            return y
-        return apply("Add", y, per_channel(bias, y.rank, self.axis))
+        return apply("Add", y, per_channel(bias, y.rank, self.axis)) if bias else y
 
     def in_float(self, x: Value, weight: Array, bias: Array) -> Value:
-        return self.product(x, constant(weight, FLOAT32), vector_or_none(bias))
+        return self.applied(x, constant(weight, FLOAT32), vector_or_none(bias))
 
 
-def vector_or_none(bias: Array) -> Value | None:
-    return constant(bias, FLOAT32) if bias.any() else None
+def vector_or_none(bias: Array | None) -> Value | None:
+    return constant(bias, FLOAT32) if bias is not None and bias.any() else None
 
 
 def find_layers(graph: Graph, source_ops: Mapping[str, str]) -> list[Layer]:
@@ -194,12 +205,10 @@ def id_values(graph: Graph) -> set[Value]:
     return exact
 
 
-def remade(
-    graph: Graph, change: Callable[[Node, Current], Sequence[Value] | None], swaps: Mapping[Value, Value] | None = None
-) -> Graph:
+def rebuilt(graph: Graph, change: Change, swaps: Mapping[Value, Value] | None = None) -> Graph:
     """Like `ops.rebuild`, but `change` sees the old node, so that what was measured on the old graph can be looked up.
 
-    It gives the values to use for the node's outputs, or None. `swaps` replaces inputs of the graph.
+    `swaps` replaces inputs of the graph.
     """
     new = dict(swaps or {})
 
@@ -209,8 +218,7 @@ def remade(
     with graph.facts.active():
         for node in graph.nodes:
             with standing_for(node.origins):
-                outputs = change(node, current)
-                new.update(zip(node.outputs, unchanged(node, current) if outputs is None else outputs, strict=True))
+                new.update(zip(node.outputs, change(node, current), strict=True))
     return replace(
         graph,
         inputs=tuple(value for value in graph.inputs if value not in new),
@@ -223,25 +231,21 @@ def unchanged(node: Node, current: Current) -> Sequence[Value]:
     return with_inputs(node, [value and current(value) for value in node.inputs])
 
 
-def with_layers(graph: Graph, layers: Sequence[Layer], build: Callable[[Layer, Current], Value]) -> Graph:
-    """`build` gives a layer's output or, for the role "other", its weight."""
-    by_node = by_last_node(layers)
-    return remade(graph, lambda node, current: built(by_node[node], current, build) if node in by_node else None)
-
-
-def by_last_node(layers: Sequence[Layer]) -> dict[Node, list[Layer]]:
-    """A recurrent node holds two."""
-    by_node: dict[Node, list[Layer]] = {}
+def replacing(layers: Iterable[Layer], build: Callable[[Layer, Value], Value], others: Change = unchanged) -> Change:
+    """`build` takes a layer and its new input, and gives what `Layer.applied` does."""
+    by_node: dict[Node, list[Layer]] = {}  # A recurrent node holds two.
     for layer in layers:
         by_node.setdefault(layer.last, []).append(layer)
-    return by_node
+    before_bias = {layer.node for layer, *_ in by_node.values() if layer.biased}
 
+    def change(node: Node, current: Current) -> Sequence[Value]:
+        if node not in by_node:  # Only its bias reads a product, and the two are replaced together.
+            return node.outputs if node in before_bias else others(node, current)
+        first = by_node[node][0]
+        with standing_for((*first.node.origins, *node.origins)):
+            made = {layer.slot: build(layer, current(layer.input)) for layer in by_node[node]}
+            if first.role != "other":
+                return [made[first.slot]]
+            return with_inputs(node, [made.get(slot, v and current(v)) for slot, v in enumerate(node.inputs)])
 
-def built(layers: Sequence[Layer], current: Current, build: Callable[[Layer, Current], Value]) -> Sequence[Value]:
-    """The outputs of the one node that these layers end in."""
-    node = layers[0].node
-    with standing_for((*node.origins, *layers[0].last.origins)):
-        if layers[0].role != "other":
-            return [build(layers[0], current)]
-        weights = {layer.slot: build(layer, current) for layer in layers}
-        return with_inputs(node, [weights.get(slot, v and current(v)) for slot, v in enumerate(node.inputs)])
+    return change

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+import copy
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -24,23 +25,22 @@ from tensmith.graph.nodes import Graph, Value, constant
 from tensmith.options import Options, typical_sizes
 from tensmith.rewrite.search import superoptimize
 from tensmith.runtime.model import Model
-from tensmith.tools.compress.layers import Layer, find_layers, remade
+from tensmith.tools.compress.layers import Layer, find_layers, rebuilt, unchanged
+from tensmith.tools.compress.samples import Samples
 from tensmith.tools.measure.engines import failure_text
-from tensmith.tools.measure.feeds import Feeds, Shapes
-
-Probe = Callable[[Feeds], dict[Value, Array]]
+from tensmith.tools.measure.feeds import Shapes
 
 _QUANTIZED = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantize", "QLinear", "QGemm", "QAttention")
 _QUANTIZED_PRODUCTS = ("MatMulInteger", "ConvInteger", "MatMulNBits", "MatMulBnb4", "GatherBlockQuantized")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Network:
     original: Original
     graph: Graph
     shapes: Shapes  # Typical ones.
     notes: tuple[str, ...] = ()
-    _probes: dict[frozenset[Value], Probe] = field(default_factory=dict, init=False)
+    _probe: tuple[list[Value], Model] | None = field(default=None, init=False)  # It holds a copy of the weights.
 
     @cached_property
     def layers(self) -> list[Layer]:
@@ -65,19 +65,18 @@ class Network:
             model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in graph.output_names)
         return model
 
-    def probe(self, values: Iterable[Value]) -> Probe:
-        """A compiled model that gives these values. One that was made earlier serves if it gives them all."""
-        wanted = tuple(dict.fromkeys(values))
-        for given, earlier in self._probes.items():
-            if given.issuperset(wanted):
-                return earlier
-        if not wanted:
-            return lambda feeds: {}
-        names = tuple(f"tensmith.probe.{place}" for place in range(len(wanted)))
-        model = compiled(self.export(replace(self.graph, outputs=wanted, output_names=names)), self.shapes)
-        self._probes.clear()  # Each holds a copy of the weights.
-        self._probes[frozenset(wanted)] = lambda feeds: dict(zip(wanted, model.run(feeds).values(), strict=True))
-        return self._probes[frozenset(wanted)]
+    def activations(self, values: Iterable[Value], samples: Samples) -> Iterator[dict[Value, Array]]:
+        """These values for each sample. The model that was last compiled for this serves if it gives them all."""
+        wanted = list(dict.fromkeys(values))
+        if not wanted or not samples:
+            return
+        if not self._probe or not set(wanted).issubset(self._probe[0]):
+            names = tuple(f"tensmith.probe.{place}" for place in range(len(wanted)))
+            graph = replace(self.graph, outputs=tuple(wanted), output_names=names)
+            self._probe = wanted, compiled(self.export(graph), self.shapes)
+        given, model = self._probe
+        for feeds in samples:
+            yield dict(zip(given, model.run(feeds).values(), strict=True))
 
 
 def compiled(model: onnx.ModelProto | Source, shapes: Shapes, device: str = "cpu") -> Model:
@@ -99,10 +98,7 @@ def open_network(source: Source, shapes: Shapes, opset: int = 0, search: bool = 
     """
     notes = []
     if defaults := overridable(source.proto):
-        source = _edited(source)
-        inputs = [port for port in source.proto.graph.input if port.name not in defaults]
-        del source.proto.graph.input[:]
-        source.proto.graph.input.extend(inputs)
+        source = Source(_without_defaults(source.proto), source.path)
         notes.append(f"{len(defaults)} initializer(s) were also listed as inputs, and can no longer be overridden")
     try:
         original = read_for_export(source)
@@ -119,10 +115,12 @@ def open_network(source: Source, shapes: Shapes, opset: int = 0, search: bool = 
     return Network(original, _with_shared_weights(graph, original.source), shapes, tuple(notes))
 
 
-def _edited(source: Source) -> Source:
-    proto = onnx.ModelProto()
-    proto.CopyFrom(source.proto)
-    return Source(proto, source.path)
+def _without_defaults(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy in which no initializer is listed as an input."""
+    proto, stored = copy.deepcopy(model), {tensor.name for tensor in model.graph.initializer}
+    del proto.graph.input[:]
+    proto.graph.input.extend(port for port in model.graph.input if port.name not in stored)
+    return proto
 
 
 def _in_opset(original: Original, opset: int) -> Original:
@@ -130,26 +128,22 @@ def _in_opset(original: Original, opset: int) -> Original:
     before = default_opset(original.source.proto)
     kept = all_nodes(node.attrs["node"] for node in original.graph.nodes if node.op == KEPT)
     schemas = ([schema_of("", n.op_type, v) for v in (before, opset)] for n in kept if not domain_of(n.domain))
-    if all(old and new and old.since_version == new.since_version for old, new in schemas):
-        original = replace(original, source=_edited(original.source))
-        for entry in original.source.proto.opset_import:
-            entry.version = entry.version if domain_of(entry.domain) else opset
-    else:
-        try:
-            converted = version_converter.convert_version(self_contained(original.source), opset)
-        except Exception as error:  # The converter has no base class for its errors.
-            raise UnwritableError(
-                f"it needs opset {opset}, and ONNX cannot convert it: {failure_text(error)}"
-            ) from None
-        original = read_for_export(Source(converted))
-    proto = original.source.proto
+    # Before IR version 4 every initializer is an input too, which in a later version would make it a default.
+    source, proto = original.source, _without_defaults(original.source.proto)
     proto.ir_version = max(proto.ir_version, helper.find_min_ir_version_for([helper.make_opsetid("", opset)]))
-    return original
+    if all(old and new and old.since_version == new.since_version for old, new in schemas):
+        for entry in proto.opset_import:
+            entry.version = entry.version if domain_of(entry.domain) else opset
+        return replace(original, source=Source(proto, source.path))
+    try:
+        converted = version_converter.convert_version(self_contained(Source(proto, source.path)), opset)
+    except Exception as error:  # The converter has no base class for its errors.
+        raise UnwritableError(f"it needs opset {opset}, and ONNX cannot convert it: {failure_text(error)}") from None
+    return read_for_export(Source(converted))
 
 
 def _with_shared_weights(graph: Graph, source: Source) -> Graph:
     """A weight with several readers was hidden from the rules, as an input. Here it is a constant again."""
     stored = {tensor.name: tensor for tensor in source.proto.graph.initializer}
-    shared: Sequence[Value] = [value for value in graph.inputs if value.name in stored]
-    swaps = {value: constant(source.array(stored[value.name]), name=value.name) for value in shared}
-    return remade(graph, lambda node, current: None, swaps) if swaps else graph
+    swaps = {v: constant(source.array(stored[v.name]), name=v.name) for v in graph.inputs if v.name in stored}
+    return rebuilt(graph, unchanged, swaps) if swaps else graph

@@ -7,13 +7,13 @@ from typing import Unpack
 
 from tensmith.errors import InputError, quoted
 from tensmith.frontend.source import SourceLike
-from tensmith.tools.compress.evaluation import Accuracy, Budget, Figures, Judge, Options, is_number
-from tensmith.tools.compress.narrowing import narrowed
+from tensmith.tools.compress.channel_pruning import without_channels
+from tensmith.tools.compress.evaluation import Baseline, CommonArguments, Summary, check_choice, is_number
+from tensmith.tools.compress.magnitude_pruning import sparsified
 from tensmith.tools.compress.samples import Calibration
-from tensmith.tools.compress.sparsifying import sparsified
 from tensmith.tools.optimize.result import Result
 
-_PRUNERS = {"magnitude": sparsified, "channels": narrowed}
+_PRUNERS = {"magnitude": sparsified, "channels": without_channels}
 
 
 @dataclass(frozen=True)
@@ -24,20 +24,14 @@ class LayerRow:
 
 
 @dataclass(frozen=True)
-class Report:
+class Report(Summary):
     """`needs_retraining` says that `accuracy` is outside `budget`. It is None if the model is unchecked."""
 
     mode: str
     amount: float
     refitted: bool
-    shapes: dict[str, tuple[int, ...]]
-    before: Figures
-    after: Figures
-    accuracy: Accuracy
-    budget: Budget
     needs_retraining: bool | None
     layers: tuple[LayerRow, ...]
-    notes: tuple[str, ...]
 
 
 def prune(
@@ -47,7 +41,7 @@ def prune(
     calibration: Calibration | None = None,
     *,
     refit: bool = True,
-    **options: Unpack[Options],
+    **options: Unpack[CommonArguments],
 ) -> Result[Report]:
     """A model with `amount` of each layer taken out, and the same inputs and outputs.
 
@@ -57,24 +51,26 @@ def prune(
     The amount is never reduced: `max_error`, or `metric` and `max_drop`, only decide whether the report says that the
     model needs retraining. These and the other options are as in `quantize`.
     """
-    if mode not in _PRUNERS:
-        raise InputError(f"there is no mode {quoted(str(mode))}; choose from {', '.join(_PRUNERS)}")
+    check_choice("mode", mode, _PRUNERS)
     if not (is_number(amount) and 0 <= amount <= 1):
         raise InputError(f"the amount must be a share from 0 to 1, such as 0.2, not {quoted(str(amount))}")
-    judge = Judge(source, calibration, **options)
-    network = judge.network()
-    refitted = refit and judge.fitting is not None
-    judge.progress("pruning", 0, 1)
-    graph, kept = _PRUNERS[mode](network, float(amount), judge.fitting, refit)
-    trial = judge.trial(network.export(graph))
-    is_checked = trial.accuracy.error is not None or trial.accuracy.score is not None
-    needs_retraining = not judge.budget.holds(trial.accuracy) if is_checked else None
-    notes = [*network.notes, *judge.notes]
+    baseline = Baseline(source, calibration, options)
+    network = baseline.network()
+    refitted = refit and bool(baseline.calibration)
+    baseline.progress("pruning", 0, 1)
+    graph, kept = _PRUNERS[mode](network, float(amount), baseline.calibration, refit)
+    candidate = baseline.evaluate(network.export(graph))
+    is_checked = candidate.accuracy.error is not None or candidate.accuracy.score is not None
+    needs_retraining = not baseline.budget.holds(candidate.accuracy) if is_checked else None
+    notes = [*network.notes, *baseline.notes]
     if amount and all(count == layer.weight.size for layer, count in kept.items()):
         notes.append("nothing was removed: the layers are too narrow for this amount, or their channels are all needed")
     if needs_retraining:
         others = "prune less" if refitted else "prune less, or refit the weights to calibration data"
         notes.append(f"the pruned model is outside the budget and needs retraining; or else {others}")
     rows = tuple(LayerRow(layer.name, layer.weight.size, count) for layer, count in kept.items())
-    figures = (*judge.figures(trial), trial.accuracy, judge.budget, needs_retraining)
-    return Result(trial.model, Report(mode, amount, refitted, judge.shapes, *figures, rows, (*notes,)))
+    summary = baseline.summary(candidate, notes)
+    report = Report(
+        **vars(summary), mode=mode, amount=amount, refitted=refitted, needs_retraining=needs_retraining, layers=rows
+    )
+    return Result(candidate.model, report)

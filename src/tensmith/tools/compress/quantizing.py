@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Unpack
 
-from tensmith.errors import InputError, quoted
+from tensmith.errors import InputError
 from tensmith.frontend.source import SourceLike
-from tensmith.tools.compress.evaluation import Accuracy, Budget, Figures, Judge, Options
+from tensmith.tools.compress.evaluation import Baseline, CommonArguments, Summary, check_choice
 from tensmith.tools.compress.guard import Guarded, guarded, harms_of
-from tensmith.tools.compress.half import half_scheme
+from tensmith.tools.compress.half import Half
 from tensmith.tools.compress.network import Network
 from tensmith.tools.compress.samples import Calibration
-from tensmith.tools.compress.schemes import Scheme, dynamic_scheme, weights_scheme
-from tensmith.tools.compress.static import static_scheme
+from tensmith.tools.compress.schemes import Dynamic, Recipe, Scheme
+from tensmith.tools.compress.static import Static
 from tensmith.tools.optimize.result import Result
 
-MODES = ("static", "dynamic", "weights", "fp16")
+_SCHEMES: dict[str, type[Scheme]] = {"static": Static, "dynamic": Dynamic, "weights": Scheme, "fp16": Half}
 _AIMS = ("speed", "size", "portability")
-# The first opsets with a scale for each channel, and with int4 in blocks.
-_PER_CHANNEL_OPSET, _INT4_OPSET = 13, 21
 
 
 @dataclass(frozen=True)
@@ -35,45 +33,12 @@ class LayerRow:
 
 
 @dataclass(frozen=True)
-class Report:
+class Report(Summary):
     """`budget` is None if there was no data for the guard. `kept` names the nodes that float16 would break."""
 
     mode: str
-    shapes: dict[str, tuple[int, ...]]
-    before: Figures
-    after: Figures
-    accuracy: Accuracy
-    budget: Budget | None
     layers: tuple[LayerRow, ...]
     kept: dict[str, str]
-    notes: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class Recipe:
-    mode: str
-    bits: int = 8
-    symmetric: bool = False
-    aim: str = "speed"
-
-    @property
-    def opset(self) -> int:
-        return 0 if self.mode == "fp16" else _INT4_OPSET if self.bits == 4 else _PER_CHANNEL_OPSET
-
-    def scheme(self, judge: Judge, network: Network) -> Scheme:
-        samples = judge.fitting
-        judge.progress("calibrating" if samples else "quantizing", 0, 1)
-        for_size = self.aim == "size"
-        if self.mode == "static":
-            assert samples
-            return static_scheme(
-                network, samples, for_size, self.symmetric, self.symmetric or self.aim == "portability"
-            )
-        if self.mode == "dynamic":
-            return dynamic_scheme(network, samples, for_size)
-        if self.mode == "weights":
-            return weights_scheme(network, samples, self.bits)
-        return half_scheme(network, samples or judge.questions)
 
 
 def quantize(
@@ -85,7 +50,7 @@ def quantize(
     symmetric: bool = False,
     aim: str = "speed",
     rank_layers: bool = False,
-    **options: Unpack[Options],
+    **options: Unpack[CommonArguments],
 ) -> Result[Report]:
     """A smaller and faster model in standard ONNX, with the same inputs and outputs.
 
@@ -102,46 +67,39 @@ def quantize(
     Both models are timed on `device` for about `seconds`, on `inputs` or else on a sample. A PyTorch module needs
     `example_inputs`.
     """
-    recipe = _recipe(mode, bits, symmetric, aim)
-    if calibration is None and mode == "static":
-        raise InputError('static quantization needs calibration data, about 60 real inputs; "dynamic" needs none')
-    if calibration is None and options.get("inputs") is None and options.get("max_error") is not None:
-        raise InputError("max_error is measured on data; give calibration samples")
-    judge = Judge(source, calibration, **options)
-    scheme = recipe.scheme(judge, judge.network(recipe.opset, search=True))
-    trial = judge.trial(scheme.model(scheme.layers))
-    outcome = guarded(scheme, judge, trial) if judge.has_data else Guarded(trial, {}, ())
-    if rank_layers and scheme.layers and not outcome.harms and trial.accuracy.error is not None:
-        outcome = Guarded(trial, harms_of(scheme, judge), ())
-    notes = [*scheme.network.notes, *judge.notes]
-    if len(outcome.returned) == len(scheme.layers):
-        way_out = "allow a larger error" if outcome.returned else 'try another mode, or aim="size"'
-        notes.append(f"every layer is still in float32: {way_out}")
-    if not judge.has_data:
-        notes.append("without calibration data the accuracy guard is off")
-    report = Report(
-        mode,
-        dict(judge.shapes),
-        *judge.figures(outcome.trial),
-        outcome.trial.accuracy,
-        judge.budget if judge.has_data else None,
-        _rows(scheme, outcome),
-        scheme.kept,
-        tuple(notes),
-    )
-    return Result(outcome.trial.model, report)
-
-
-def _recipe(mode: str, bits: int, symmetric: bool, aim: str) -> Recipe:
-    if mode not in MODES:
-        raise InputError(f"there is no mode {quoted(str(mode))}; choose from {', '.join(MODES)}")
-    if aim not in _AIMS:
-        raise InputError(f"there is no aim {quoted(str(aim))}; choose from {', '.join(_AIMS)}")
+    check_choice("mode", mode, _SCHEMES)
+    check_choice("aim", aim, _AIMS)
     if bits != 8 and (bits, mode) != (4, "weights"):
         raise InputError('bits must be 8, or 4 in the mode "weights"')
     if symmetric and mode != "static":
         raise InputError('symmetric is an option of the mode "static"')
-    return Recipe(mode, bits, symmetric, aim)
+    if calibration is None and mode == "static":
+        raise InputError('static quantization needs calibration data, about 60 real inputs; "dynamic" needs none')
+    if calibration is None and options.get("inputs") is None and options.get("max_error") is not None:
+        raise InputError("max_error is measured on data; give calibration samples")
+    baseline, recipe = Baseline(source, calibration, options), Recipe(mode, bits, symmetric, aim)
+    scheme = calibrated(recipe, baseline, baseline.network(recipe.opset, search=True))
+    candidate = baseline.evaluate(scheme.model(scheme.layers))
+    outcome = guarded(scheme, baseline, candidate) if baseline.has_data else Guarded(candidate, {}, ())
+    if rank_layers and scheme.layers and not outcome.harms and candidate.accuracy.error is not None:
+        outcome = Guarded(candidate, harms_of(scheme, baseline), ())
+    notes = [*scheme.network.notes, *baseline.notes]
+    if len(outcome.returned) == len(scheme.layers):
+        way_out = "allow a larger error" if outcome.returned else 'try another mode, or aim="size"'
+        notes.append(f"every layer is still in float32: {way_out}")
+    if not baseline.has_data:
+        notes.append("without calibration data the accuracy guard is off")
+    summary = replace(baseline.summary(outcome.candidate, notes), budget=baseline.budget if baseline.has_data else None)
+    report = Report(**vars(summary), mode=mode, layers=_rows(scheme, outcome), kept=scheme.kept)
+    return Result(outcome.candidate.model, report)
+
+
+def calibrated(recipe: Recipe, baseline: Baseline, network: Network) -> Scheme:
+    baseline.progress("calibrating" if baseline.calibration else "quantizing", 0, 1)
+    scheme = _SCHEMES[recipe.mode](network, recipe)
+    # float16 fits nothing to its samples, and any inputs may show an overflow.
+    scheme.calibrate(baseline.calibration or (baseline.validation if recipe.mode == "fp16" else ()))
+    return scheme
 
 
 def _rows(scheme: Scheme, outcome: Guarded) -> tuple[LayerRow, ...]:

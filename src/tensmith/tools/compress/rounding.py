@@ -27,7 +27,7 @@ _SMALLEST_SCALE = 1e-30
 
 
 @dataclass(frozen=True)
-class Packed:
+class Quantized:
     """The operands and the attributes of a DequantizeLinear. `bias` is the layer's, corrected for the rounding."""
 
     integers: Array
@@ -37,24 +37,18 @@ class Packed:
     bias: Array | None = None
 
 
-def pack_product(
-    layer: Layer,
-    moments: Moments | None,
-    *,
-    bits: int = 8,
-    integer_kernel: bool = False,
-    per_tensor: bool = False,
-    input_scale: float | None = None,
-) -> Packed:
-    """With `integer_kernel`, no pair of weights can saturate one. With `input_scale`, the bias will fit in int32."""
+def round_product(
+    layer: Layer, moments: Moments | None, *, bits: int = 8, integer_kernel: bool = False, per_tensor: bool = False
+) -> Quantized:
+    """With `integer_kernel`, no pair of weights can saturate one. If the input has a grid, the bias fits in int32."""
     matrix = np.ascontiguousarray(layer.matrix)
     # A block may not span two taps of a convolution.
     if bits == 4 and layer.channels >= BLOCK and (layer.role == "MatMul" or layer.channels % BLOCK == 0):
         steps = np.stack([np.repeat(_block_scales(group), BLOCK, 0)[: len(group)] for group in matrix])
         integers, axis = _rounded(matrix, steps, moments, -8, 7, paired=False), int(layer.role == "Conv")
         scales = layer.weight_of(steps).take(range(0, layer.channels, BLOCK), axis)
-        bias = _bias(layer, moments, matrix, integers * steps)
-        return Packed(layer.weight_of(integers).astype(INT4), scales, axis, BLOCK, bias)
+        bias = moments.corrected_bias(matrix, integers * steps) if moments else layer.bias
+        return Quantized(layer.weight_of(integers).astype(INT4), scales, axis, BLOCK, bias)
     narrow = integer_kernel and not layer.is_depthwise
     # With an odd number of channels, which weights of a convolution pair up depends on how it is packed.
     paired = narrow and (layer.role == "MatMul" or layer.channels % 2 == 0)
@@ -63,25 +57,25 @@ def pack_product(
     if paired:
         sums = np.abs(matrix[:, :-1:2] + matrix[:, 1::2]).max(1, keepdims=True, initial=0)
         scales = np.maximum(scales, sums / PAIR_LIMIT)
-    if input_scale:  # The bias may take a quarter of int32's range, and its correction as much again.
-        scales = np.maximum(scales, np.abs(layer.bias).reshape(scales.shape) / input_scale / 2**29)
+    if moments and moments.grid:  # The bias may take a quarter of int32's range, and its correction as much again.
+        scales = np.maximum(scales, np.abs(layer.bias).reshape(scales.shape) / moments.grid.scale / 2**29)
     scales = _usable(np.full_like(scales, scales.max()) if per_tensor else scales)
     integers = _rounded(matrix, np.broadcast_to(scales, matrix.shape), moments, -limit, limit, paired)
-    return Packed(
+    return Quantized(
         layer.weight_of(integers.astype(INT8)),
         scales.ravel()[0] if per_tensor else scales.ravel(),
         axis=0 if layer.role == "Conv" else 1,
-        bias=_bias(layer, moments, matrix, integers * scales),
+        bias=moments.corrected_bias(matrix, integers * scales) if moments else layer.bias,
     )
 
 
-def pack_stored(layer: Layer, bits: int = 8, per_tensor: bool = False) -> Packed:
+def round_stored(layer: Layer, bits: int = 8, per_tensor: bool = False) -> Quantized:
     """A table, or a weight that is only kept in fewer bits."""
     weight = layer.weight
     if bits == 4 and layer.role == "table" and weight.ndim == 2 and weight.shape[1] >= BLOCK:
         scales = _block_scales(weight.T).T
         integers = np.clip(np.rint(weight / np.repeat(scales, BLOCK, 1)[:, : weight.shape[1]]), -8, 7)
-        return Packed(integers.astype(INT8).astype(INT4), scales, 1, BLOCK)
+        return Quantized(integers.astype(INT8).astype(INT4), scales, 1, BLOCK)
     # The outputs of a transposed convolution or a recurrent layer, or the rows of a table, come first.
     preferred = (1, 0) if layer.role == "other" and weight.ndim > 2 else (0, weight.ndim - 1)
     fitting = [axis for axis in preferred if weight.ndim > 1 and weight.size >= _LONG_ROW * weight.shape[axis] > 0]
@@ -89,16 +83,12 @@ def pack_stored(layer: Layer, bits: int = 8, per_tensor: bool = False) -> Packed
     others = tuple(other for other in range(weight.ndim) if other != axis)
     scales = _usable(np.abs(weight).max(others, keepdims=True) / 127)
     integers = np.rint(weight / scales).astype(INT8)
-    return Packed(integers, scales.reshape(() if axis is None else -1), axis or 0)
+    return Quantized(integers, scales.reshape(() if axis is None else -1), axis or 0)
 
 
 def _usable(scales: Array) -> Array:
     """Weights that are all 0 take any scale, and one like the others keeps the bias precise."""
     return np.where(scales > _SMALLEST_SCALE, scales, max(float(scales.max()) * 1e-3, 1e-12)).astype(FLOAT32)
-
-
-def _bias(layer: Layer, moments: Moments | None, before: Array, after: Array) -> Array:
-    return layer.bias + moments.bias_shift(before, after) if moments else layer.bias
 
 
 def _block_scales(matrix: Array) -> Array:
@@ -116,9 +106,8 @@ def _rounded(matrix: Array, steps: Array, moments: Moments | None, low: int, hig
     def nearest(row: Array, before: Array | None) -> Array:
         if before is None:
             return np.asarray(np.rint(row).clip(low, high))
-        return np.asarray(
-            np.rint(row).clip(np.maximum(-PAIR_LIMIT - before, low), np.minimum(PAIR_LIMIT - before, high))
-        )
+        least, most = np.maximum(-PAIR_LIMIT - before, low), np.minimum(PAIR_LIMIT - before, high)
+        return np.asarray(np.rint(row).clip(least, most))
 
     if moments:
         return _with_feedback(matrix, steps, moments.covariance(), nearest, paired)

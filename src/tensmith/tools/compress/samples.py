@@ -8,7 +8,6 @@ import pickle
 import tempfile
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any, TypeAlias
 
@@ -22,6 +21,7 @@ from tensmith.tools.measure.feeds import Feeds
 
 # A path, one dict of stacked arrays, or any iterable of paths, dicts, arrays or tuples of arrays.
 Calibration: TypeAlias = "str | os.PathLike[str] | Iterable[Any]"
+Samples: TypeAlias = Sequence[Feeds]
 
 # Ranges settle long before this, and a loader that repeats for ever must end somewhere.
 MOST_BATCHES = 2000
@@ -33,7 +33,7 @@ _FEWEST_BATCHES = 16
 _BATCH_ELEMENTS, _BATCH_TOKENS = 1 << 18, 1 << 11
 
 
-class Spool:
+class Spool(Samples):
     """A list of dicts of arrays, in a file that has no name."""
 
     def __init__(self) -> None:
@@ -48,22 +48,15 @@ class Spool:
     def __len__(self) -> int:
         return len(self._offsets)
 
-    def __iter__(self) -> Iterator[Feeds]:
-        for offset in self._offsets:
-            self._file.seek(offset)
-            yield pickle.load(self._file)
+    def __getitem__(self, place: Any) -> Any:
+        self._file.seek(self._offsets[place])
+        return pickle.load(self._file)
 
 
-@dataclass(frozen=True)
-class Samples:
-    """Nothing is fitted to those that are `held_out`, so that the error on them is an honest one."""
-
-    fitting: Spool
-    held_out: Spool
-    notes: tuple[str, ...]
-
-
-def gather_samples(calibration: Calibration, ports: Sequence[Port], normalization: Normalization) -> Samples:
+def gather_samples(
+    calibration: Calibration, ports: Sequence[Port], normalization: Normalization
+) -> tuple[Samples, Samples, list[str]]:
+    """Those to fit to, those that are held out so that the error on them is an honest one, and notes for the user."""
     given = _checked(_items(calibration, ports, normalization), ports)
     head = [copy.deepcopy(feeds) for feeds in islice(given, _FEWEST_BATCHES)]  # A loader may reuse its buffers.
     if not head:
@@ -77,7 +70,7 @@ def gather_samples(calibration: Calibration, ports: Sequence[Port], normalizatio
         notes.append(f"only the first {MOST_BATCHES} batches of the calibration data were read")
     if not held_out:
         notes.append("there is one calibration sample, so none was held out and the error is optimistic")
-    return Samples(fitting, held_out or fitting, tuple(notes))
+    return fitting, held_out or fitting, notes
 
 
 def _items(calibration: Any, ports: Sequence[Port], normalization: Normalization) -> Iterator[tuple[str, Any]]:

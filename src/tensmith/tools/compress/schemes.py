@@ -2,55 +2,76 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import onnx
 
 from tensmith.graph.nodes import Graph, Value
-from tensmith.ops.build import apply
-from tensmith.tools.compress import forms
-from tensmith.tools.compress.layers import Current, Layer, with_layers
+from tensmith.tools.compress import qdq
+from tensmith.tools.compress.layers import Layer, rebuilt, replacing, vector_or_none
 from tensmith.tools.compress.network import Network
-from tensmith.tools.compress.rounding import Packed, pack_product, pack_stored
-from tensmith.tools.compress.samples import Spool
-from tensmith.tools.compress.statistics import Moments, moments_of
+from tensmith.tools.compress.rounding import Quantized, round_product, round_stored
+from tensmith.tools.compress.samples import Samples
+from tensmith.tools.compress.statistics import moments_of
 
+# The first opsets with a scale for each channel, and with int4 in blocks.
+_PER_CHANNEL_OPSET, _INT4_OPSET = 13, 21
 # An integer kernel sums four channels in each lane and has more to do for each result. These are its break-even sizes.
 _FEWEST_CHANNELS, _SHORTEST_DEPTH, _FEWEST_OUTPUTS = 8, 16, 8
 
 
+@dataclass(frozen=True)
+class Recipe:
+    """What `quantize` is asked for."""
+
+    mode: str
+    bits: int = 8
+    symmetric: bool = False
+    aim: str = "speed"
+
+    @property
+    def opset(self) -> int:
+        return 0 if self.mode == "fp16" else _INT4_OPSET if self.bits == 4 else _PER_CHANNEL_OPSET
+
+
 @dataclass
 class Scheme:
-    """How each of `layers` is quantized. `left` says why others stay in float32, and `kept` why other nodes do."""
+    """How each of `layers` is quantized. `left` says why others stay in float32, and `kept` why other nodes do.
+
+    As it stands, it quantizes only the weights. Each other mode is a subclass.
+    """
 
     network: Network
-    packed: dict[Layer, Packed] = field(default_factory=dict)
+    recipe: Recipe
+    stored: dict[Layer, Quantized] = field(default_factory=dict)
     left: dict[Layer, str] = field(default_factory=dict)
     kept: dict[str, str] = field(default_factory=dict)
+
+    def calibrate(self, samples: Samples) -> None:
+        """Chooses the layers, and rounds their weights."""
+        bits, products = self.recipe.bits, self.network.products
+        self.stored = {layer: round_stored(layer, bits) for layer in self.network.layers if not layer.is_product}
+        for layer, moments in moments_of(self.network, samples, products):
+            self.stored[layer] = round_product(layer, moments, bits=bits)
 
     @property
     def layers(self) -> list[Layer]:
         return [layer for layer in self.network.layers if layer not in self.left]
 
     def precision(self, layer: Layer) -> str:
-        return f"{self.packed[layer].integers.dtype} weights"
+        return f"{self.stored[layer].integers.dtype} weights"
 
     def model(self, layers: Sequence[Layer]) -> onnx.ModelProto:
         """With these layers quantized."""
         return self.network.export(self.graph(layers))
 
     def graph(self, layers: Sequence[Layer]) -> Graph:
-        return with_layers(self.network.graph, layers, self.alone)
+        return rebuilt(self.network.graph, replacing(layers, self.alone))
 
-    def alone(self, layer: Layer, current: Current) -> Value:
-        """One layer between float neighbours, as `with_layers` wants it."""
-        packed = self.packed[layer]
-        if layer.is_product:
-            return layer.product(current(layer.input), forms.dequantized(packed), forms.float_bias(packed))
-        if layer.role == "table":
-            return apply("Gather", forms.dequantized(packed), current(layer.node.operands[1]), axis=0)
-        return forms.dequantized(packed)
+    def alone(self, layer: Layer, x: Value) -> Value:
+        """One quantized layer between float neighbours."""
+        return layer.applied(x, qdq.dequantized(self.stored[layer]), vector_or_none(self.stored[layer].bias))
 
 
 @dataclass
@@ -59,36 +80,40 @@ class IntegerScheme(Scheme):
 
     integer: list[Layer] = field(default_factory=list)
 
-    def choose(self, eligible: Iterable[Layer], for_size: bool, per_tensor: bool = False) -> None:
+    def choose(self, eligible: Iterable[Layer]) -> None:
+        for_size, per_tensor = self.recipe.aim == "size", self.recipe.symmetric
         self.integer = [layer for layer in eligible if gains_from_int8(layer)]
         for layer in self.network.layers:
             if layer.role == "table" or (for_size and not layer.is_product):
-                self.packed[layer] = pack_stored(layer, per_tensor=per_tensor)
+                self.stored[layer] = round_stored(layer, per_tensor=per_tensor)
             elif layer not in self.integer and for_size:
-                self.packed[layer] = pack_product(layer, None, per_tensor=per_tensor)
+                self.stored[layer] = round_product(layer, None, per_tensor=per_tensor)
             elif layer not in self.integer:
                 self.left[layer] = "int8 would not speed it up"
 
     def precision(self, layer: Layer) -> str:
         return "int8" if layer in self.integer else super().precision(layer)
 
-    def alone(self, layer: Layer, current: Current) -> Value:
-        if layer.role == "table":
-            return forms.looked_up(self.packed[layer], current(layer.node.operands[1]))
-        return super().alone(layer, current)
+    def alone(self, layer: Layer, x: Value) -> Value:
+        return qdq.looked_up(self.stored[layer], x) if layer.role == "table" else super().alone(layer, x)
 
 
 @dataclass
-class _Dynamic(IntegerScheme):
+class Dynamic(IntegerScheme):
     _rows: dict[Value, tuple[Value, Value]] = field(default_factory=dict)  # Layers with one input quantize it once.
 
-    def alone(self, layer: Layer, current: Current) -> Value:
+    def calibrate(self, samples: Samples) -> None:
+        self.choose(layer for layer in self.network.products if layer.role == "MatMul")
+        for layer, moments in moments_of(self.network, samples, self.integer):
+            self.stored[layer] = round_product(layer, moments, integer_kernel=True)
+        self.left |= {layer: 'a convolution needs the mode "static"' for layer in self.left if layer.role == "Conv"}
+
+    def alone(self, layer: Layer, x: Value) -> Value:
         if layer not in self.integer:
-            return super().alone(layer, current)
-        x = current(layer.input)
+            return super().alone(layer, x)
         if x not in self._rows:
-            self._rows[x] = forms.quantized_rows(x)
-        return forms.dynamic_product(layer, self._rows[x], self.packed[layer])
+            self._rows[x] = qdq.quantized_rows(x)
+        return qdq.dynamic_product(layer, self._rows[x], self.stored[layer])
 
 
 def gains_from_int8(layer: Layer) -> bool:
@@ -96,27 +121,3 @@ def gains_from_int8(layer: Layer) -> bool:
     _, depth, outputs = layer.matrix.shape
     is_large = layer.channels >= _FEWEST_CHANNELS and depth >= _SHORTEST_DEPTH and outputs >= _FEWEST_OUTPUTS
     return is_large or layer.groups >= _FEWEST_CHANNELS
-
-
-def dynamic_scheme(network: Network, samples: Spool | None, for_size: bool) -> Scheme:
-    scheme = _Dynamic(network)
-    scheme.choose((layer for layer in network.products if layer.role == "MatMul"), for_size)
-    for layer, moments in _with_moments(network, samples, scheme.integer):
-        scheme.packed[layer] = pack_product(layer, moments, integer_kernel=True)
-    convolutions = [layer for layer in scheme.left if layer.role == "Conv"]
-    scheme.left |= dict.fromkeys(convolutions, 'a convolution needs the mode "static"')
-    return scheme
-
-
-def weights_scheme(network: Network, samples: Spool | None, bits: int) -> Scheme:
-    packed: Mapping[Layer, Packed] = {
-        layer: pack_product(layer, moments, bits=bits)
-        for layer, moments in _with_moments(network, samples, network.products)
-    }
-    return Scheme(network, {layer: packed.get(layer) or pack_stored(layer, bits) for layer in network.layers})
-
-
-def _with_moments(
-    network: Network, samples: Spool | None, layers: Sequence[Layer]
-) -> Iterable[tuple[Layer, Moments | None]]:
-    return moments_of(network, samples, layers) if samples else ((layer, None) for layer in layers)

@@ -8,42 +8,80 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tensmith.graph.nodes import Graph, Node, Value, ancestors
-from tensmith.tools.compress import forms
+from tensmith.tools.compress import qdq
 from tensmith.tools.compress.equalizing import equalized
-from tensmith.tools.compress.layers import Current, Layer, built, by_last_node, only_reader, remade, unchanged
-from tensmith.tools.compress.network import Network
-from tensmith.tools.compress.rounding import pack_product
-from tensmith.tools.compress.samples import Spool
-from tensmith.tools.compress.schemes import IntegerScheme, Scheme, gains_from_int8
+from tensmith.tools.compress.layers import Current, Layer, only_reader, rebuilt, replacing, unchanged
+from tensmith.tools.compress.rounding import round_product
+from tensmith.tools.compress.samples import Samples
+from tensmith.tools.compress.schemes import IntegerScheme, Recipe, gains_from_int8
 from tensmith.tools.compress.statistics import Grid, Histogram, moments_of
 
 
-def static_scheme(network: Network, samples: Spool, for_size: bool, symmetric: bool, integers_only: bool) -> Scheme:
-    network = equalized(network, samples, list(filter(gains_from_int8, network.products)), symmetric)
-    scheme = _Static(network, integers_only=integers_only)
-    scheme.choose(network.products, for_size, symmetric)
-    carried = _carried_in_bytes(network.graph, scheme.integer, integers_only)
-    histograms = {value: Histogram() for value in (*(layer.input for layer in scheme.integer), *carried)}
-    partners = _rectified_terms(network.graph, carried)
-    probe = network.probe([*histograms, *partners.values()])
-    for feeds in samples:
-        seen = probe(feeds)
-        for value, histogram in histograms.items():
-            x = seen[value]
-            histogram.add(np.maximum(x, -np.maximum(seen[partners[value]], 0)) if value in partners else x)
-    scheme.grids = {value: seen.grid(symmetric) for value, seen in histograms.items() if seen.is_finite}
-    for value, node in carried.items():
-        if node.op == "MaxPool" and node.operands[0] in scheme.grids:  # With one grid, it can compare the bytes.
-            scheme.grids[value] = scheme.grids[node.operands[0]]
-    for layer in [layer for layer in scheme.integer if layer.input not in scheme.grids]:
-        scheme.integer.remove(layer)
-        scheme.left[layer] = "its input is not always finite"
-    for layer, moments in moments_of(network, samples, scheme.integer, scheme.grids):
-        scale = scheme.grids[layer.input].scale
-        scheme.packed[layer] = pack_product(
-            layer, moments, integer_kernel=True, per_tensor=symmetric, input_scale=scale
-        )
-    return scheme
+@dataclass
+class Static(IntegerScheme):
+    grids: dict[Value, Grid] = field(default_factory=dict)
+
+    def calibrate(self, samples: Samples) -> None:
+        symmetric, products = self.recipe.symmetric, self.network.products
+        self.network = equalized(self.network, samples, list(filter(gains_from_int8, products)), symmetric)
+        self.choose(self.network.products)
+        self._find_grids(samples)
+        for layer in [layer for layer in self.integer if layer.input not in self.grids]:
+            self.integer.remove(layer)
+            self.left[layer] = "its input is not always finite"
+        for layer, moments in moments_of(self.network, samples, self.integer, self.grids):
+            self.stored[layer] = round_product(layer, moments, integer_kernel=True, per_tensor=symmetric)
+
+    def _find_grids(self, samples: Samples) -> None:
+        carried = _carried_in_bytes(self.network.graph, self.integer, self.recipe)
+        histograms = {value: Histogram() for value in (*(layer.input for layer in self.integer), *carried)}
+        partners = _rectified_terms(self.network.graph, carried)
+        for seen in self.network.activations([*histograms, *partners.values()], samples):
+            for value, histogram in histograms.items():
+                x = seen[value]
+                histogram.add(np.maximum(x, -np.maximum(seen[partners[value]], 0)) if value in partners else x)
+        self.grids = {value: own.grid(self.recipe.symmetric) for value, own in histograms.items() if own.is_finite}
+        for value, node in carried.items():
+            if node.op == "MaxPool" and node.operands[0] in self.grids:  # With one grid, it can compare the bytes.
+                self.grids[value] = self.grids[node.operands[0]]
+
+    def graph(self, layers: Sequence[Layer]) -> Graph:
+        integer = [layer for layer in layers if layer in self.integer]
+        carried = _carried_in_bytes(self.network.graph, integer, self.recipe).keys() & self.grids.keys()
+        floating = {layer.node for layer in self.network.products if layer not in integer}
+        exact: dict[Value, Value] = {}
+        rounded: dict[Value, Value] = {}
+
+        def build(layer: Layer, x: Value) -> Value:
+            if layer not in integer:
+                return self.alone(layer, exact.get(layer.input, x))
+            grid = self.grids[layer.input]
+            if layer.input not in rounded:
+                rounded[layer.input] = qdq.on_grid(x, grid)
+            return qdq.static_product(layer, rounded[layer.input], grid, self.stored[layer])
+
+        def others(node: Node, current: Current) -> Sequence[Value]:
+            # ONNX Runtime would quantize the weights of a float layer that it found between DQ and Q.
+            return unchanged(node, (lambda v: exact.get(v) or current(v)) if node in floating else current)
+
+        unrounded = replacing(layers, build, others)
+
+        def change(node: Node, current: Current) -> Sequence[Value]:
+            outputs = unrounded(node, current)
+            if (y := node.outputs[0]) not in carried:
+                return outputs
+            exact[y], rounded[y] = outputs[0], qdq.on_grid(outputs[0], self.grids[y])
+            return [rounded[y]]
+
+        return rebuilt(self.network.graph, change)
+
+    def alone(self, layer: Layer, x: Value) -> Value:
+        if layer not in self.integer:
+            return super().alone(layer, x)
+        grid = self.grids[layer.input]
+        y = qdq.static_product(layer, qdq.on_grid(x, grid), grid, self.stored[layer])
+        after = self.grids.get(_activated(self.network.graph, layer.output)) if layer.role == "Conv" else None
+        return qdq.on_grid(y, after) if after else y
 
 
 def _activated(graph: Graph, value: Value) -> Value:
@@ -53,13 +91,14 @@ def _activated(graph: Graph, value: Value) -> Value:
     return reader.outputs[0] if reader and is_clamp else value
 
 
-def _carried_in_bytes(graph: Graph, layers: Sequence[Layer], integers_only: bool) -> dict[Value, Node]:
+def _carried_in_bytes(graph: Graph, layers: Sequence[Layer], recipe: Recipe) -> dict[Value, Node]:
     """The values that every reader gets rounded, each with the convolution, residual sum or pool that makes it.
 
     Runtimes have an integer convolution only with a quantized result. What leads to no more integer layers is spared.
-    So is one term of a sum, unless `integers_only`: it can be added where it is made, and rounding it as well as the
-    sum is where a residual network gets most of its noise.
+    So is one term of a sum, unless the recipe wants only integers: it can be added where it is made, and rounding it
+    as well as the sum is where a residual network gets most of its noise.
     """
+    integers_only = recipe.symmetric or recipe.aim == "portability"
     convolutions = {layer.last: layer for layer in layers if layer.role == "Conv"}
     early = set(ancestors(layer.input for layer in layers))
     carried: dict[Value, Node] = {}
@@ -84,46 +123,3 @@ def _rectified_terms(graph: Graph, carried: Mapping[Value, Node]) -> dict[Value,
     sums = (node for value, node in carried.items() if value.op == "Relu" and node.op == "Add")
     pairs = (pair for node in sums for pair in (node.operands, node.operands[::-1]))
     return {a: b for a, b in pairs if a in carried and only_reader(graph, a)}
-
-
-@dataclass
-class _Static(IntegerScheme):
-    grids: dict[Value, Grid] = field(default_factory=dict)
-    integers_only: bool = False
-
-    def graph(self, layers: Sequence[Layer]) -> Graph:
-        integer = [layer for layer in layers if layer in self.integer]
-        carried = _carried_in_bytes(self.network.graph, integer, self.integers_only).keys() & self.grids.keys()
-        by_node = by_last_node(layers)
-        floating = {layer.node for layer in self.network.products if layer not in integer}
-        exact: dict[Value, Value] = {}
-        rounded: dict[Value, Value] = {}
-
-        def build(layer: Layer, current: Current) -> Value:
-            if layer not in integer:
-                return self.alone(layer, lambda value: exact.get(value) or current(value))
-            x, grid = layer.input, self.grids[layer.input]
-            if x not in rounded:
-                rounded[x] = forms.on_grid(current(x), grid)
-            return forms.static_product(layer, rounded[x], grid, self.packed[layer])
-
-        def change(node: Node, current: Current) -> Sequence[Value]:
-            if node in by_node:
-                outputs = built(by_node[node], current, build)
-            else:
-                # ONNX Runtime would quantize the weights of a float layer that it found between DQ and Q.
-                outputs = unchanged(node, (lambda v: exact.get(v) or current(v)) if node in floating else current)
-            if (y := node.outputs[0]) not in carried:
-                return outputs
-            exact[y], rounded[y] = outputs[0], forms.on_grid(outputs[0], self.grids[y])
-            return [rounded[y]]
-
-        return remade(self.network.graph, change)
-
-    def alone(self, layer: Layer, current: Current) -> Value:
-        if layer not in self.integer:
-            return super().alone(layer, current)
-        grid = self.grids[layer.input]
-        y = forms.static_product(layer, forms.on_grid(current(layer.input), grid), grid, self.packed[layer])
-        after = self.grids.get(_activated(self.network.graph, layer.output)) if layer.role == "Conv" else None
-        return forms.on_grid(y, after) if after else y

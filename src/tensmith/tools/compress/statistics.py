@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +14,7 @@ from tensmith.graph.dtypes import FLOAT32, INT8, UINT8, Array, DType
 from tensmith.graph.nodes import Value
 from tensmith.tools.compress.layers import Layer
 from tensmith.tools.compress.network import Network
-from tensmith.tools.compress.samples import Spool
+from tensmith.tools.compress.samples import Samples
 
 # Half are for each sign and half of those may be empty, which leaves eight for each step of a grid over the rest.
 _BINS = 8192
@@ -33,7 +33,7 @@ _ROWS_PER_UPDATE = 1024
 _DAMPING, _SHRINKAGE = 0.01, 0.15
 
 
-class Spread:
+class ChannelStats:
     """The peak, the mean and the mean square of each channel. `half_peak` is over every other batch."""
 
     def __init__(self, axis: int) -> None:
@@ -78,26 +78,13 @@ class Grid:
         return np.asarray(np.clip(np.rint(x / self.scale), low, low + 255) * self.scale)
 
 
-class _Extremes:
-    """The furthest that the few furthest batches went from 0, on one side."""
+def _headroom(extremes: Sequence[float]) -> float:
+    """From a k-th of the data to all of it, the peak grew from about the k-th largest. It will grow on like that.
 
-    def __init__(self) -> None:
-        self._largest: list[float] = []
-
-    def add(self, extreme: float) -> None:
-        self._largest = heapq.nlargest(_FORESIGHT, [*self._largest, extreme])
-
-    @property
-    def peak(self) -> float:
-        return max(self._largest, default=0)
-
-    @property
-    def headroom(self) -> float:
-        """From a k-th of the data to all of it, the peak grew from about the k-th largest. It will grow on like that.
-
-        A bounded value, such as a pixel or a Relu6, gets none.
-        """
-        return self.peak / max(self._largest[-1], self.peak / _MOST_HEADROOM) if self.peak else 1
+    A bounded value, such as a pixel or a Relu6, gets none.
+    """
+    peak = max(extremes, default=0)
+    return peak / max(min(extremes), peak / _MOST_HEADROOM) if peak else 1
 
 
 class Histogram:
@@ -105,7 +92,7 @@ class Histogram:
 
     def __init__(self) -> None:
         self._counts, self._reach = np.zeros(_BINS), 0.0
-        self._below, self._above = _Extremes(), _Extremes()
+        self._below, self._above = list[float](), list[float]()  # How far the few furthest batches went from 0.
         self.is_finite = True
 
     def add(self, x: Array) -> None:
@@ -113,8 +100,8 @@ class Histogram:
         self.is_finite &= math.isfinite(low) and math.isfinite(high)
         if not self.is_finite or max(-low, high) < 1e-20:
             return
-        self._below.add(-low)
-        self._above.add(high)
+        self._below = heapq.nlargest(_FORESIGHT, [*self._below, -low])
+        self._above = heapq.nlargest(_FORESIGHT, [*self._above, high])
         self._reach = self._reach or max(-low, high) * 1.001
         while max(-low, high) * 1.001 > self._reach:
             self._counts = np.pad(self._counts.reshape(-1, 2).sum(1), _BINS // 4)
@@ -126,8 +113,8 @@ class Histogram:
     def grid(self, symmetric: bool) -> Grid:
         """The one with the least error on data to come: rounding inside the range, against clipping outside it."""
         centres = ((np.arange(_BINS) + 0.5) / _BINS * 2 - 1) * self._reach
-        centres *= np.where(centres < 0, self._below.headroom, self._above.headroom)
-        low, high = (side.peak * side.headroom for side in (self._below, self._above))
+        centres *= np.where(centres < 0, _headroom(self._below), _headroom(self._above))
+        low, high = (max(side, default=0) * _headroom(side) for side in (self._below, self._above))
         shares = np.geomspace(1, 0.1, 48)
 
         def outside(values: Array, ends: Array) -> Array:
@@ -146,20 +133,20 @@ class Histogram:
         return Grid(scale, round(lows[below] / scale), UINT8)
 
 
-def observe(network: Network, samples: Spool, watchers: Mapping[Value, Spread]) -> None:
-    probe = network.probe(watchers)
-    for feeds in samples:
-        seen = probe(feeds)
-        for value, watcher in watchers.items():
-            watcher.add(seen[value])
+def input_stats(network: Network, samples: Samples, layers: Iterable[Layer]) -> dict[Value, ChannelStats]:
+    stats = {layer.input: ChannelStats(layer.axis) for layer in layers}
+    for seen in network.activations(stats, samples):
+        for value, own in stats.items():
+            own.add(seen[value])
+    return stats
 
 
 class Moments:
     """The mean and the covariance of what a layer's matrix is multiplied by, for each of its groups."""
 
-    def __init__(self, layer: Layer, rounded: Callable[[Array], Array] | None) -> None:
-        groups, depth, _ = layer.matrix.shape
-        self._rounded, self._count = rounded, 0
+    def __init__(self, layer: Layer, grid: Grid | None) -> None:
+        groups, depth = layer.groups, layer.depth
+        self._layer, self.grid, self._count = layer, grid, 0
         self._waiting: list[Array] = []
         self._origin: Array | None = None  # Near the mean, so that float32 sums of products lose nothing to it.
         self._sum, self._rounding = np.zeros((2, groups, 1, depth))
@@ -177,8 +164,8 @@ class Moments:
         if not self._waiting:
             return
         rows, self._waiting = np.concatenate(self._waiting, 1), []
-        if self._rounded:
-            self._rounding += (self._rounded(rows) - rows).sum(1, keepdims=True)
+        if self.grid:
+            self._rounding += (self.grid.rounded(rows) - rows).sum(1, keepdims=True)
         if self._origin is None:
             self._origin = rows.mean(1, keepdims=True)
         rows -= self._origin
@@ -201,42 +188,37 @@ class Moments:
         )
         return covariance
 
-    def bias_shift(self, before: Array, after: Array) -> Array:
-        """What to add to the bias, so that the outputs keep their means when the matrix changes."""
+    def corrected_bias(self, before: Array, after: Array) -> Array:
+        """The one with which the outputs keep their means when the matrix changes."""
         mean = self._sum / max(self._count, 1) + (0 if self._origin is None else self._origin)
         shift = mean.astype(FLOAT32) @ (before - after) - (self._rounding / max(self._count, 1)).astype(FLOAT32) @ after
-        return np.asarray(shift.ravel())
+        return np.asarray(self._layer.bias + shift.ravel())
 
 
 def moments_of(
-    network: Network, samples: Spool, layers: Sequence[Layer], grids: Mapping[Value, Grid] | None = None
-) -> Iterator[tuple[Layer, Moments]]:
+    network: Network, samples: Samples, layers: Sequence[Layer], grids: Mapping[Value, Grid] | None = None
+) -> Iterator[tuple[Layer, Moments | None]]:
     """`grids` says how the layers' inputs will be rounded. A large model takes several passes over the samples."""
-    probe, random = network.probe(layer.input for layer in layers), np.random.default_rng(0)
+    if not samples:
+        yield from dict.fromkeys(layers).items()
+        return
+    random, grids = np.random.default_rng(0), grids or {}
     for batch in _within_memory(layers):
-        gathered = {
-            layer: Moments(layer, grids[layer.input].rounded if grids and layer.input in grids else None)
-            for layer in batch
-        }
-        for feeds in samples:
-            seen = probe(feeds)
+        gathered = {layer: Moments(layer, grids.get(layer.input)) for layer in batch}
+        for seen in network.activations((layer.input for layer in layers), samples):
             for layer, moments in gathered.items():
-                wanted = max(_ROWS_PER_DEPTH * _depth(layer), _FEWEST_ROWS)
+                wanted = max(_ROWS_PER_DEPTH * layer.depth, _FEWEST_ROWS)
                 moments.add(_rows(layer, seen[layer.input], -(-wanted // len(samples)), random))
         for layer in batch:
             gathered[layer].settle()
             yield layer, gathered.pop(layer)
 
 
-def _depth(layer: Layer) -> int:
-    return int(layer.weight[0].size if layer.role == "Conv" else len(layer.weight))
-
-
 def _within_memory(layers: Iterable[Layer]) -> Iterator[list[Layer]]:
     batch: list[Layer] = []
     used = 0
     for layer in layers:
-        needed = 4 * layer.groups * _depth(layer) * (_depth(layer) + _ROWS_PER_UPDATE)
+        needed = 4 * layer.groups * layer.depth * (layer.depth + _ROWS_PER_UPDATE)
         if batch and used + needed > _COVARIANCE_BYTES:
             yield batch
             batch, used = [], 0
@@ -256,13 +238,11 @@ def _rows(layer: Layer, x: Array, most: int, random: np.random.Generator) -> Arr
     # Padding that depends on the size is of the kind "same".
     pads = [p if isinstance(p, int) else spans[place % axes] // 2 for place, p in enumerate(attrs["pads"])]
     if any(pads):
-        x = np.pad(
-            x, [(0, 0), (0, 0), *((max(a, 0), max(b, 0)) for a, b in zip(pads[:axes], pads[axes:], strict=True))]
-        )
+        x = np.pad(x, [(0, 0), (0, 0), *np.maximum(pads, 0).reshape(2, axes).T])
     windows = sliding_window_view(np.moveaxis(x, 1, -1), spans, tuple(range(1, 1 + axes)))
     steps = (1, *attrs["strides"], 1, *attrs["dilations"])
     windows = windows[tuple(slice(None, None, step) for step in steps)]
     positions = windows.shape[: 1 + axes]
     chosen = windows[np.unravel_index(random.permutation(math.prod(positions))[:most], positions)]
-    grouped = chosen.reshape(len(chosen), layer.groups, layer.channels, _depth(layer) // layer.channels)
-    return np.asarray(grouped.transpose(1, 0, 3, 2).reshape(layer.groups, len(chosen), _depth(layer)))
+    grouped = chosen.reshape(len(chosen), layer.groups, layer.channels, layer.depth // layer.channels)
+    return np.asarray(grouped.transpose(1, 0, 3, 2).reshape(layer.groups, len(chosen), layer.depth))

@@ -5,34 +5,27 @@ from __future__ import annotations
 import numpy as np
 
 from tensmith.graph.dtypes import Array
-from tensmith.graph.nodes import Graph, Value, constant
-from tensmith.tools.compress.layers import Current, Layer, with_layers
+from tensmith.graph.nodes import Graph
+from tensmith.tools.compress.layers import Layer, rebuilt, replacing
 from tensmith.tools.compress.network import Network
-from tensmith.tools.compress.samples import Spool
+from tensmith.tools.compress.samples import Samples
 from tensmith.tools.compress.statistics import moments_of
 
 # The fit stops when every output's residual has fallen by this factor, or after this many steps.
 _TOLERANCE, _MOST_STEPS = 1e-2, 25
 
 
-def sparsified(
-    network: Network, amount: float, samples: Spool | None, refit: bool = True
-) -> tuple[Graph, dict[Layer, int]]:
+def sparsified(network: Network, amount: float, samples: Samples, refit: bool) -> tuple[Graph, dict[Layer, int]]:
     """The graph, and how many weights of each layer are not 0."""
     layers = [layer for layer in network.layers if layer.node.op in ("Conv", "ConvTranspose", "MatMul")]
-    weights = {layer: np.where(_largest(layer.weight, amount), layer.weight, 0) for layer in layers}
-    biases = {layer: layer.bias for layer in network.products}
-    for layer, moments in moments_of(network, samples, network.products) if samples and refit and amount else ():
-        matrix = np.ascontiguousarray(layer.matrix)
-        fitted = _refitted(matrix, layer.matrix_of(weights[layer]) != 0, moments.covariance())
-        weights[layer], biases[layer] = layer.weight_of(fitted), layer.bias + moments.bias_shift(matrix, fitted)
-
-    def build(layer: Layer, current: Current) -> Value:
-        if layer.is_product:
-            return layer.in_float(current(layer.input), weights[layer], biases[layer])
-        return constant(weights[layer])
-
-    return with_layers(network.graph, layers, build), {layer: int(np.count_nonzero(w)) for layer, w in weights.items()}
+    weights = {layer: (np.where(_largest(layer.weight, amount), layer.weight, 0), layer.bias) for layer in layers}
+    for layer, moments in moments_of(network, samples, network.products if refit and amount else []):
+        if moments:
+            matrix = np.ascontiguousarray(layer.matrix)
+            fitted = _refitted(matrix, layer.matrix_of(weights[layer][0]) != 0, moments.covariance())
+            weights[layer] = layer.weight_of(fitted), moments.corrected_bias(matrix, fitted)
+    graph = rebuilt(network.graph, replacing(layers, lambda layer, x: layer.in_float(x, *weights[layer])))
+    return graph, {layer: int(np.count_nonzero(weight)) for layer, (weight, _) in weights.items()}
 
 
 def _largest(weight: Array, amount: float) -> Array:

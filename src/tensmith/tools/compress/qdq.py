@@ -10,7 +10,7 @@ from tensmith.graph.dtypes import FLOAT32, INT32, UINT8, DType
 from tensmith.graph.nodes import Node, Type, Value, constant
 from tensmith.ops.build import apply, cast, current_origin, reshape
 from tensmith.tools.compress.layers import Layer, vector_or_none
-from tensmith.tools.compress.rounding import Packed
+from tensmith.tools.compress.rounding import Quantized
 from tensmith.tools.compress.statistics import Grid
 
 # Keeps the scale of a row of zeros finite.
@@ -22,12 +22,12 @@ def _unfolded(op: str, dtype: DType, *operands: Value, **attrs: Any) -> Value:
     return Node(op, operands, attrs, [Type(dtype, operands[0].shape)], (current_origin(),)).outputs[0]
 
 
-def dequantized(packed: Packed) -> Value:
-    operands = [constant(packed.integers), constant(packed.scales, FLOAT32)]
-    if packed.block:
-        return _unfolded("DequantizeLinear", FLOAT32, *operands, axis=packed.axis, block_size=packed.block)
-    zero_point = constant(np.zeros(np.shape(packed.scales), packed.integers.dtype))
-    return _unfolded("DequantizeLinear", FLOAT32, *operands, zero_point, axis=packed.axis)
+def dequantized(stored: Quantized) -> Value:
+    operands = [constant(stored.integers), constant(stored.scales, FLOAT32)]
+    if stored.block:
+        return _unfolded("DequantizeLinear", FLOAT32, *operands, axis=stored.axis, block_size=stored.block)
+    zero_point = constant(np.zeros(np.shape(stored.scales), stored.integers.dtype))
+    return _unfolded("DequantizeLinear", FLOAT32, *operands, zero_point, axis=stored.axis)
 
 
 def on_grid(x: Value, grid: Grid) -> Value:
@@ -36,13 +36,13 @@ def on_grid(x: Value, grid: Grid) -> Value:
     return _unfolded("DequantizeLinear", FLOAT32, integers, scale, zero_point)
 
 
-def static_product(layer: Layer, x: Value, grid: Grid, packed: Packed) -> Value:
+def static_product(layer: Layer, x: Value, grid: Grid, stored: Quantized) -> Value:
     """`x` is on `grid`. The bias is in the units of the integer sums, which is how runtimes want it."""
     bias = None
-    if packed.bias is not None and packed.bias.any():
-        unit = np.float32(grid.scale) * packed.scales
-        bias = dequantized(Packed(np.rint(packed.bias / unit).clip(-(2**30), 2**30).astype(INT32), unit))
-    return layer.product(x, dequantized(packed), bias)
+    if stored.bias is not None and stored.bias.any():
+        unit = np.float32(grid.scale) * stored.scales
+        bias = dequantized(Quantized(np.rint(stored.bias / unit).clip(-(2**30), 2**30).astype(INT32), unit))
+    return layer.applied(x, dequantized(stored), bias)
 
 
 def quantized_rows(x: Value) -> tuple[Value, Value]:
@@ -52,22 +52,18 @@ def quantized_rows(x: Value) -> tuple[Value, Value]:
     return _unfolded("QuantizeLinear", UINT8, scaled, constant(1, FLOAT32), constant(128, UINT8)), peak
 
 
-def dynamic_product(layer: Layer, rows: tuple[Value, Value], packed: Packed) -> Value:
+def dynamic_product(layer: Layer, rows: tuple[Value, Value], stored: Quantized) -> Value:
     integers, peak = rows
-    operands = integers, constant(packed.integers), constant(128, UINT8)
+    operands = integers, constant(stored.integers), constant(128, UINT8)
     sums = Node("MatMulInteger", operands, {}, [Type(INT32, layer.output.shape)], (current_origin(),)).outputs[0]
-    y = apply("Mul", apply("Mul", cast(sums, FLOAT32), constant(packed.scales / 127, FLOAT32)), peak)
-    return layer.plus(y, float_bias(packed))
+    y = apply("Mul", apply("Mul", cast(sums, FLOAT32), constant(stored.scales / 127, FLOAT32)), peak)
+    return layer.plus(y, vector_or_none(stored.bias))
 
 
-def float_bias(packed: Packed) -> Value | None:
-    return None if packed.bias is None else vector_or_none(packed.bias)
-
-
-def looked_up(packed: Packed, indices: Value) -> Value:
+def looked_up(stored: Quantized, indices: Value) -> Value:
     """Rows of an int8 table. They are picked first: ONNX Runtime would expand the whole table on every call."""
-    rows = cast(apply("Gather", constant(packed.integers), indices, axis=0), FLOAT32)
-    scales = constant(packed.scales, FLOAT32)
-    if scales.rank and packed.axis == 0:
-        scales = apply("Gather", reshape(scales, *scales.shape, *[1] * (packed.integers.ndim - 1)), indices, axis=0)
+    rows = cast(apply("Gather", constant(stored.integers), indices, axis=0), FLOAT32)
+    scales = constant(stored.scales, FLOAT32)
+    if scales.rank and stored.axis == 0:
+        scales = apply("Gather", reshape(scales, *scales.shape, *[1] * (stored.integers.ndim - 1)), indices, axis=0)
     return apply("Mul", rows, scales)
