@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 
-from tensmith.tools.compress.evaluation import differences
 from tensmith.tools.compress.statistics import Histogram
 
 
@@ -30,17 +29,3 @@ def test_an_activation_that_is_always_zero_has_a_usable_range():
     histogram = Histogram()
     histogram.add(np.zeros(5, np.float32))
     assert histogram.grid(False).scale > 0
-
-
-@pytest.mark.parametrize(
-    ("found", "expected", "error"),
-    [
-        ([3.0, 4.5], [3.0, 4.0], 0.1),
-        ([np.nan, -np.inf, 1], [np.nan, -np.inf, 1], 0),
-        ([np.nan, 1], [1.0, 1], np.inf),
-        ([1, 2, 3, 9], [1, 2, 3, 4], 0.25),
-        ([1.0], [1.0, 2.0], 1),
-    ],
-)
-def test_the_error_of_awkward_outputs(found, expected, error):
-    assert differences([({"y": np.array(found)}, {"y": np.array(expected)})])[0] == pytest.approx(error)

@@ -90,6 +90,8 @@ def test_batches_pool_as_if_they_were_one():
     ("found", "expected", "error"),
     [
         (np.int64([1, 2, 3, 4]), np.int64([1, 2, 3, 5]), 0.25),
+        (np.float64([3, 4.5]), np.float64([3, 4]), 0.1),
+        (np.float64([np.nan, -np.inf, 1]), np.float64([np.nan, -np.inf, 1]), 0),
         (X[:2], X, 1),
         (changed((0, 1), np.nan), X, np.inf),
         (changed((0, 1), np.nan), changed((0, 1), np.nan), 0),

@@ -15,8 +15,9 @@ import numpy as np
 from tensmith.graph import sizes
 from tensmith.graph.dtypes import Array
 from tensmith.graph.nodes import Graph, Node, Value
-from tensmith.ops.registry import OPERATORS, Kind
+from tensmith.ops.registry import Kind
 from tensmith.rewrite.axes import cuts_of
+from tensmith.schedule.lowering import kind_of
 from tensmith.tools.compress.layers import Layer
 
 LOCKED = 0
@@ -82,8 +83,7 @@ def own_axis(operand: Value, node: Node, axis: int) -> int | None:
 
 
 def broadcasts(node: Node) -> bool:
-    is_elementwise = node.op in OPERATORS and OPERATORS[node.op].kind is Kind.ELEMENTWISE
-    return is_elementwise or node.op in ("MatMul", "FusedAttention")
+    return kind_of(node) is Kind.ELEMENTWISE or node.op in ("MatMul", "FusedAttention")
 
 
 class _Tracer:

@@ -1,14 +1,12 @@
-"""Sets a changed model against the original: its answers, its size and its speed."""
+"""Sets a changed model against the original: its outputs, its size and its speed."""
 
 from __future__ import annotations
 
 import math
-import statistics
-import time
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal, TypeAlias, TypedDict, TypeGuard
 
 import numpy as np
@@ -20,12 +18,14 @@ from tensmith.frontend.source import Source, SourceLike, load_source
 from tensmith.frontend.write.saving import size_on_disk
 from tensmith.graph.facts import Facts
 from tensmith.runtime.model import Model
+from tensmith.timing import median_milliseconds, time_call
 from tensmith.tools.compress.network import Network, compiled, open_network, refuse_quantized
 from tensmith.tools.compress.sample_files import Normalization
 from tensmith.tools.compress.samples import Calibration, Spool, gather_samples
 from tensmith.tools.compress.statistics import ChannelStats
 from tensmith.tools.measure.array_files import flattened
 from tensmith.tools.measure.check_inputs import trial_inputs
+from tensmith.tools.measure.compare import drift
 from tensmith.tools.measure.feeds import Feeds, given_or_made_up, shapes_of
 from tensmith.tools.optimize.bisection import Progress
 
@@ -37,8 +37,6 @@ _SHARE_OF_DEVIATION = 0.2
 # The default stays between int8's own noise and what, for an embedding, is a cosine of 0.99.
 _LEAST_DEFAULT_ERROR, _MOST_DEFAULT_ERROR = 0.02, 0.15
 _DEFAULT_MAX_DROP = 0.01  # One point of accuracy.
-# Enough for a median, and no more than it needs.
-_FEWEST_RUNS, _MOST_RUNS = 3, 200
 
 
 class CommonArguments(TypedDict, total=False):
@@ -58,10 +56,7 @@ class CommonArguments(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Accuracy:
-    """`error` is the largest, over the outputs, of |new - old| / |old|; for integers, the share that differ.
-
-    `agreement` is the share of rows of class scores whose best class is unchanged. The scores are the metric's.
-    """
+    """`error` and `agreement` are as in `Drift`. The scores are the metric's."""
 
     measured_on: Literal["held-out samples", "the given inputs", "made-up inputs", "unchecked"]
     error: float | None = None
@@ -124,41 +119,13 @@ def _check(options: CommonArguments) -> None:
         raise InputError("seconds must be finite and at least 0")
 
 
-def _default_error(answers: Iterable[Feeds]) -> float:
+def _default_error(batches: Iterable[Feeds]) -> float:
     stats: dict[str, ChannelStats] = {}
-    for name, array in (entry for answer in answers for entry in flattened(answer) if entry[1].dtype.kind == "f"):
+    for name, array in (entry for outputs in batches for entry in flattened(outputs) if entry[1].dtype.kind == "f"):
         stats.setdefault(name, ChannelStats(axis=0)).add(array.astype(float).reshape(1, -1))
     shares = (math.sqrt(own.variance[0] / own.power[0]) for own in stats.values() if own.power[0])
     error = np.clip(_SHARE_OF_DEVIATION * min(shares, default=1), _LEAST_DEFAULT_ERROR, _MOST_DEFAULT_ERROR)
     return float(f"{error:.2g}")
-
-
-def differences(answers: Iterable[tuple[Feeds, Feeds]]) -> tuple[float, float | None]:
-    """The error and the agreement, from pairs of found and expected outputs."""
-    totals: dict[tuple[str, bool], Any] = {}
-    rows = same = 0
-    for found, expected in answers:
-        ours = dict(flattened(found))
-        for name, theirs in flattened(expected):
-            is_float, own = theirs.dtype.kind in "fV", ours.get(name)
-            if own is None or own.shape != theirs.shape:  # As when another number of boxes is found: all is wrong.
-                size = float(np.square(theirs, dtype=float).sum()) if is_float else theirs.size
-                terms = max(size, 1), max(size, 1)
-            elif is_float:
-                a, b = own.astype(float), theirs.astype(float)
-                alike = (a == b) | (np.isnan(a) & np.isnan(b))
-                with np.errstate(all="ignore"):
-                    terms = np.square(a - b)[~alike].sum(), np.square(b[np.isfinite(b)]).sum()
-                if b.ndim == 2 and b.shape[1] > 1:
-                    rows, same = rows + len(b), same + int((a.argmax(1) == b.argmax(1)).sum())
-            else:
-                terms = int(np.count_nonzero(own != theirs)), theirs.size
-            totals[name, is_float] = totals.get((name, is_float), 0) + np.array(terms, float)
-    errors = [
-        0.0 if wrong == 0 else (wrong / size) ** (0.5 if is_float else 1) if size and wrong == wrong else math.inf
-        for (_, is_float), (wrong, size) in totals.items()
-    ]
-    return float(max(errors, default=0)), same / rows if rows else None
 
 
 @dataclass(frozen=True)
@@ -175,7 +142,7 @@ class Summary:
 
 @dataclass(frozen=True)
 class Candidate:
-    """A changed model, and how it answers."""
+    """A changed model, compiled and checked."""
 
     model: onnx.ModelProto
     runnable: Model
@@ -242,7 +209,7 @@ class Baseline:
         runnable = compiled(model, self.shapes, self._device)
         accuracy = Accuracy("unchecked")
         if self.validation:
-            found = differences(zip(map(runnable.run, self.validation), self._expected, strict=True))
+            found = drift(zip(map(runnable.run, self.validation), self._expected, strict=True))
             accuracy = Accuracy("the given inputs" if self._given else "made-up inputs", *found)
         if self.calibration:
             accuracy = replace(accuracy, measured_on="held-out samples")
@@ -259,17 +226,9 @@ class Baseline:
         return score
 
     def summary(self, candidate: Candidate, notes: Iterable[str]) -> Summary:
-        """The models take turns, so that a machine that speeds up or slows down does so for both."""
         self.progress("timing", 0, 1)
-        times: tuple[list[float], list[float]] = [], []
-        end = time.perf_counter() + self._seconds
-        while self._timed is not None and self._seconds and len(times[0]) < _MOST_RUNS:
-            for model, own in zip((self._original, candidate.runnable), times, strict=True):
-                began = time.perf_counter()
-                model.run(self._timed)
-                own.append(time.perf_counter() - began)
-            if len(times[0]) > _FEWEST_RUNS and time.perf_counter() > end:
-                break
-        before, after = (1e3 * statistics.median(own[1:]) if own else None for own in times)
+        timers = [partial(time_call, model.run, self._timed) for model in (self._original, candidate.runnable)]
+        is_timed = self._timed is not None and self._seconds
+        before, after = median_milliseconds(timers, self._seconds) if is_timed else (None, None)
         figures = Figures(size_on_disk(self._source.proto), before), Figures(size_on_disk(candidate.model), after)
         return Summary(self.shapes, *figures, candidate.accuracy, self.budget, tuple(notes))

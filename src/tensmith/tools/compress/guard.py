@@ -14,10 +14,11 @@ from tensmith.frontend.write.saving import size_on_disk
 from tensmith.graph.dtypes import BOOL
 from tensmith.graph.nodes import Type, Value
 from tensmith.ops.build import apply, narrow, reshape
-from tensmith.tools.compress.evaluation import Baseline, Candidate, differences
+from tensmith.tools.compress.evaluation import Baseline, Candidate
 from tensmith.tools.compress.layers import Layer, rebuilt, replacing
 from tensmith.tools.compress.network import compiled
 from tensmith.tools.compress.schemes import Scheme
+from tensmith.tools.measure.compare import drift
 
 # Ranking runs the model once for each layer and each of this many batches.
 _RANKING_BATCHES = 4
@@ -83,5 +84,5 @@ def harms_of(scheme: Scheme, baseline: Baseline) -> dict[Layer, float]:
     for place, layer in enumerate(layers):
         baseline.progress("ranking the layers", place, len(layers))
         found = (model.run({**feeds, _SWITCHES: np.arange(len(layers)) == place}) for feeds in batches)
-        harms[layer] = differences(zip(found, expected, strict=True))[0]
+        harms[layer] = drift(zip(found, expected, strict=True)).error
     return dict(sorted(harms.items(), key=lambda entry: -entry[1]))

@@ -13,7 +13,8 @@ from tensmith.graph.dtypes import FLOAT32, INTEGERS, Array
 from tensmith.graph.nodes import Graph, Node, Value, constant
 from tensmith.ops.build import apply, per_channel, standing_for
 from tensmith.ops.rebuild import with_inputs
-from tensmith.ops.registry import OPERATORS, Kind
+from tensmith.ops.registry import Kind
+from tensmith.schedule.lowering import kind_of
 
 # "other" is a weight that can be stored in fewer bits, but has no integer kernel.
 Role: TypeAlias = Literal["Conv", "MatMul", "table", "other"]
@@ -192,7 +193,7 @@ def only_reader(graph: Graph, value: Value) -> Node | None:
 
 
 def only_moves(node: Node) -> bool:
-    return node.op in OPERATORS and OPERATORS[node.op].kind is Kind.MOVEMENT
+    return kind_of(node) is Kind.MOVEMENT
 
 
 def id_values(graph: Graph) -> set[Value]:

@@ -12,6 +12,7 @@ from onnx import helper, version_converter
 
 from tensmith.compiler.entry import compile_model
 from tensmith.errors import ModelError, UnsupportedError, quoted
+from tensmith.frontend.onnx_types import to_onnx
 from tensmith.frontend.read.model import ports
 from tensmith.frontend.read.validation import schema_of
 from tensmith.frontend.source import Source
@@ -56,10 +57,8 @@ class Network:
             model = export_graph(graph, self.original)
         except UnwritableError as error:
             raise UnsupportedError(f"the model cannot be written back: {error}") from None
-        for value in (value for value in graph.inputs if value not in self.graph.inputs):
-            shape = [size if isinstance(size, int) else None for size in value.shape]
-            kind = helper.np_dtype_to_tensor_dtype(value.dtype)
-            model.graph.input.append(helper.make_tensor_value_info(value.name, kind, shape))
+        added = (value for value in graph.inputs if value not in self.graph.inputs)
+        model.graph.input.extend(helper.make_value_info(value.name, to_onnx(value.type)) for value in added)
         if graph.output_names != self.graph.output_names:
             del model.graph.output[:]
             model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in graph.output_names)
