@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import statistics
-import timeit
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial, partialmethod
@@ -22,6 +21,7 @@ from tensmith.frontend.write.model import self_contained
 from tensmith.graph import sizes
 from tensmith.graph.dtypes import Array, DType
 from tensmith.runtime.program import Port
+from tensmith.timing import time_calls
 from tensmith.tools.measure.check_inputs import symbol_values
 from tensmith.tools.measure.feeds import choose_shapes
 
@@ -187,7 +187,7 @@ class OnnxStub:
 
     def get_perf_time(self) -> float:
         """The median milliseconds of a few runs on the current inputs."""
-        return 1e3 * statistics.median(timeit.repeat(self._results, repeat=1 + _TIMED_RUNS, number=1)[1:])
+        return 1e3 * statistics.median(time_calls(self._results, 1 + _TIMED_RUNS)[1:])
 
     def to_onnx(self, name: str) -> onnx.ModelProto:
         if self._is_optimized:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from onnx import ModelProto, NodeProto, ValueInfoProto, defs, helper
@@ -12,14 +12,11 @@ from onnx.backend import base
 import tensmith
 from tensmith.errors import InputError, UnsupportedError, quoted
 
-if TYPE_CHECKING:
-    from tensmith.runtime.model import Model
-
 __all__ = ["Backend", "BackendRep", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
 
 class BackendRep(base.BackendRep):
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: tensmith.Model) -> None:
         self.model = model
         self._outputs = base.namedtupledict("Outputs", [port.name for port in model.outputs])
 

@@ -6,7 +6,7 @@ import io
 import logging
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stderr
+from contextlib import contextmanager, redirect_stderr
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -182,12 +182,11 @@ def captured(
     shapes = tuple({a: torch.export.Dim.AUTO for a in range(x.ndim) if (n, a) in places} for n, x in examples.items())
     with _exporting():
         # With these, no size is taken to be above 1, and a recurrent layer is not unrolled.
-        with shape_config.patch(backed_size_oblivious=True), ExitStack() as stack:
-            for patch in (
-                _patches.register_lstm_while_loop_decomposition,
-                _patches.register_gru_while_loop_decomposition,
-            ):
-                stack.enter_context(patch())
+        with (
+            shape_config.patch(backed_size_oblivious=True),
+            _patches.register_lstm_while_loop_decomposition(),
+            _patches.register_gru_while_loop_decomposition(),
+        ):
             arguments = tuple(x.clone() for x in examples.values())
             traced = torch.export.export(flat, arguments, dynamic_shapes=(shapes,) if places else None, strict=False)
         stand_ins = [node.meta["val"] for node in traced.graph.find_nodes(op="placeholder")]

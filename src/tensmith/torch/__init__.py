@@ -9,7 +9,7 @@ __all__ = ["InstanceNormDropout"]
 
 
 def __getattr__(name: str) -> Any:
-    # Imported on first use, so that the other modules here can say in their own words that PyTorch is missing.
+    # Imported on first use, since `norm_graphs` needs no PyTorch.
     if name not in __all__:
         raise AttributeError(f"module 'tensmith.torch' has no attribute {name!r}")
     from tensmith.torch import norm_dropout

@@ -65,14 +65,14 @@ def _named_axes(given: DynamicAxes, ranks: Mapping[str, int]) -> pytorch.Axes:
     return axes
 
 
-def _trials(flat: pytorch.FlatModule, axes: pytorch.Axes) -> list[Mapping[str, Any]]:
+def _check_inputs(flat: pytorch.FlatModule, axes: pytorch.Axes) -> list[Mapping[str, Any]]:
     """The examples; then with one dynamic axis changed, all of them changed, and all of them 1."""
     old = {label: x.shape[axis] for name, x in flat.examples.items() for axis, label in axes.get(name, {}).items()}
     # A multiple keeps whatever divisibility the module needs.
     new = {label: 2 * size if size > 1 else 3 for label, size in old.items()}
     changes = [*({label: size} for label, size in new.items()), new, dict.fromkeys(old, 1)]
-    trials = [flat.examples, *(pytorch.resized(flat.examples, axes, change) for change in changes)]
-    return list({tuple(x.shape for x in trial.values()): trial for trial in trials}.values())
+    variants = [flat.examples, *(pytorch.resized(flat.examples, axes, change) for change in changes)]
+    return list({tuple(x.shape for x in inputs.values()): inputs for inputs in variants}.values())
 
 
 def _check(
@@ -80,12 +80,12 @@ def _check(
 ) -> None:
     with loadable(model) as source:
         oracle, read = Oracle(source), {port.name for port in model.graph.input}
-        for trial in _trials(flat, axes):
+        for inputs in _check_inputs(flat, axes):
             with suppress(InputError):  # The module itself does not take these sizes.
-                expected = dict(zip(names, map(pytorch.to_numpy, flat.results(trial).values()), strict=True))
-                where = ", ".join(f"{quoted(name)} {tuple(x.shape)}" for name, x in trial.items())
+                expected = dict(zip(names, map(pytorch.to_numpy, flat.results(inputs).values()), strict=True))
+                where = ", ".join(f"{quoted(name)} {tuple(x.shape)}" for name, x in inputs.items())
                 try:
-                    found = oracle.ask({n: pytorch.to_numpy(x) for n, x in trial.items() if n in read})
+                    found = oracle.ask({n: pytorch.to_numpy(x) for n, x in inputs.items() if n in read})
                     if found.crash:
                         warnings.warn(f"on the exported model with {where}, {found.crash}", stacklevel=3)
                     problem = compare_outputs(found.outputs, expected, tolerance, equal_nan=True).problem
@@ -93,7 +93,7 @@ def _check(
                     if isinstance(error, CrashedError):
                         warnings.warn(f"the exported model is unchecked with {where}: {error}", stacklevel=3)
                         continue
-                    if trial is flat.examples and not oracle.loads_in_onnxruntime():
+                    if inputs is flat.examples and not oracle.loads_in_onnxruntime():
                         warnings.warn(f"the exported model is unchecked: {error}", stacklevel=3)
                         return
                     problem = str(error)

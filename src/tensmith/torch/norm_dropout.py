@@ -159,10 +159,8 @@ class InstanceNormDropout(nn.InstanceNorm2d):  # type: ignore[misc]
             key = torch.empty(2, dtype=torch.int64, device="cpu").random_()
             rest |= {"key": key, "ratio": torch.tensor(ratio, dtype=like["dtype"], device="cpu")}
         if not variant.own_statistics:
-            rest |= {
-                "mean": self.running_mean.to(**like, copy=True),
-                "variance": self.running_var.to(**like, copy=True),
-            }
+            rest["mean"] = self.running_mean.to(**like, copy=True)
+            rest["variance"] = self.running_var.to(**like, copy=True)
         y, *moments = _Function.apply(x, weight, bias, variant, rest)
         if variant.tracking:
             pixels = x.shape[2] * x.shape[3]

@@ -33,16 +33,14 @@ class _Parts:
     """What both directions are made of. An input exists once something asks for it."""
 
     def __init__(self, variant: Variant) -> None:
-        self.variant, self.inputs = variant, list[Value]()
+        self.variant, self.inputs = variant, dict[str, Value]()
         self.wide = FLOAT64 if variant.dtype == FLOAT64 else FLOAT32
         self._image = self.image("x")
         self.shape = self._image.shape
         self.weight = self.vector("weight")
 
     def _input(self, name: str, dtype: DType, *shape: sizes.Size) -> Value:
-        if not any(value.name == name for value in self.inputs):
-            self.inputs.append(Value(Type(dtype, shape), name=name))
-        return next(value for value in self.inputs if value.name == name)
+        return self.inputs.setdefault(name, Value(Type(dtype, shape), name=name))
 
     def vector(self, name: str) -> Value:
         return per_channel(self._input(name, self.wide, self.variant.channels), 4)
@@ -77,7 +75,7 @@ class _Parts:
         last = self.variant.channels_last
         outputs = (transpose(image, 0, 2, 3, 1) if last else image, *vectors.values())
         symbols = (*_AXES, None) if last else (_AXES[0], None, *_AXES[1:])
-        return Graph(tuple(self.inputs), outputs, ("image", *vectors), (Definition(self.inputs[0], symbols),))
+        return Graph((*self.inputs.values(),), outputs, ("image", *vectors), (Definition(self.inputs["x"], symbols),))
 
 
 def forward_graph(variant: Variant) -> Graph:

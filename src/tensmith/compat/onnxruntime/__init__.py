@@ -53,20 +53,18 @@ __all__ = [
 
 def install() -> None:
     """Makes `import onnxruntime` give this module, in this process only. Nothing on disk changes."""
-    if sys.modules.get("onnxruntime") not in (None, sys.modules[__name__]):
+    ours, state = sys.modules[__name__], capi.onnxruntime_pybind11_state
+    if sys.modules.get("onnxruntime") not in (None, ours):
         warnings.warn(
             "onnxruntime was imported before install(); the modules that imported it keep using it", stacklevel=2
         )
     for name in [name for name in sys.modules if name.partition(".")[0] == "onnxruntime"]:
         del sys.modules[name]
-    for suffix in ("", ".capi", ".capi.onnxruntime_pybind11_state"):
-        sys.modules[f"onnxruntime{suffix}"] = sys.modules[f"{__name__}{suffix}"]
-    # Where type annotations, and older programs, look for the same names.
-    sys.modules["onnxruntime.capi._pybind_state"] = capi.onnxruntime_pybind11_state
-    sys.modules["onnxruntime.capi.onnxruntime_inference_collection"] = sys.modules[__name__]
-    vars(capi).update(
-        _pybind_state=capi.onnxruntime_pybind11_state, onnxruntime_inference_collection=sys.modules[__name__]
-    )
+    # The last two are where type annotations, and older programs, look for the same names.
+    in_capi = {"onnxruntime_pybind11_state": state, "_pybind_state": state, "onnxruntime_inference_collection": ours}
+    vars(capi).update(in_capi)
+    sys.modules.update({"onnxruntime": ours, "onnxruntime.capi": capi})
+    sys.modules.update({f"onnxruntime.capi.{name}": module for name, module in in_capi.items()})
 
 
 def get_all_providers() -> list[str]:
@@ -85,21 +83,9 @@ def get_build_info() -> str:
     return f"Tensmith {tensmith.__version__}, with the interface of ONNX Runtime {__version__}"
 
 
-def set_default_logger_severity(severity: int) -> None:
-    """Tensmith writes no log."""
+def _do_nothing(*args: object, **kwargs: object) -> None:
+    """Tensmith writes no log, has no telemetry and needs none of ONNX Runtime's libraries."""
 
 
-def set_default_logger_verbosity(verbosity: int) -> None:
-    """Tensmith writes no log."""
-
-
-def disable_telemetry_events() -> None:
-    """Tensmith has no telemetry."""
-
-
-def enable_telemetry_events() -> None:
-    """Tensmith has no telemetry."""
-
-
-def preload_dlls(cuda: bool = True, cudnn: bool = True, msvc: bool = True, directory: str | None = None) -> None:
-    """Tensmith needs none of these libraries."""
+set_default_logger_severity = set_default_logger_verbosity = _do_nothing
+disable_telemetry_events = enable_telemetry_events = preload_dlls = _do_nothing

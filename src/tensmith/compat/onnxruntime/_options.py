@@ -28,7 +28,23 @@ class ExecutionOrder(IntEnum):
 
 
 @dataclass(slots=True, eq=False)
-class SessionOptions:
+class _Configurable:
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    logid: str = ""
+    _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
+
+    def _add_entry(self, key: str, value: str) -> None:
+        self._entries[key] = value
+
+    def _get_entry(self, key: str) -> str:
+        if key not in self._entries:
+            raise RuntimeError(f"the options have no entry {quoted(key)}")
+        return self._entries[key]
+
+
+@dataclass(slots=True, eq=False)
+class SessionOptions(_Configurable):
     """Every field reads back as it was set. Most tune ONNX Runtime's own machinery, and change nothing here."""
 
     enable_cpu_mem_arena: bool = True
@@ -40,22 +56,14 @@ class SessionOptions:
     graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
     inter_op_num_threads: int = 0
     intra_op_num_threads: int = 0
-    log_severity_level: int = -1
-    log_verbosity_level: int = 0
-    logid: str = ""
     optimized_model_filepath: str = ""
     profile_file_prefix: str = "onnxruntime_profile_"
     use_deterministic_compute: bool = False
     use_per_session_threads: bool = True
-    _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
     _sizes_by_name: dict[str, int] = field(default_factory=dict, init=False, repr=False)
     _sizes_by_denotation: dict[str, int] = field(default_factory=dict, init=False, repr=False)
 
-    def add_session_config_entry(self, key: str, value: str) -> None:
-        self._entries[key] = value
-
-    def get_session_config_entry(self, key: str) -> str:
-        return _entry(self._entries, key)
+    add_session_config_entry, get_session_config_entry = _Configurable._add_entry, _Configurable._get_entry
 
     def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
         self._sizes_by_name[name] = size
@@ -68,24 +76,10 @@ class SessionOptions:
 
 
 @dataclass(slots=True, eq=False)
-class RunOptions:
+class RunOptions(_Configurable):
     """`terminate` refuses the runs that start after it is set."""
 
-    log_severity_level: int = -1
-    log_verbosity_level: int = 0
-    logid: str = ""
     only_execute_path_to_fetches: bool = False
     terminate: bool = False
-    _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
 
-    def add_run_config_entry(self, key: str, value: str) -> None:
-        self._entries[key] = value
-
-    def get_run_config_entry(self, key: str) -> str:
-        return _entry(self._entries, key)
-
-
-def _entry(entries: dict[str, str], key: str) -> str:
-    if key not in entries:
-        raise RuntimeError(f"the options have no entry {quoted(key)}")
-    return entries[key]
+    add_run_config_entry, get_run_config_entry = _Configurable._add_entry, _Configurable._get_entry

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -45,7 +45,7 @@ class InferenceSession:
         # Private in ONNX Runtime too, but wrappers read them to pickle or reload a session.
         self._model_bytes = path_or_bytes if isinstance(path_or_bytes, bytes) else None
         self._model_path = None if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)
-        source = _with_fixed_sizes(_open(path_or_bytes), options)
+        source = _open(path_or_bytes, options)
         try:
             self._model = self._compiled(source, self._providers)
             if options.optimized_model_filepath:
@@ -151,7 +151,7 @@ class InferenceSession:
         return list(self._defaults)
 
     def get_modelmeta(self) -> ModelMetadata:
-        return replace(self._metadata, custom_metadata_map=dict(self._metadata.custom_metadata_map))
+        return copy.deepcopy(self._metadata)
 
     def get_session_options(self) -> SessionOptions:
         return self._sess_options
@@ -165,41 +165,35 @@ class InferenceSession:
     def set_providers(self, providers: Providers = None, provider_options: ProviderOptions = None) -> None:
         chosen = chosen_providers(providers, provider_options)
         if compile_options(chosen) != compile_options(self._providers):
-            source = _open(self._model_bytes or str(self._model_path))
-            self._model = self._compiled(_with_fixed_sizes(source, self._sess_options), chosen)
+            self._model = self._compiled(_open(self._model_bytes or str(self._model_path), self._sess_options), chosen)
         self._providers = chosen
 
     def disable_fallback(self) -> None:
         """A failed run is never retried on another provider."""
 
-    def enable_fallback(self) -> None:
-        """A failed run is never retried on another provider."""
+    enable_fallback = disable_fallback
 
     def end_profiling(self) -> str:
         """No trace is written, so there is no file name to give. `tensmith profile` times the kernels."""
         return ""
 
 
-def _open(model: str | bytes | os.PathLike[str]) -> Source:
-    from tensmith.frontend.source import load_source
+def _open(model: str | bytes | os.PathLike[str], options: SessionOptions) -> Source:
+    """With the overrides of free dimensions applied."""
+    from tensmith.frontend.source import Source, load_source
 
     try:
-        return load_source(model)
+        source = load_source(model)
     except TensmithError as error:
         missing = not isinstance(model, bytes) and not os.path.exists(model)
         raise (state.NoSuchFile if missing else state.InvalidProtobuf)(str(error)) from error
-
-
-def _with_fixed_sizes(source: Source, options: SessionOptions) -> Source:
-    """Applies the overrides of free dimensions."""
-    from tensmith.frontend.source import Source
-
     by_name, by_denotation = options._sizes_by_name, options._sizes_by_denotation
     if not by_name and not by_denotation:
         return source
-    for info in source.proto.graph.input:
+    proto = copy.deepcopy(source.proto)
+    for info in proto.graph.input:
         for dimension in info.type.tensor_type.shape.dim:
             size = by_name.get(dimension.dim_param, by_denotation.get(dimension.denotation.lower()))
             if size is not None and not dimension.HasField("dim_value"):
                 dimension.dim_value = size
-    return Source(source.proto, source.path)  # No longer what the file holds, so never to be read from it again.
+    return Source(proto, source.path)

@@ -124,8 +124,7 @@ class IOBinding:
     def synchronize_inputs(self) -> None:
         """Runs are synchronous."""
 
-    def synchronize_outputs(self) -> None:
-        """Runs are synchronous."""
+    synchronize_outputs = synchronize_inputs
 
     def _run(self, session: InferenceSession, run_options: RunOptions | None) -> None:
         if not self._targets:

@@ -1,4 +1,4 @@
-"""ONNX Runtime's exceptions. Those that Tensmith never raises are here for the `except` clauses that name them."""
+"""ONNX Runtime's exceptions."""
 
 from typing import Any
 
@@ -31,28 +31,11 @@ class RuntimeException(Exception):
     """Memory ran out."""
 
 
-class DeviceReset(Exception): ...
-
-
-class EPFail(Exception): ...
-
-
-class EngineError(Exception): ...
-
-
-class ModelLoadCanceled(Exception): ...
-
-
-class ModelLoaded(Exception): ...
-
-
-class ModelRequiresCompilation(Exception): ...
-
-
-class NoModel(Exception): ...
-
-
-class NotFound(Exception): ...
+# Tensmith never raises these. They are here for the `except` clauses that name them.
+_UNUSED = ("DeviceReset", "EPFail", "EngineError", "NoModel", "NotFound")
+_UNUSED_FOR_LOADING = ("ModelLoadCanceled", "ModelLoaded", "ModelRequiresCompilation")
+for _name in _UNUSED + _UNUSED_FOR_LOADING:
+    globals()[_name] = type(_name, (Exception,), {})
 
 
 def __getattr__(name: str) -> Any:
