@@ -155,8 +155,8 @@ def _print_fitted(report: "fitting.Report") -> None:
 
 
 def _print_tried(tried: Sequence["fitting.RecipeRow"]) -> None:
-    def verdict(attempt: "fitting.RecipeRow") -> str:
-        faults = ["too large"] * (not attempt.within_size) + ["too inaccurate"] * (not attempt.within_budget)
+    def verdict(row: "fitting.RecipeRow") -> str:
+        faults = ["too large"] * (not row.within_size) + ["too inaccurate"] * (not row.within_budget)
         return ", ".join(faults) or "fits"
 
     print_table(

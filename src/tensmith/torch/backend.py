@@ -18,8 +18,9 @@ import tensmith
 from tensmith.errors import TensmithError, UnsupportedError
 from tensmith.frontend import pytorch
 from tensmith.frontend.source import Source
+from tensmith.runtime.feeds import fits
 
-# How many compiled forms of one graph are kept. The layers of a model may share a graph, each with its own weights.
+# How many compiled variants of one graph are kept. The layers of a model may share a graph, each with its own weights.
 _KEPT = 256
 # After this many compilations for weights that had changed, running them in PyTorch is quicker.
 _MOST_CHANGES = 8
@@ -96,15 +97,12 @@ class _Bound(torch.nn.Module):  # type: ignore[misc]
 
 
 @dataclass(frozen=True)
-class _Form:
+class _Variant:
     weights: _Snapshot
     model: tensmith.Model
 
     def takes(self, tensors: Sequence[Any]) -> bool:
-        pairs = (
-            zip(port.shape or (), x.shape, strict=True) for port, x in zip(self.model.inputs, tensors, strict=True)
-        )
-        return all(declared == size for shape in pairs for declared, size in shape if isinstance(declared, int))
+        return all(fits(x.shape, port.shape or ()) for port, x in zip(self.model.inputs, tensors, strict=True))
 
 
 class _CompiledGraph:
@@ -131,7 +129,7 @@ class _CompiledGraph:
         others = [place for place in range(len(examples)) if place not in tensors]
         self._sizes = {place: owners[str(stand_ins[place])] for place in others if str(stand_ins[place]) in owners}
         self._numbers = [place for place in others if place not in self._sizes]
-        self._forms: dict[tuple[Any, ...], list[_Form]] = {}
+        self._variants: dict[tuple[Any, ...], list[_Variant]] = {}
         self._changes = 0
         self._declined = False
 
@@ -161,18 +159,18 @@ class _CompiledGraph:
         for place in self._floats:
             args[place] = _Number(args[place].item())
         key = (*map(id, weights), *(args[place] for place in self._numbers))
-        forms = self._forms.get(key, [])
-        if forms and not forms[0].weights.holds(weights):
-            forms, self._changes = [], self._changes + 1
-        for form in forms:
-            if form.takes(fed):
-                return form.model
-        self._forms = {k: kept for k, kept in self._forms.items() if k != key and kept[0].weights.is_alive}
-        if self._changes > _MOST_CHANGES or len(self._forms) + len(forms) >= _KEPT:
-            self._forms.clear()
+        variants = self._variants.get(key, [])
+        if variants and not variants[0].weights.holds(weights):
+            variants, self._changes = [], self._changes + 1
+        for variant in variants:
+            if variant.takes(fed):
+                return variant.model
+        self._variants = {k: kept for k, kept in self._variants.items() if k != key and kept[0].weights.is_alive}
+        if self._changes > _MOST_CHANGES or len(self._variants) + len(variants) >= _KEPT:
+            self._variants.clear()
             raise UnsupportedError("its weights, or the numbers that it is given, keep changing")
-        self._forms[key] = [*forms, _Form(_Snapshot(weights), self._compile(args, fed))]
-        return self._forms[key][-1].model
+        self._variants[key] = [*variants, _Variant(_Snapshot(weights), self._compile(args, fed))]
+        return self._variants[key][-1].model
 
     def _compile(self, args: Sequence[Any], fed: Sequence[Any]) -> tensmith.Model:
         if torch.is_autocast_enabled(fed[0].device.type):
