@@ -48,9 +48,9 @@ def apply_all(op: str, *operands: Value | float | None, **attrs: Any) -> tuple[V
         if operator.kind is Kind.ALIAS or all(v.data is not None or v in inputs for v in results):
             return results
         return Node(op, inputs, attrs, [v.type for v in results], _origins.get()).outputs
-    meaning = operator.define(*(v and placeholder(v) for v in inputs), **attrs)
-    tensor = meaning.initial if isinstance(meaning, Update) else meaning
-    folded = fold(operator, inputs, attrs, meaning)
+    result = operator.define(*(v and placeholder(v) for v in inputs), **attrs)
+    tensor = result.initial if isinstance(result, Update) else result
+    folded = fold(operator, inputs, attrs, result)
     return (folded,) if folded else Node(op, inputs, attrs, [Type(tensor.dtype, tensor.shape)], _origins.get()).outputs
 
 
@@ -64,11 +64,11 @@ def expand(op: str, inputs: Sequence[Value | None], attrs: Mapping[str, Any]) ->
     return (results,) if isinstance(results, Value) else tuple(results)
 
 
-def meaning_of(node: Node, operands: Sequence[Tensor | None]) -> Tensor | Update:
-    """A primitive node's index map, over the given readers of its inputs."""
+def index_map(node: Node, operands: Sequence[Tensor | None]) -> Tensor | Update:
+    """A primitive node's result as a function of position, over the given readers of its inputs."""
     with standing_for(node.origins):
-        meaning: Tensor | Update = OPERATORS[node.op].define(*operands, **node.attrs)
-    return meaning
+        result: Tensor | Update = OPERATORS[node.op].define(*operands, **node.attrs)
+    return result
 
 
 def flops_of(node: Node) -> Size:

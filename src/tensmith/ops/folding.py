@@ -26,27 +26,27 @@ SHAPE_ELEMENTS_LIMIT = 32
 
 
 def fold(
-    operator: Operator, inputs: Sequence[Value | None], attrs: Mapping[str, Any], meaning: Tensor | Update
+    operator: Operator, inputs: Sequence[Value | None], attrs: Mapping[str, Any], result: Tensor | Update
 ) -> Value | None:
     present = [v for v in inputs if v is not None]
-    if isinstance(meaning, Update) or any(v.data is None for v in present):
+    if isinstance(result, Update) or any(v.data is None for v in present):
         return None
-    if any(isinstance(extent, Sym) for extent in meaning.shape):
+    if any(isinstance(extent, Sym) for extent in result.shape):
         return None
-    shape = cast(tuple[int, ...], meaning.shape)
+    shape = cast(tuple[int, ...], result.shape)
     count = math.prod(shape)
     if count > sum(v.data.size for v in set(present) if v.data is not None) + GROWTH_LIMIT:
         return None
     if count == 0:
-        return constant(np.empty(shape, meaning.dtype))
+        return constant(np.empty(shape, result.dtype))
     if any(v.is_symbolic for v in present) or _mentions_symbols(tuple(attrs.values())):
-        return _fold_sizes(meaning, shape)
+        return _fold_sizes(result, shape)
     if operator.numpy:
         with np.errstate(all="ignore"):
-            return constant(operator.numpy(*(v and v.data for v in inputs), **attrs), meaning.dtype)
-    if operator.kind is Kind.REDUCTION and _terms(meaning[loop_variables(shape)]) > REDUCTION_LIMIT:
+            return constant(operator.numpy(*(v and v.data for v in inputs), **attrs), result.dtype)
+    if operator.kind is Kind.REDUCTION and _terms(result[loop_variables(shape)]) > REDUCTION_LIMIT:
         return None
-    return constant(materialize(meaning, lambda value: cast(Array, value.data)))
+    return constant(materialize(result, lambda value: cast(Array, value.data)))
 
 
 def _mentions_symbols(attribute: Any) -> bool:

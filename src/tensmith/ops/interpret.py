@@ -1,4 +1,4 @@
-"""The NumPy meaning of expressions, and so of every operator."""
+"""Evaluates expressions, and so every operator, with NumPy."""
 
 from __future__ import annotations
 

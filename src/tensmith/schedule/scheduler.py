@@ -8,7 +8,7 @@ from functools import cache
 
 from tensmith.graph import sizes
 from tensmith.graph.nodes import Graph, Node, Value, ancestors
-from tensmith.ops.build import flops_of, meaning_of
+from tensmith.ops.build import flops_of, index_map
 from tensmith.ops.registry import Kind, Update
 from tensmith.ops.tensor import Tensor, loop_variables, placeholder
 from tensmith.schedule.fusion import fusion_groups
@@ -93,14 +93,14 @@ class _Scheduler:
             return
         out = node.outputs[0]
         if is_tuned(node):
-            meaning: Tensor | Update = Tensor(out.shape, out.dtype, lambda *i: computed(out.dtype))
+            result: Tensor | Update = Tensor(out.shape, out.dtype, lambda *i: computed(out.dtype))
         else:
-            meaning = meaning_of(node, self._operands(node))
-        if isinstance(meaning, Tensor):
+            result = index_map(node, self._operands(node))
+        if isinstance(result, Tensor):
             # Without the cache, a chain that uses each value twice would take exponential time to read.
-            self.tensors[out] = replace(meaning, at=cache(meaning.at))
+            self.tensors[out] = replace(result, at=cache(result.at))
         if out in self.fusion.stored:
-            self._store(node, meaning)
+            self._store(node, result)
 
     def _destination(self, value: Value) -> tuple[View, Order | None]:
         """Memory for a value. One that goes into a Concat is written straight to its place there."""
@@ -124,7 +124,7 @@ class _Scheduler:
             start += part.shape[axis]
         return parts
 
-    def _store(self, node: Node, meaning: Tensor | Update) -> None:
+    def _store(self, node: Node, result: Tensor | Update) -> None:
         out = node.outputs[0]
         if node.op == "Concat":
             for part, view in zip(node.operands, self._parts(node), strict=True):
@@ -133,10 +133,10 @@ class _Scheduler:
             return
         view, order = self._destination(out)
         members, anchor = self._inlined(out), self.fusion.anchors.get(out)
-        if isinstance(meaning, Update):
-            step = loop_variables(meaning.steps)
-            self._emit(filling(view, meaning.initial), members)
-            self._emit(Loops(step, (view.store(*meaning.write(view.tensor, *step)),), ordered=True), [node])
+        if isinstance(result, Update):
+            step = loop_variables(result.steps)
+            self._emit(filling(view, result.initial), members)
+            self._emit(Loops(step, (view.store(*result.write(view.tensor, *step)),), ordered=True), [node])
         elif anchor and is_tuned(anchor):
             computed_order = self.orders.get(anchor.outputs[0])
             if (order or (out.rank - 1,))[-1] != (computed_order or (out.rank - 1,))[-1]:

@@ -15,7 +15,7 @@ from tensmith.graph.dtypes import INT8, INT32, Array, DType
 from tensmith.graph.expr import Expr
 from tensmith.graph.nodes import Node
 from tensmith.graph.sizes import Shape, Size
-from tensmith.ops.build import meaning_of
+from tensmith.ops.build import index_map
 from tensmith.ops.tensor import Tensor, loop_variables
 from tensmith.ops.window import Window
 from tensmith.schedule.storage import Buffer, Order, Store, allocate
@@ -57,10 +57,10 @@ def _finished(work: Tuned, position: Shape, result: Expr) -> Store:
 
 def as_loops(work: Tuned, target: Target) -> list[Code]:
     """By the operator's index map, in the order in which the result lies in memory."""
-    meaning, position = meaning_of(work.node, work.operands), loop_variables(work.out.shape)
-    assert isinstance(meaning, Tensor)
-    order = sorted(range(meaning.rank), key=lambda axis: -target.typical(work.out.strides[axis]))
-    loops = Loops(tuple(position[axis] for axis in order), (_finished(work, position, meaning[position]),))
+    result, position = index_map(work.node, work.operands), loop_variables(work.out.shape)
+    assert isinstance(result, Tensor)
+    order = sorted(range(result.rank), key=lambda axis: -target.typical(work.out.strides[axis]))
+    loops = Loops(tuple(position[axis] for axis in order), (_finished(work, position, result[position]),))
     return loop_kernels(loops, target)
 
 

@@ -9,7 +9,7 @@ from typing import TypeAlias
 from tensmith.graph import expr, sizes
 from tensmith.graph.nodes import Node, Value
 from tensmith.graph.sizes import Atom, Shape, Size
-from tensmith.ops.build import meaning_of
+from tensmith.ops.build import index_map
 from tensmith.ops.registry import Kind
 from tensmith.ops.tensor import Tensor, loop_variables
 from tensmith.ops.window import Window
@@ -39,10 +39,10 @@ def positions_read(node: Node) -> tuple[Shape, list[tuple[int, Shape]]]:
     def probe(place: int, value: Value) -> Tensor:
         return Tensor(value.shape, value.dtype, lambda *i: expr.load(place, value.dtype, *i))
 
-    meaning = meaning_of(node, [probe(place, v) if v else None for place, v in enumerate(node.inputs)])
-    assert isinstance(meaning, Tensor)
-    position = loop_variables(meaning.shape)
-    return position, [(e.label, e.indices) for e in expr.walk(meaning[position]) if e.op == "load"]
+    result = index_map(node, [probe(place, v) if v else None for place, v in enumerate(node.inputs)])
+    assert isinstance(result, Tensor)
+    position = loop_variables(result.shape)
+    return position, [(e.label, e.indices) for e in expr.walk(result[position]) if e.op == "load"]
 
 
 def _extremes(size: Size, moving: Mapping[Atom, Span]) -> tuple[Size, Size]:

@@ -15,7 +15,7 @@ from tensmith.graph import sizes
 from tensmith.graph.facts import Facts
 from tensmith.graph.nodes import Graph, Node, Value, ancestors
 from tensmith.graph.sizes import Size
-from tensmith.ops.build import flops_of, meaning_of
+from tensmith.ops.build import flops_of, index_map
 from tensmith.ops.registry import Update
 from tensmith.ops.tensor import Tensor, loop_variables, placeholder
 from tensmith.runtime.program import Stage
@@ -139,9 +139,9 @@ class Stager:
                 return placeholder(value)
             if is_tuned(value.node):
                 return Tensor(value.shape, value.dtype, lambda *i: computed(value.dtype))
-            meaning = meaning_of(value.node, [tensor(v) if v else None for v in value.node.inputs])
-            assert isinstance(meaning, Tensor)
-            return replace(meaning, at=cache(meaning.at))
+            result = index_map(value.node, [tensor(v) if v else None for v in value.node.inputs])
+            assert isinstance(result, Tensor)
+            return replace(result, at=cache(result.at))
 
         return tensor
 
@@ -163,12 +163,12 @@ class Stager:
                 parts.append(filling(out.narrowed(axis, start, part.shape[axis]), read, order))
                 start += part.shape[axis]
             return parts
-        meaning = meaning_of(node, [tensor(v) if v else None for v in node.inputs])
-        if isinstance(meaning, Update):
-            step = loop_variables(meaning.steps)
-            update = Loops(step, (out.store(*meaning.write(out.tensor, *step)),), ordered=True)
-            return [filling(out, meaning.initial), update]
-        return [filling(out, window(meaning, box), order)]
+        result = index_map(node, [tensor(v) if v else None for v in node.inputs])
+        if isinstance(result, Update):
+            step = loop_variables(result.steps)
+            update = Loops(step, (out.store(*result.write(out.tensor, *step)),), ordered=True)
+            return [filling(out, result.initial), update]
+        return [filling(out, window(result, box), order)]
 
 
 def _on_windows(node: Node, box: Box, tensor: Callable[[Value], Tensor]) -> tuple[Node, tuple[Tensor | None, ...]]:

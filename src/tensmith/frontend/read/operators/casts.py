@@ -11,7 +11,7 @@ from tensmith.graph.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType
 from tensmith.graph.expr import Expr
 from tensmith.graph.nodes import Value, size_constant
 from tensmith.graph.sizes import Size
-from tensmith.ops.build import apply, meaning_of
+from tensmith.ops.build import apply, index_map
 from tensmith.ops.folding import SHAPE_ELEMENTS_LIMIT
 from tensmith.ops.quantization import EXACT_IN_FLOAT32
 from tensmith.ops.tensor import NotNative, Tensor, placeholder
@@ -52,7 +52,7 @@ def _inlined(value: Value, depth: int) -> Tensor:
         return placeholder(value)
     if value.node is None or value.op not in _FOLLOWED or depth == 0:
         raise _NotExact
-    tensor = meaning_of(value.node, [_inlined(operand, depth - 1) for operand in value.node.operands])
+    tensor = index_map(value.node, [_inlined(operand, depth - 1) for operand in value.node.operands])
     assert isinstance(tensor, Tensor)
     return tensor
 
