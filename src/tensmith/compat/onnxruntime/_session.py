@@ -180,7 +180,7 @@ class InferenceSession:
 
 def _open(model: str | bytes | os.PathLike[str], options: SessionOptions) -> Source:
     """With the overrides of free dimensions applied."""
-    from tensmith.frontend.source import Source, load_source
+    from tensmith.frontend.source import load_source
 
     try:
         source = load_source(model)
@@ -196,4 +196,4 @@ def _open(model: str | bytes | os.PathLike[str], options: SessionOptions) -> Sou
             size = by_name.get(dimension.dim_param, by_denotation.get(dimension.denotation.lower()))
             if size is not None and not dimension.HasField("dim_value"):
                 dimension.dim_value = size
-    return Source(proto, source.path)
+    return source.edited(proto)

@@ -97,7 +97,7 @@ def open_network(source: Source, shapes: Shapes, opset: int = 0, search: bool = 
     """
     notes = []
     if defaults := overridable(source.proto):
-        source = Source(_without_defaults(source.proto), source.path)
+        source = source.edited(_without_defaults(source.proto))
         notes.append(f"{len(defaults)} initializer(s) were also listed as inputs, and can no longer be overridden")
     try:
         original = read_for_export(source)
@@ -133,9 +133,9 @@ def _in_opset(original: Original, opset: int) -> Original:
     if all(old and new and old.since_version == new.since_version for old, new in schemas):
         for entry in proto.opset_import:
             entry.version = entry.version if domain_of(entry.domain) else opset
-        return replace(original, source=Source(proto, source.path))
+        return replace(original, source=source.edited(proto))
     try:
-        converted = version_converter.convert_version(self_contained(Source(proto, source.path)), opset)
+        converted = version_converter.convert_version(self_contained(source.edited(proto)), opset)
     except Exception as error:  # The converter has no base class for its errors.
         raise UnwritableError(f"it needs opset {opset}, and ONNX cannot convert it: {failure_text(error)}") from None
     return read_for_export(Source(converted))
