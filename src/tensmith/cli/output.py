@@ -3,17 +3,19 @@
 import dataclasses
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from rich import box
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.progress import BarColumn, TextColumn, TimeElapsedColumn
+from rich.progress import Progress as Bar
 from rich.table import Table
 from rich.text import Text
 
 from tensmith.errors import quoted
+from tensmith.progress import Progress
 
 if TYPE_CHECKING:
     from tensmith.runtime.model import Model
@@ -79,29 +81,21 @@ def _as_data(value: Any) -> Any:
 
 
 @contextmanager
-def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
+def progress_bar() -> Iterator[Progress]:
     """A bar on stderr, if that is a terminal. It is redrawn only when told, so no thread disturbs a timing."""
     console = Console(stderr=True)
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn())
-    with Progress(
-        *columns, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
-    ) as bar:
+    with Bar(*columns, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal) as bar:
         task = bar.add_task("", total=None)
         yield lambda stage, done, total: bar.update(task, description=stage, completed=done, total=total, refresh=True)
 
 
 def compile_with_bar(source: "Opened", **options: Any) -> "Model":
     """Compiles or loads, and says on stderr if any node runs outside generated code."""
-    from tensmith.compiler.entry import compile_model
-    from tensmith.options import Options
-    from tensmith.tools.measure.opening import Built, load_with
+    from tensmith.tools.measure.opening import load_or_compile
 
     with progress_bar() as progress:
-        model = (
-            load_with(source.path, options)
-            if isinstance(source, Built)
-            else compile_model(source, Options.of(**options), progress)
-        )
+        model = load_or_compile(source, progress, **options)
     if model.fallbacks:
         operators = ", ".join(sorted({fallback.op for fallback in model.fallbacks}))
         note = f"note: {len(model.fallbacks)} node(s) run outside generated code: {operators}"

@@ -17,6 +17,7 @@ from tensmith.frontend.read.model import ports
 from tensmith.frontend.source import Source, SourceLike, load_source
 from tensmith.frontend.write.saving import size_on_disk
 from tensmith.graph.facts import Facts
+from tensmith.progress import Progress, silently
 from tensmith.runtime.model import Model
 from tensmith.timing import median_milliseconds, time_call
 from tensmith.tools.compress.network import Network, compiled, open_network, refuse_quantized
@@ -24,10 +25,9 @@ from tensmith.tools.compress.sample_files import Normalization
 from tensmith.tools.compress.samples import Calibration, Spool, gather_samples
 from tensmith.tools.compress.statistics import ChannelStats
 from tensmith.tools.measure.array_files import flattened
-from tensmith.tools.measure.check_inputs import trial_inputs
+from tensmith.tools.measure.check_inputs import at_several_sizes
 from tensmith.tools.measure.compare import drift
 from tensmith.tools.measure.feeds import Feeds, given_or_made_up, shapes_of
-from tensmith.tools.optimize.bisection import Progress
 
 Metric: TypeAlias = Callable[[Model], float]
 
@@ -159,7 +159,7 @@ class Baseline:
         _check(options)
         self._source = source = load_source(model, options.get("example_inputs"))
         refuse_quantized(source)
-        self.progress: Progress = options.get("progress") or (lambda stage, done, total: None)
+        self.progress: Progress = options.get("progress") or silently
         self.progress("reading", 0, 1)
         self._metric, self._device = options.get("metric"), options.get("device", "cpu")
         self._seconds = options.get("seconds", 0.5)
@@ -179,7 +179,7 @@ class Baseline:
         self._original = compiled(source, self.shapes, self._device)
         if not self.validation and self._timed is not None:
             # Made-up inputs may well be rejected, and are tried at several sizes.
-            self.validation = list(filter(self._accepts, trial_inputs(needed, self._timed, Facts())))
+            self.validation = list(filter(self._accepts, at_several_sizes(needed, self._timed, Facts())))
             self._timed = next(iter(self.validation), None)
         self._expected = Spool()
         for feeds in self.validation:

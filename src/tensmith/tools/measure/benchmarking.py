@@ -2,7 +2,7 @@
 
 import math
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
@@ -13,6 +13,7 @@ import numpy as np
 
 from tensmith.errors import InputError, quoted
 from tensmith.frontend.source import SourceLike
+from tensmith.progress import Progress, silently
 from tensmith.runtime.device.vendors import TOLERANCES
 from tensmith.tools.measure.child import EngineError
 from tensmith.tools.measure.compare import Comparison, check_tolerance, compare_outputs
@@ -79,7 +80,7 @@ def benchmark(
     tolerance: float | None = None,
     seed: int | None = None,
     example_inputs: Any = None,
-    progress: Callable[[str, int, int], None] | None = None,
+    progress: Progress | None = None,
     **options: Any,
 ) -> Benchmark:
     """Times `model.run`, and the same model in the peers named by `against`: "onnxruntime", "openvino".
@@ -94,7 +95,7 @@ def benchmark(
         tolerance = TOLERANCES.get(options.get("precision", ""))
     if not 0 <= seconds < math.inf or warmup < 0 or (runs is not None and runs < 1):
         raise InputError("seconds and warmup must be finite and at least 0, and runs at least 1")
-    report = progress or (lambda stage, done, total: None)
+    report = progress or silently
     with ExitStack() as stack:
         model = open_model(source, example_inputs)
         if isinstance(model, Built) and peers:

@@ -41,15 +41,15 @@ def symbol_values(shapes: Shapes) -> dict[str, int]:
     return {axis_symbol(name, axis): size for name, shape in shapes.items() for axis, size in enumerate(shape)}
 
 
-def trial_inputs(ports: Sequence[Port], first: Feeds, facts: Facts) -> list[Feeds]:
-    """Without those that break a requirement, to which a lenient engine might still give an answer."""
-    trials = {str(shapes_of(first)): first}
+def at_several_sizes(ports: Sequence[Port], first: Feeds, facts: Facts) -> list[Feeds]:
+    """`first`, and then at other sizes. None breaks a requirement: a lenient engine might still give an answer."""
+    by_shapes = {str(shapes_of(first)): first}
     for resize in (_other_batch, _other_everything, _single):
         feeds = _resized(ports, first, resize)
         at_these_sizes = replace(facts, example=symbol_values(shapes_of(feeds)))
         if all(at_these_sizes.in_example(condition) is not False for condition in facts.checks):
-            trials.setdefault(str(shapes_of(feeds)), feeds)
-    return list(trials.values())
+            by_shapes.setdefault(str(shapes_of(feeds)), feeds)
+    return list(by_shapes.values())
 
 
 def with_small_indices(feeds: Feeds) -> Feeds:

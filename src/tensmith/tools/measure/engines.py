@@ -10,7 +10,6 @@ import numpy as np
 
 import tensmith
 from tensmith.errors import quoted
-from tensmith.files import is_built
 
 TENSMITH = "tensmith"
 PEERS = ("onnxruntime", "openvino")
@@ -73,13 +72,9 @@ def open_engine(job: Job) -> Engine:
 
 
 def _tensmith(job: Job) -> Engine:
-    options: dict[str, Any] = {"threads": job.threads, "device": job.device, **job.options}
-    if is_built(job.path):
-        from tensmith.tools.measure.opening import load_with
+    from tensmith.tools.measure.opening import load_or_compile
 
-        model = load_with(job.path, options)
-    else:
-        model = tensmith.compile(job.path, **options)
+    model = load_or_compile(job.path, threads=job.threads, device=job.device, **job.options)
     return Engine(model.run, dict, tensmith.__version__, model.device, model.threads)
 
 

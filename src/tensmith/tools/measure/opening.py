@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tensmith.errors import InputError, UnsupportedError, quoted
 from tensmith.files import is_built, quoted_path
+from tensmith.progress import Progress, silently
 from tensmith.runtime.built import read
 from tensmith.runtime.model import Model, load
 from tensmith.runtime.program import Port, Program
@@ -49,8 +50,20 @@ def input_ports(opened: Opened) -> tuple[Port, ...]:
     return ports(opened)[0]
 
 
-def load_with(path: str | os.PathLike[str], options: Mapping[str, Any]) -> Model:
-    """`load`, given the options of `compile`. One that can no longer take effect is refused."""
+def load_or_compile(source: "Opened | str", progress: Progress = silently, **options: Any) -> Model:
+    """Takes the options of `compile`."""
+    if isinstance(source, Built):
+        return _load(source.path, options)
+    if isinstance(source, str) and is_built(source):
+        return _load(source, options)
+    from tensmith.compiler.entry import compile_model
+    from tensmith.options import Options
+
+    return compile_model(source, Options.of(**options), progress)
+
+
+def _load(path: str | os.PathLike[str], options: Mapping[str, Any]) -> Model:
+    """An option that can no longer take effect is refused."""
     settled = {"device": "cpu", "precision": "fp32"}
     for name, value in options.items():
         if name not in ("threads", "strict") and value not in (settled.get(name), False):

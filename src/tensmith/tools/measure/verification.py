@@ -3,14 +3,13 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import tensmith
 from tensmith.errors import InputError, TensmithError, quoted
 from tensmith.frontend.source import Source, SourceLike, is_module, load_source
 from tensmith.frontend.structure import needed_in_order
 from tensmith.runtime.model import Model
 from tensmith.tools.measure.compare import Difference, check_tolerance, compare_outputs, compare_values
 from tensmith.tools.measure.feeds import Feeds, Shapes, given_or_made_up, shapes_of
-from tensmith.tools.measure.opening import Built, Opened, input_ports, load_with, open_model
+from tensmith.tools.measure.opening import Built, Opened, input_ports, load_or_compile, open_model
 from tensmith.tools.measure.oracle import CrashedError, RejectedError, ask_oracle, with_outputs
 
 
@@ -76,7 +75,7 @@ def verify(
     if inputs is None and not shapes and batch is None:
         inputs = ours.examples
     feeds = given_or_made_up(input_ports(ours), inputs, shapes, batch, seed)
-    model = load_with(ours.path, options) if isinstance(ours, Built) else tensmith.compile(ours, **options)
+    model = load_or_compile(ours, **options)
     return verify_compiled(model, ours, feeds, theirs, made_up=inputs is None, tolerance=tolerance, **options)
 
 
@@ -135,7 +134,7 @@ def _first_divergence(
     shared = [name for node in nodes for name in node.output if name in known]
     if not shared:
         return None, "the models have no value names in common, so no node can be blamed"
-    found = tensmith.compile(with_outputs(ours, shared), **options).run(feeds)
+    found = load_or_compile(with_outputs(ours, shared), **options).run(feeds)
     expected = ask_oracle(theirs, _renamed(feeds, ours, theirs), also=shared).outputs
     for node in nodes:
         for name in filter(known.__contains__, node.output):

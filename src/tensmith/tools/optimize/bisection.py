@@ -12,12 +12,11 @@ from tensmith.errors import CheckError, quoted
 from tensmith.frontend.write.model import export_graph
 from tensmith.frontend.write.round_trip import Original
 from tensmith.frontend.write.size_tensors import UnwritableError
+from tensmith.progress import Progress
 from tensmith.rewrite.search import superoptimize
 from tensmith.tools.measure.check_inputs import symbol_values
 from tensmith.tools.measure.feeds import Shapes
 from tensmith.tools.optimize.checking import Check, Checker, loadable
-
-Progress = Callable[[str, int, int], None]
 
 
 @dataclass(frozen=True)

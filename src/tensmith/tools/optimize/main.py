@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -12,18 +12,20 @@ import onnx
 
 from tensmith.errors import InputError, quoted
 from tensmith.frontend.read.model import ports
-from tensmith.frontend.source import Source, SourceLike, load_source
+from tensmith.frontend.source import SourceLike, load_source
 from tensmith.frontend.write.model import self_contained
 from tensmith.frontend.write.round_trip import Original, overridable, read_for_export
 from tensmith.frontend.write.size_tensors import UnwritableError
 from tensmith.graph.facts import Facts
+from tensmith.progress import Progress, silently
 from tensmith.rewrite.rewriter import MERGE
 from tensmith.rewrite.rule import RULES
-from tensmith.tools.measure.check_inputs import trial_inputs, with_small_indices
+from tensmith.runtime.program import Port
+from tensmith.tools.measure.check_inputs import at_several_sizes, with_small_indices
 from tensmith.tools.measure.compare import check_tolerance
 from tensmith.tools.measure.feeds import Feeds, Shapes, choose_shapes, given_or_made_up, shapes_of
 from tensmith.tools.measure.oracle import CrashedError
-from tensmith.tools.optimize.bisection import Progress, Rewrite, checked_rewrite
+from tensmith.tools.optimize.bisection import Rewrite, checked_rewrite
 from tensmith.tools.optimize.checking import Check, Checker, loadable
 from tensmith.tools.optimize.figures import Figures, figures_of
 from tensmith.tools.optimize.result import Result
@@ -67,23 +69,24 @@ def optimize(
     check_tolerance(tolerance)
     if (budget is not None and budget < 0) or not 0 <= seconds < math.inf:
         raise InputError("the budget and the seconds must be finite and at least 0")
-    report = progress or (lambda stage, done, total: None)
+    report = progress or silently
     with ExitStack() as stack:
         report("reading", 0, 1)
         model = load_source(source, example_inputs)
         if inputs is None and not shapes and batch is None:
             inputs = model.examples
-        feeds = _first_inputs(model, inputs, shapes, batch, seed)
+        needed = ports(model)[0]
+        feeds = _first_inputs(needed, inputs, shapes, batch, seed)
         try:
             original: Original | str = read_for_export(model)
         except UnwritableError as error:
             original = str(error)
         runnable = model if model.path else stack.enter_context(loadable(model.proto))
         facts = Facts() if isinstance(original, str) else original.graph.facts
-        checker = Checker(runnable, [] if feeds is None else trial_inputs(ports(model)[0], feeds, facts), tolerance)
+        checker = Checker(runnable, [] if feeds is None else at_several_sizes(needed, feeds, facts), tolerance)
         if inputs is None and feeds and not checker.answers:
             modest = with_small_indices(feeds)
-            if (again := Checker(runnable, trial_inputs(ports(model)[0], modest, facts), tolerance)).answers:
+            if (again := Checker(runnable, at_several_sizes(needed, modest, facts), tolerance)).answers:
                 checker, feeds = again, modest
         if inputs is not None and (why := checker.rejections.get(0)) and not isinstance(why, CrashedError):
             raise InputError(f"the original model does not run on these inputs: {why}")
@@ -112,10 +115,9 @@ def _rule_names(disable: Collection[str]) -> set[str]:
 
 
 def _first_inputs(
-    model: Source, inputs: Feeds | None, shapes: Shapes | None, batch: int | None, seed: int | None
+    needed: Sequence[Port], inputs: Feeds | None, shapes: Shapes | None, batch: int | None, seed: int | None
 ) -> Feeds | None:
     """None if there are none and none can be made up."""
-    needed = ports(model)[0]
     chosen = choose_shapes(needed, shapes, batch)
     if inputs is None and any(port.dtype is None or port.name not in chosen for port in needed):
         return None
