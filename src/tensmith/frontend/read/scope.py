@@ -100,15 +100,15 @@ class Scope:
         return self._inline(block, graph.node, [output.name for output in graph.output])
 
     def value(self, name: str) -> Value:
-        if (found := self.find(name)) is None:
+        if (found := self._find(name)) is None:
             raise ModelError(f"nothing produces {quoted(name)}")
         return found
 
-    def find(self, name: str) -> Value | None:
+    def _find(self, name: str) -> Value | None:
         for values in self.block.values.maps:
             if name in values:
                 return values[name]
-        found = self._outer.find(name) if self._outer else None
+        found = self._outer._find(name) if self._outer else None
         if found is None or found.data is not None:
             return found
         return self._captures.setdefault(found, Value(found.type, name=name))

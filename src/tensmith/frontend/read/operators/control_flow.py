@@ -14,7 +14,6 @@ from tensmith.errors import ModelError, UnsupportedError
 from tensmith.frontend.onnx_types import UNKNOWN, either, map_sizes, without_symbols
 from tensmith.frontend.read.binding import reader
 from tensmith.frontend.read.scope import Scope
-from tensmith.frontend.structure import free_names
 from tensmith.graph import facts, sizes
 from tensmith.graph.dtypes import BOOL, INT64
 from tensmith.graph.nodes import Graph, Type, Value
@@ -71,21 +70,15 @@ def _branching(scope: Scope, condition: Value, branches: dict[str, GraphProto]) 
     exits = [_exits(graph) for graph in graphs.values()]
     types = list(map(either, exits[0], exits[-1]))
     for name, failure in errors.items():
-        graphs[name] = _failing(scope.nested(name, captures), branches[name], failure, types)
+        graphs[name] = _failing(scope, failure, types)
     attrs = {name: _capturing(graphs[name], captures) for name in branches}
     return scope.add_node("If", (condition, *captures), attrs, types)
 
 
-def _failing(scope: Scope, branch: GraphProto, error: Exception, types: Sequence[Type]) -> Graph:
-    """Stands for a branch that does not fit these shapes, which is no fault as long as no input takes it.
-
-    The node keeps the branch as ONNX in "graph", and the `names` under which that knows its inputs.
-    """
-    names = tuple(name for name in free_names(branch) if scope.find(name))
-    attrs = {"message": str(error), "graph": branch.SerializeToString(), "names": names}
+def _failing(scope: Scope, error: Exception, types: Sequence[Type]) -> Graph:
+    """Stands for a branch that does not fit these shapes, which is no fault as long as no input takes it."""
     loose = [kind if kind.shape is None else Type(kind.dtype, None) for kind in types]
-    outputs = scope.add_node("Raise", [scope.value(name) for name in names], attrs, loose)
-    return Graph((), tuple(outputs), tuple(output.name for output in branch.output))
+    return Graph((), tuple(scope.add_node("Raise", (), {"message": str(error)}, loose)))
 
 
 @reader("Loop", any_type=True)
