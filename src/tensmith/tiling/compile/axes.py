@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from itertools import product
 from typing import TypeAlias
 
 from tensmith.graph import sizes
 from tensmith.graph.nodes import Node, Value
-from tensmith.graph.sizes import Atom, Size
+from tensmith.ops.axes import AxisFlow, axis_flows
 from tensmith.ops.registry import Kind
 from tensmith.schedule.lowering import CONVOLUTIONS, is_tuned, kind_of
-from tensmith.tiling.compile.regions import RESAMPLERS, positions_read
+from tensmith.tiling.compile.regions import RESAMPLERS
 
 Axis: TypeAlias = tuple[Value, int]
 Axes: TypeAlias = dict[Value, tuple[int, ...]]
@@ -20,28 +21,19 @@ Axes: TypeAlias = dict[Value, tuple[int, ...]]
 _LONG = 1 << 14
 
 
-def _steering(index: Size) -> Iterator[Atom]:
-    """The loop variables that an index grows with. A remainder only says where in a block it is."""
-    for atom in (a for monomial, _ in sizes.terms(index) for a in monomial):
-        if atom.op == "index":
-            yield atom
-        elif atom.op not in ("mod", "data"):
-            yield from (variable for arg in atom.args for variable in _steering(arg))
-
-
-def _links(node: Node) -> Iterator[tuple[Axis, Axis]]:
-    """Axes of the result and of an operand that are the same direction."""
-    out = node.outputs[0]
-    if node.op in (*CONVOLUTIONS, *RESAMPLERS, "Pad", "FusedAttention"):
-        yield from (((out, axis), (node.operands[0], axis)) for axis in range(out.rank))
-    elif kind_of(node) not in (Kind.COMPOSITE, Kind.UPDATE):
-        position, loads = positions_read(node)
-        axis_of = {sizes.as_atom(variable): axis for axis, variable in enumerate(position)}
-        for place, indices in loads:
-            for axis, index in enumerate(indices):
-                steering = [axis_of[variable] for variable in _steering(index) if variable in axis_of]
-                if steering and (operand := node.inputs[place]):
-                    yield (out, min(steering)), (operand, axis)
+def _links(nodes: Sequence[Node]) -> Iterator[tuple[Axis, Axis]]:
+    """Axes of a result and of an operand that are the same direction."""
+    flows: dict[Hashable, list[AxisFlow]] = {}  # Networks repeat their layers.
+    for node in nodes:
+        out = node.outputs[0]
+        # A resampler's positions come from a table, so its index map hides them. A convolution's is slow to build.
+        if node.op in (*CONVOLUTIONS, *RESAMPLERS):
+            yield from (((out, axis), (node.operands[0], axis)) for axis in range(out.rank))
+            continue
+        if (key := (node.op, repr(node.attrs), *(v and v.type for v in node.inputs))) not in flows:
+            flows[key] = axis_flows(node)
+        for (axis, flow), (place, operand) in product(enumerate(flows[key]), enumerate(node.inputs)):
+            yield from (((out, axis), (operand, own)) for own in flow.moves[place] if operand and own is not None)
 
 
 def _fixed(node: Node) -> Iterator[Axis]:
@@ -68,13 +60,12 @@ def tiled_axes(inputs: Sequence[Value], nodes: Sequence[Node]) -> Axes:
     for v in inputs:
         large = (axis for axis in range(2, v.rank) if v.rank > 3 or sizes.bounds(v.shape[axis])[0] > _LONG)
         waiting += [(v, axis) for axis in (*range(v.rank)[:1], *large)]
+    for out in (node.outputs[0] for node in nodes if "strides" in node.attrs):
+        waiting += [(out, axis) for axis in range(2, out.rank)]
     neighbours: dict[Axis, list[Axis]] = defaultdict(list)
-    for node in nodes:
-        if "strides" in node.attrs:
-            waiting += [(node.outputs[0], axis) for axis in range(2, node.outputs[0].rank)]
-        for a, b in _links(node):
-            neighbours[a].append(b)
-            neighbours[b].append(a)
+    for a, b in _links(nodes):
+        neighbours[a].append(b)
+        neighbours[b].append(a)
     fixed = {axis for node in nodes for axis in _fixed(node)}
     tiled: set[Axis] = set()
     while waiting:

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from functools import reduce
 from typing import TypeAlias
 
-from tensmith.graph import expr, sizes
+from tensmith.graph import sizes
 from tensmith.graph.nodes import Node, Value
 from tensmith.graph.sizes import Atom, Shape, Size
-from tensmith.ops.build import index_map
+from tensmith.ops.axes import element_parts
 from tensmith.ops.registry import Kind
-from tensmith.ops.tensor import Tensor, loop_variables
+from tensmith.ops.tensor import Tensor
 from tensmith.ops.window import Window
 from tensmith.schedule.lowering import CONVOLUTIONS, kind_of
 
@@ -31,18 +31,6 @@ def union(a: Box, b: Box) -> Box:
 
 def clamped(box: Box, shape: Shape) -> Box:
     return tuple((sizes.clamp(s[0], 0, n), sizes.clamp(s[1], 0, n)) for s, n in zip(box, shape, strict=True))
-
-
-def positions_read(node: Node) -> tuple[Shape, list[tuple[int, Shape]]]:
-    """Loop variables for the result, and for each read the place of the operand and the position in it."""
-
-    def probe(place: int, value: Value) -> Tensor:
-        return Tensor(value.shape, value.dtype, lambda *i: expr.load(place, value.dtype, *i))
-
-    result = index_map(node, [probe(place, v) if v else None for place, v in enumerate(node.inputs)])
-    assert isinstance(result, Tensor)
-    position = loop_variables(result.shape)
-    return position, [(e.label, e.indices) for e in expr.walk(result[position]) if e.op == "load"]
 
 
 def _extremes(size: Size, moving: Mapping[Atom, Span]) -> tuple[Size, Size]:
@@ -82,10 +70,10 @@ def _extremes(size: Size, moving: Mapping[Atom, Span]) -> tuple[Size, Size]:
 
 
 def _by_index_map(node: Node, box: Box) -> dict[int, Box]:
-    position, loads = positions_read(node)
+    position, parts = element_parts(node)
     moving = {atom: span for variable, span in zip(position, box, strict=True) if (atom := sizes.as_atom(variable))}
     found: dict[int, Box] = {}
-    for place, indices in loads:
+    for place, indices in ((e.label, e.indices) for e in parts if e.op == "load"):
         read = tuple((low, high + 1) for low, high in (_extremes(index, moving) for index in indices))
         found[place] = union(found[place], read) if place in found else read
     return found

@@ -5,9 +5,8 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -18,7 +17,7 @@ from tensmith.tiling.run.geometry import Boxes, Geometry, Grid, cut, volumes
 # The bytes that a stage's kernels need for themselves to compute one box.
 Workspace: TypeAlias = Callable[[int, Boxes], int]
 # Bytes, and the first and last moment at which they are in use.
-Tenancy: TypeAlias = tuple[int, int, int]
+Allocation: TypeAlias = tuple[int, int, int]
 
 # Starting a stage's kernels from Python takes as long as this many FLOPs.
 LAUNCH_WORK = 3e7
@@ -29,11 +28,11 @@ _SAMPLES = 3
 WORKSPACE = -1
 
 
-def packed(tenancies: Mapping[int, Tenancy], taken: Sequence[tuple[int, int]] = ()) -> tuple[dict[int, int], int]:
+def packed(allocations: Mapping[int, Allocation], taken: Sequence[tuple[int, int]] = ()) -> tuple[dict[int, int], int]:
     """An offset for each, clear of the byte ranges that are `taken`, and the end of the highest. Largest first."""
     offsets, top = {}, max((end for _, end in taken), default=0)
     in_use: dict[int, list[tuple[int, int]]] = defaultdict(list)
-    for key, (size, first, last) in sorted(tenancies.items(), key=lambda item: -item[1][0]):
+    for key, (size, first, last) in sorted(allocations.items(), key=lambda item: -item[1][0]):
         offset, size = 0, -(-size // ALIGNMENT) * ALIGNMENT
         for start, end in sorted({*taken, *(span for moment in range(first, last + 1) for span in in_use[moment])}):
             if offset + size <= start:
@@ -59,13 +58,20 @@ def _grids(extents: Sequence[int], most: float) -> Iterator[Grid]:
             yield tuple(grid)
 
 
-@dataclass(frozen=True)
-class Options:
-    """Estimates for each grid."""
+class Estimates(NamedTuple):
+    """For each of some grids. The first is one tile."""
 
     grids: list[Grid]
     memory: Array
     work: Array
+
+
+class Choice(NamedTuple):
+    grid: Grid
+    memory: float
+    excess: float  # Bytes by which it is too large.
+    work: float
+    overlap: float  # The work that one tile would not have.
 
 
 class Part:
@@ -90,11 +96,10 @@ class Pass:
 
     def __init__(self, part: Part, targets: tuple[int, ...], members: tuple[int, ...]) -> None:
         self.part, self.targets, self.members = part, targets, members
-        self.least_work = sum(part.work[number] for number in members)
         last = {source: moment for moment, n in enumerate(members) for source in part.geometry.stages[n].sources}
         self._lives = {n: (moment, last[n]) for moment, n in enumerate(members) if n not in targets}
 
-    def _estimate(self, grids: list[Grid], positions: Mapping[int, Array]) -> Options:
+    def _estimate(self, grids: list[Grid], positions: Mapping[int, Array]) -> Estimates:
         part, changes = self.part, np.zeros((len(self.members) + 1, len(grids)))
         work, workspace = np.zeros(len(grids)), np.zeros(len(grids))
         for number in self.members:
@@ -106,15 +111,15 @@ class Pass:
             if life := self._lives.get(number):
                 changes[life[0]] += positions[number] * stage.cell
                 changes[life[1] + 1] -= positions[number] * stage.cell
-        return Options(grids, changes.cumsum(axis=0).max(axis=0) + workspace, work * [math.prod(g) for g in grids])
+        return Estimates(grids, changes.cumsum(axis=0).max(axis=0) + workspace, work * [math.prod(g) for g in grids])
 
     @cached_property
-    def _uncut(self) -> Options:
+    def _uncut(self) -> Estimates:
         grid = (1,) * self.part.regions[self.targets[0]].shape[1]
         return self._estimate([grid], {n: np.array([self.part.positions[n]], float) for n in self.members})
 
     @cached_property
-    def all_options(self) -> Options:
+    def _for_all_grids(self) -> Estimates:
         regions = {number: self.part.regions[number] for number in self.targets}
         extents = np.max([box[1, :, 0] - box[0, :, 0] for box in regions.values()], axis=0).tolist()
         most = min(max(self.part.positions[number] for number in self.members) / _FEWEST_POSITIONS, _MOST_TILES)
@@ -124,17 +129,14 @@ class Pass:
         boxes = self.part.geometry.needed({n: cut(box, counts, places) for n, box in regions.items()}, self.members)
         return self._estimate(grids, {n: volumes(b).reshape(-1, _SAMPLES).max(axis=1) * 1.0 for n, b in boxes.items()})
 
-    def options(self, room: float) -> Options:
-        return self._uncut if self._uncut.memory[0] <= room else self.all_options
+    def best(self, room: float) -> Choice:
+        """Of the grids that exceed the room by the least, the one with the least work."""
+        grids, memory, work = self._uncut if self._uncut.memory[0] <= room else self._for_all_grids
+        excess = np.maximum(memory - room, 0)
+        best = np.lexsort((work, excess))[0]
+        return Choice(grids[best], *map(float, (memory[best], excess[best], work[best], work[best] - work[0])))
 
-    def best(self, room: float) -> tuple[float, float]:
-        """By how many bytes the pass is too large, and its work."""
-        options = self.options(room)
-        excess = np.maximum(options.memory - room, 0)
-        chosen = np.lexsort((options.work, excess))[0]
-        return float(excess[chosen]), float(options.work[chosen])
-
-    def tenancies(self, regions: Mapping[int, Boxes], grid: Grid) -> dict[int, Tenancy]:
+    def allocations(self, regions: Mapping[int, Boxes], grid: Grid) -> dict[int, Allocation]:
         """The memory for the largest tile of each member, found by going through them all."""
         geometry, largest = self.part.geometry, dict[int, tuple[int, Boxes]]()
         for boxes in geometry.tiles(regions, range(self.part.parts), self.targets, self.members, grid):

@@ -13,7 +13,7 @@ import numpy as np
 
 from tensmith.runtime.program import ALIGNMENT
 from tensmith.tiling.run.geometry import Boxes, Geometry, Grid, volumes
-from tensmith.tiling.run.passes import WORKSPACE, Part, Pass, Workspace, packed
+from tensmith.tiling.run.passes import WORKSPACE, Choice, Part, Pass, Workspace, packed
 
 Kept = frozenset[int]
 
@@ -71,13 +71,12 @@ class _Search:
         self.part, geometry = part, part.geometry
         self.stages, self.results = geometry.stages, geometry.results
         self.made = [number for number in range(len(self.stages)) if number not in given]
-        read = {source for stage in self.stages for source in stage.sources}
+        self._ends = set(self.results) - {source for stage in self.stages for source in stage.sources}
         # Outputs share a pass, and so the work that leads up to them.
         last: dict[int, list[int]] = defaultdict(list)
-        for number in sorted(set(self.results) - read):
+        for number in sorted(self._ends):
             last[self.stages[number].axes].append(number)
         self._last = [tuple(group) for group in last.values()]
-        self._ends = set(self.results) - read
         self._read_whole_by: dict[int, int] = {}
         self._passes: dict[tuple[tuple[int, ...], int], Pass] = {}
         self._work = cache(lambda members: sum(part.work[number] for number in _numbers(members)))
@@ -133,11 +132,11 @@ class _Search:
     def _saving_work(self, kept: Kept, most: float) -> Kept:
         """Adds the values that spare the most repeated work for their size, while at most `most` bytes are held."""
 
-        def judged(kept: Kept) -> tuple[float, int]:
+        def cost(kept: Kept) -> tuple[float, int]:
             steps = self.steps(kept)[0]
             return sum(self._work(step.members) for step in steps), max(step.held for step in steps)
 
-        work, held = judged(kept)
+        work, held = cost(kept)
         most = max(most, held)
         for _ in range(_ROUNDS):
             once = repeated = 0
@@ -145,35 +144,34 @@ class _Search:
                 once, repeated = once | step.members, repeated | once & step.members
             fitting = (number for number in _numbers(repeated) if self.part.bytes[number] <= most)
             before = kept
-            for number in sorted(fitting, key=lambda n: (judged(before | {n})[0] - work) / (self.part.bytes[n] + 1)):
-                less, held = judged(kept | {number})
+            for number in sorted(fitting, key=lambda n: (cost(before | {n})[0] - work) / (self.part.bytes[n] + 1)):
+                less, held = cost(kept | {number})
                 if less < 0.99 * work and held <= most:
                     kept, work = kept | {number}, less
             if kept == before:
                 break
         return kept
 
+    def _choices(self, kept: Kept, limit: int) -> dict[Pass, Choice]:
+        return {self._pass(step): self._pass(step).best(limit - step.held) for step in self.steps(kept)[0]}
+
     def _score(self, kept: Kept, limit: int) -> tuple[float, float]:
-        outcomes = [self._pass(step).best(limit - step.held) for step in self.steps(kept)[0]]
-        return max(excess for excess, _ in outcomes), sum(work for _, work in outcomes)
+        choices = self._choices(kept, limit).values()
+        return max(choice.excess for choice in choices), sum(choice.work for choice in choices)
 
     def _shortening_overlaps(self, kept: Kept, limit: int) -> Kept:
         """A kept value ends the overlap that a tile needs. The small ones at the bottom of a U-Net end the most."""
         score = self._score(kept, limit)
         for _ in range(_ROUNDS):
-            losses = {}
-            for step in self.steps(kept)[0]:
-                excess, work = (each := self._pass(step)).best(limit - step.held)
-                losses[each] = excess, work - each.options(limit - step.held).work[0]
-            worst = max(losses, key=losses.__getitem__)
-            if not score[0] and losses[worst][1] < _SLIGHT_OVERLAP * score[1]:
+            worst, choice = max(self._choices(kept, limit).items(), key=lambda item: (item[1].excess, item[1].overlap))
+            if not score[0] and choice.overlap < _SLIGHT_OVERLAP * score[1]:
                 break
             by_size = defaultdict(list)
             for number in (n for n in worst.members if n not in kept and self.part.bytes[n] < limit + score[0]):
                 by_size[self.part.bytes[number]].append(number)
             spread = (alike[n] for _, alike in sorted(by_size.items()) for n in (len(alike) // 2, 0, -1))
-            trials = [kept | {number} for number in list(dict.fromkeys(spread))[:_TRIED_IN_A_ROUND]]
-            better = min(trials, key=lambda trial: self._score(trial, limit), default=kept)
+            larger = [kept | {number} for number in list(dict.fromkeys(spread))[:_TRIED_IN_A_ROUND]]
+            better = min(larger, key=lambda each: self._score(each, limit), default=kept)
             if self._score(better, limit) >= score:
                 break
             kept, score = better, self._score(better, limit)
@@ -200,18 +198,17 @@ class _Search:
             taken = [(offsets[number], offsets[number] + sizes[number] + -sizes[number] % ALIGNMENT) for number in live]
             each, room = self._pass(step), float(limit - step.held)
             while True:
-                options = each.options(room)
-                chosen = np.lexsort((options.work, np.maximum(options.memory - room, 0)))[0]
-                tenancies = each.tenancies(regions, options.grids[chosen])
-                places, top = packed(tenancies, taken)
-                if top <= limit or options.memory[chosen] > room:
+                choice = each.best(room)
+                allocations = each.allocations(regions, choice.grid)
+                places, top = packed(allocations, taken)
+                if top <= limit or choice.excess:
                     break
-                room = 0.95 * options.memory[chosen] - 1
-            sweeps.append(Sweep(each.targets, each.members, options.grids[chosen], places, tenancies[WORKSPACE][0]))
+                room = 0.95 * choice.memory - 1
+            sweeps.append(Sweep(each.targets, each.members, choice.grid, places, allocations[WORKSPACE][0]))
             largest = max(live, key=sizes.__getitem__) if 2 * step.held > top else step.targets[0]
             tops.append((top, self._read_whole_by.get(largest, largest) if 2 * step.held > top else largest))
-            work += options.work[chosen]
-        once = self._pass(_Step(tuple(self.made), sum(1 << number for number in self.made), 0)).options(np.inf).work[0]
+            work += choice.work
+        once = self._pass(_Step(tuple(self.made), sum(1 << number for number in self.made), 0)).best(np.inf).work
         return Layout(parts, regions, offsets, sweeps, *max(tops), work / once)
 
 
