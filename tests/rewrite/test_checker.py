@@ -35,7 +35,7 @@ def test_queries_are_projected_where_the_width_of_the_keys_is_symbolic():
 
 
 def test_every_family_is_in_the_table():
-    assert {rule.function.__module__.rpartition(".")[2] for rule in RULES.values()} == set(rules.__all__)
+    assert {rule.function.__module__.rpartition(".")[2] for rule in RULES.values()} == set(rules.FAMILIES)
 
 
 def problems(rule):

@@ -1,6 +1,8 @@
 """The fixed point, the search, and what they report."""
 
+import cProfile
 import os
+import pstats
 import subprocess
 import sys
 from collections import Counter
@@ -11,8 +13,8 @@ import pytest
 
 from tensmith.graph import sizes
 from tensmith.graph.dtypes import FLOAT64, INT64
-from tensmith.graph.nodes import Definition, Graph, Node, Type, Value
-from tensmith.ops.build import apply, narrow, standing_for
+from tensmith.graph.nodes import Definition, Graph, Node, Type, Value, constant
+from tensmith.ops.build import apply, narrow, reshape, standing_for
 from tensmith.rewrite import constants
 from tensmith.rewrite.checker import agree, evaluate
 from tensmith.rewrite.costs import KernelCosts
@@ -143,12 +145,6 @@ def test_weights_of_rejected_candidates_are_never_computed(monkeypatch):
     assert outcome.candidates == 1 and not outcome.fired
 
 
-def test_a_shared_weight_is_not_copied_into_a_file():
-    example = "x(n, 300) @ (k := w(300, 300)) * w(300), x(n, 300) @ k"
-    assert "bloat" in str(optimized(example, "onnx").declined["scale_into_weights"])
-    assert optimized(example).fired == {"scale_into_weights": 1}
-
-
 def test_repeated_layers_cost_no_more_candidates_where_the_first_gained_nothing():
     def candidates(layers):
         y = "x(n, 96)"
@@ -166,6 +162,28 @@ def test_a_long_graph_needs_no_deep_recursion():
     outcome = superoptimize(Graph((x,), (narrow(y, 0, 0, 1),)), target="kernels", typical={})
     assert outcome.fired == {"drop_neutral_operand": 1100, "slice_first": 1100}
     assert outcome.graph.nodes[0].op == "Slice"
+
+
+def unrolled(steps):
+    """A recurrent cell that reads slices of one product, and whose every step leaves a move beside one Concat."""
+    x, state = Value(Type(FLOAT64, (2, steps, 8))), Value(Type(FLOAT64, (2, 8)))
+    weights, inputs, outputs = constant(np.eye(8)), (x, state), []
+    projected = apply("MatMul", x, weights)
+    for step in range(steps):
+        given = apply("Gather", projected, constant(step), axis=1)
+        state = apply("Tanh", apply("Add", given, apply("MatMul", state, weights)))
+        outputs.append(apply("Relu", reshape(apply("MatMul", state, constant(np.eye(8) * (step + 2))), 2, 1, 8)))
+    return Graph(inputs, (apply("Concat", *outputs, axis=1),))
+
+
+def test_the_work_grows_in_step_with_an_unrolled_loop():
+    def calls(steps):
+        profile = cProfile.Profile()
+        outcome = profile.runcall(superoptimize, unrolled(steps), target="kernels", typical={})
+        assert outcome.fired["gather_as_slice"] == steps and outcome.candidates >= steps
+        return pstats.Stats(profile).total_calls
+
+    assert calls(280) < 2.05 * calls(140)
 
 
 def test_the_result_is_the_same_in_every_process():

@@ -23,6 +23,11 @@ def is_close(a: float, b: float, dtype: DType) -> bool:
     return math.isclose(a, b, rel_tol=rounding * (2 if dtype in HALVES else 16))
 
 
+def is_finite(array: Array) -> bool:
+    """Of weights, without making an array of their size."""
+    return not array.size or (math.isfinite(array.min()) and math.isfinite(array.max()))
+
+
 def unscaled(value: Value) -> tuple[float, Value]:
     """A finite number and a tensor of the same shape, whose product is `value`."""
     if value.op in ("Mul", "Div") and value.dtype in FLOATS:

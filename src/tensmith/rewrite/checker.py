@@ -56,20 +56,15 @@ def check(
 
 def _rewritten(graph: Graph, rule: Rule) -> Iterator[Graph]:
     """The graph after one application of the rule, for each target and each place where it applies."""
-    if not any(next(rule.pattern.matches(node.outputs[0], {}), None) is not None for node in graph.nodes):
+    if not any(rule.pattern.matches(node.outputs[0], {}) for node in graph.nodes):
         return
     for target in rule.targets:
-        draft = EditableGraph(graph)
-        rewriter = Rewriter(draft, [rule], target)
-        for node in draft.nodes():
+        editable = EditableGraph(graph)
+        rewriter = Rewriter(editable, target)
+        for node in editable.nodes():
             if edits := rewriter.attempt(rule, node):
-                yield _frozen(draft.finish())
-                draft.undo(edits)
-
-
-def _frozen(graph: Graph) -> Graph:
-    """A copy that shares no node with a draft that will go on changing."""
-    return EditableGraph(graph).finish()
+                yield EditableGraph(editable.finish()).finish()  # A copy, since the nodes go on changing.
+                editable.undo(edits)
 
 
 def evaluate(graph: Graph, instance: Instance) -> list[Array]:

@@ -17,11 +17,12 @@ from tensmith.ops.rebuild import with_inputs
 from tensmith.ops.registry import OPERATORS
 from tensmith.rewrite.constants import DEFERRED, computed
 from tensmith.rewrite.patterns import COMMUTATIVE
+from tensmith.rewrite.sharing import READS_WEIGHTS, SMALL_ELEMENTS, WeightUses, count_weight_uses, weights_of
 
 Inputs: TypeAlias = tuple[Value | None, ...]
 
-# Constants up to this size are compared by content, larger ones by identity.
-_COMPARED_ELEMENTS = 256
+# Only the Concat that collects the steps of an unrolled loop has more.
+_MANY_OPERANDS = 128
 
 
 class Edit(NamedTuple):
@@ -31,13 +32,30 @@ class Edit(NamedTuple):
     before: Inputs | None
     after: Inputs | None
 
+    @property
+    def is_slight(self) -> bool:
+        """Whether it only rewires a node so wide that a look at it for each operand would take quadratic time."""
+        return self.before is not None and len(self.after or ()) > _MANY_OPERANDS
+
+
+def missing(these: Inputs | None, those: Inputs | None) -> list[Value]:
+    """Those of `these` that are not among `those`."""
+    others = set(those or ())
+    return [value for value in these or () if value not in others and value is not None]
+
+
+def dropped_and_added(edits: Sequence[Edit]) -> tuple[list[Node], list[Node]]:
+    return [edit.node for edit in edits if edit.after is None], [edit.node for edit in edits if edit.before is None]
+
 
 class EditableGraph:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, weight_uses: WeightUses | None = None) -> None:
+        """`weight_uses` are those of a whole model of which the graph is a part. Edits keep them up to date."""
         self.graph = graph
         # Dictionaries stand for ordered sets: the order of a set would differ from run to run.
         self.users: defaultdict[Value, dict[Node, None]] = defaultdict(dict)
         self.live: dict[Node, Hashable] = {}
+        self.weight_uses = count_weight_uses(graph.nodes) if weight_uses is None else weight_uses
         self.journal: list[Edit] = []
         self._by_key: dict[Hashable, Node] = {}
         self._constants: dict[Hashable, Value] = {}
@@ -46,9 +64,9 @@ class EditableGraph:
             inputs = [v and self._interned(copies.get(v, v)) for v in node.inputs]
             copy = Node(node.op, inputs, node.attrs, [v.type for v in node.outputs], node.origins)
             copies.update(zip(node.outputs, copy.outputs, strict=True))
-            self._set(copy, copy.inputs)
+            self._wire(copy, copy.inputs)
         self.root = Node("Roots", [copies.get(v, v) for v in graph.roots], {}, [])
-        self._set(self.root, self.root.inputs)
+        self._wire(self.root, self.root.inputs)
 
     def nodes(self) -> list[Node]:
         return list(ancestors(self.root.operands))
@@ -64,13 +82,18 @@ class EditableGraph:
         start = len(self.journal)
         readers = dict.fromkeys(user for old in replacements for user in self.users[old])
         adopted = self._adopt(replacements.values())
-        new = {old: self._interned(adopted.get(value, value)) for old, value in replacements.items()}
+        new: dict[Value | None, Value] = {old: self._interned(adopted.get(v, v)) for old, v in replacements.items()}
         for reader in readers:
-            self._edit(reader, tuple(v and new.get(v, v) for v in reader.inputs))
+            self._edit(reader, tuple(map(new.get, reader.inputs, reader.inputs)))
         self._drop_unused(replacements)
         edits = self.journal[start:]
         _pass_on_origins(edits)
         return edits
+
+    def retract(self, edits: Sequence[Edit]) -> None:
+        """Undoes the latest edits, and strikes them from the journal."""
+        self.undo(edits)
+        del self.journal[len(self.journal) - len(edits) :]
 
     def undo(self, edits: Sequence[Edit]) -> None:
         for node, before, _ in reversed(edits):
@@ -127,7 +150,7 @@ class EditableGraph:
 
     def _interned(self, value: Value) -> Value:
         data = value.data
-        if data is None or data.size > _COMPARED_ELEMENTS or not value.is_native:
+        if data is None or data.size > SMALL_ELEMENTS or not value.is_native:
             return value
         return self._constants.setdefault(
             (value.type, tuple(data.flat) if value.is_symbolic else data.tobytes()), value
@@ -138,19 +161,31 @@ class EditableGraph:
         self._set(node, after)
 
     def _set(self, node: Node, inputs: Inputs | None) -> None:
-        if node in self.live:
+        self._count_weights(node, -1)
+        self._wire(node, inputs)
+        self._count_weights(node, 1)
+
+    def _count_weights(self, node: Node, step: int) -> None:
+        for memory in weights_of(node) if node.op in READS_WEIGHTS and node in self.live else ():
+            self.weight_uses[memory] += step
+
+    def _wire(self, node: Node, inputs: Inputs | None) -> None:
+        before = node.inputs if node in self.live else None
+        if before is not None:
             key = self.live.pop(node)
             if self._by_key.get(key) is node:
                 del self._by_key[key]
-            for value in node.operands:
-                self.users[value].pop(node, None)
         if inputs is not None:
             node.inputs = inputs
             key = self.live[node] = _key(node)
             if key is not None:
                 self._by_key.setdefault(key, node)
-            for value in node.operands:
-                self.users[value][node] = None
+        for value in missing(before, inputs):
+            self.users[value].pop(node, None)
+            if not self.users[value]:  # Or the constants of every rejected candidate would be kept alive.
+                del self.users[value]
+        for value in missing(inputs, before):
+            self.users[value][node] = None
 
 
 def _key(node: Node) -> Hashable:
@@ -169,8 +204,8 @@ def _hashable(attribute: Any) -> Hashable:
 
 def _pass_on_origins(edits: Sequence[Edit]) -> None:
     """A new node stands for the dropped ones of its operator, and the last also for those that have no successor."""
-    dropped = [node for node, _, after in reversed(edits) if after is None]
-    added = [node for node, before, _ in edits if before is None and node.op != DEFERRED and not node.origins]
+    dropped, added = dropped_and_added(edits)
+    dropped, added = dropped[::-1], [node for node in added if node.op != DEFERRED and not node.origins]
     succeeded = {node.op for node in added}
     for node in added:
         alike = [old for old in dropped if old.op == node.op]

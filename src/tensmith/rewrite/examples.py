@@ -64,16 +64,17 @@ class Term:
         return Term(transpose(self.value, *perm))
 
 
-def _conv(op: str, x: Term, w: Term, pad: int = 0, stride: int = 1, dilation: int = 1, **attrs: Any) -> Term:
+def _window(x: Term, pad: int, stride: int, dilation: int = 1) -> dict[str, Any]:
     axes = x.value.rank - 2
-    window = {"pads": (pad,) * 2 * axes, "strides": (stride,) * axes, "dilations": (dilation,) * axes}
-    return _call(op, x, w, **window | attrs)
+    return {"pads": (pad,) * 2 * axes, "strides": (stride,) * axes, "dilations": (dilation,) * axes}
+
+
+def _conv(op: str, x: Term, w: Term, pad: int = 0, stride: int = 1, dilation: int = 1, **attrs: Any) -> Term:
+    return _call(op, x, w, **_window(x, pad, stride, dilation) | attrs)
 
 
 def _pool(op: str, x: Term, size: int, stride: int, pad: int = 0) -> Term:
-    axes = x.value.rank - 2
-    window = {"pads": (pad,) * 2 * axes, "strides": (stride,) * axes, "dilations": (1,) * axes}
-    return _call(op, x, kernel_shape=(size,) * axes, **window)
+    return _call(op, x, kernel_shape=(size,) * (x.value.rank - 2), **_window(x, pad, stride))
 
 
 _NAMES: dict[str, Any] = {

@@ -11,14 +11,13 @@ from tensmith.graph.dtypes import FLOAT32, FLOAT64, Array
 from tensmith.graph.nodes import Value
 from tensmith.ops.build import apply
 from tensmith.ops.tensor import broadcast_shapes
-from tensmith.rewrite.constants import count_of, derived, fixed_shape, is_constant
-from tensmith.rewrite.rule import Declined, Match, attrs, operands, redo
+from tensmith.rewrite.constants import derived, fixed_shape, is_constant
+from tensmith.rewrite.rule import Declined, Match, attrs, operands
 
 # Rules that change the order of arithmetic keep to these. In 16 bits the rounding would show, or a weight overflow.
 REALS = (FLOAT32, FLOAT64)
 NOT_REAL = Declined("the type is not float32 or float64")
-# A shared weight up to this size may be copied, to be changed for one of its readers.
-_COPIED_ELEMENTS = 1 << 16
+QUANTIZED = Declined("an operand is quantized, and the product would lose its integer kernel")
 
 
 @dataclass(frozen=True)
@@ -37,8 +36,7 @@ class Layer:
 
     @property
     def axis(self) -> int:
-        """That of the channels, in both the input and the result."""
-        return self.product.rank - 1 if self.product.op == "MatMul" else 1
+        return channel_axis(self.product)
 
     @property
     def groups(self) -> int:
@@ -54,9 +52,6 @@ class Layer:
     def has_channel_bias(self) -> bool:
         """Or none at all."""
         return self.bias is None or varies_only_along(self.bias, self.product, self.axis)
-
-    def rebuilt(self, weights: Value, bias: Value | None) -> Value:
-        return biased(redo(self.product, self.x, weights), bias)
 
     def weights_times(self, gain: Value, *, side: str) -> Value:
         """Scaled for each channel of the "input" or of the "result"."""
@@ -74,13 +69,10 @@ class Layer:
 
         return derived(self.weights.shape, scaled, self.weights, gain)
 
-    def would_bloat(self, m: Match) -> bool:
-        """Whether new weights would be kept beside the old. Our kernels pack a copy for each reader anyway."""
-        return m.target == "onnx" and count_of(self.weights) > _COPIED_ELEMENTS and m.shared(self.weights)
 
-
-BLOATS = Declined("the weights are shared, and a copy would bloat the file")
-QUANTIZED = Declined("an operand is quantized, and the product would lose its integer kernel")
+def channel_axis(product: Value) -> int:
+    """In both the input and the result."""
+    return product.rank - 1 if product.op == "MatMul" else 1
 
 
 def is_quantized(*products: Value) -> bool:

@@ -11,8 +11,9 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 from tensmith.graph.nodes import Value
 from tensmith.ops.registry import OPERATORS
@@ -22,9 +23,10 @@ Bindings = dict[str, Value]
 COMMUTATIVE = frozenset(["Add", "Mul", "And", "Or", "Equal"])
 
 
-def labels(op: str) -> tuple[str, str]:
-    """The two words by which a pattern can name an operator."""
-    return op, OPERATORS[op].kind.name.title() if op in OPERATORS else ""
+@cache
+def labels(op: str | None) -> tuple[str, ...]:
+    """The words by which a pattern can name an operator."""
+    return (op, OPERATORS[op].kind.name.title()) if op in OPERATORS else ()
 
 
 @dataclass(frozen=True)
@@ -34,28 +36,27 @@ class Pattern:
     operands: tuple[Pattern, ...] = ()
     open_ended: bool = False
 
-    def matches(self, value: Value | None, bound: Bindings) -> Iterator[Bindings]:
+    def matches(self, value: Value | None, bound: Bindings) -> list[Bindings]:
         if value is None or bound.get(self.name, value) is not value:
-            return
+            return []
         node = value.node
-        if self.ops and (node is None or node.op not in OPERATORS or self.ops.isdisjoint(labels(node.op))):
-            return
+        if self.ops and (node is None or self.ops.isdisjoint(labels(node.op))):
+            return []
         if self.name != "_":
             bound = {**bound, self.name: value}
         if not self.ops or node is None:
-            yield bound
-        elif len(node.inputs) == len(self.operands) or (self.open_ended and len(node.inputs) > len(self.operands)):
-            yield from _match_all(self.operands, node.inputs, bound)
-            if node.op in COMMUTATIVE and self.operands and node.inputs[0] is not node.inputs[1]:
-                yield from _match_all(self.operands, node.inputs[::-1], bound)
+            return [bound]
+        found = self._operands_match(node.inputs, bound)
+        if node.op in COMMUTATIVE and self.operands and node.inputs[0] is not node.inputs[1]:
+            found += self._operands_match(node.inputs[::-1], bound)
+        return found
 
-
-def _match_all(patterns: Sequence[Pattern], values: Sequence[Value | None], bound: Bindings) -> Iterator[Bindings]:
-    if not patterns:
-        yield bound
-        return
-    for more in patterns[0].matches(values[0], bound):
-        yield from _match_all(patterns[1:], values[1:], more)
+    def _operands_match(self, inputs: Sequence[Value | None], bound: Bindings) -> list[Bindings]:
+        unnamed = len(inputs) - len(self.operands)
+        found = [bound] if unnamed == 0 or (unnamed > 0 and self.open_ended) else []
+        for pattern, value in zip(self.operands, inputs, strict=False):
+            found = found and [more for each in found for more in pattern.matches(value, each)]
+        return found
 
 
 def parse(text: str) -> Pattern:

@@ -3,48 +3,52 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 
 from tensmith.errors import ModelError
 from tensmith.graph import facts, sizes
 from tensmith.graph.nodes import Node, Value
 from tensmith.ops.build import apply
-from tensmith.ops.registry import OPERATORS
 from tensmith.ops.tensor import NotNative
-from tensmith.rewrite.editable import Edit, EditableGraph
+from tensmith.rewrite.editable import Edit, EditableGraph, dropped_and_added, missing
 from tensmith.rewrite.patterns import labels
-from tensmith.rewrite.rule import Declined, Match, Rule, Target
+from tensmith.rewrite.rule import RULES, Declined, Match, Rule, Target
+from tensmith.rewrite.sharing import BLOATS, bloats
 
 MERGE = "merge_common_subexpressions"
 
 
 class Rewriter:
-    def __init__(self, editable: EditableGraph, rules: Sequence[Rule], target: Target, merge: bool = True) -> None:
-        self.editable, self._rules, self._target, self._merge = editable, rules, target, merge
+    def __init__(self, editable: EditableGraph, target: Target, disabled: Collection[str] = ()) -> None:
+        self.editable, self._target, self._merge = editable, target, MERGE not in disabled
+        self._rules = [rule for rule in RULES.values() if target in rule.targets and rule.name not in disabled]
         self._by_op: dict[tuple[str, bool], list[Rule]] = {}
         self.declined: dict[tuple[Node, str], str] = {}
 
     def rules_for(self, node: Node, always: bool) -> list[Rule]:
         key = node.op, always
         if key not in self._by_op:
-            named = labels(node.op) if node.op in OPERATORS else ()
+            named = labels(node.op)
             self._by_op[key] = [r for r in self._rules if r.always == always and not r.pattern.ops.isdisjoint(named)]
         return self._by_op[key]
 
     def attempt(self, rule: Rule, node: Node) -> list[Edit] | None:
         """Applies the rule at the node if it can, and gives the edits."""
-        match = Match(node, self._target, self.editable.users)
         for bound in rule.pattern.matches(node.outputs[0], {}):
             try:
-                result = rule.function(match, **bound)
-                if isinstance(result, Value | Mapping):
-                    result = _with_same_types({match.value: result} if isinstance(result, Value) else result)
+                result = rule.function(Match(node, self._target, self.editable.users), **bound)
+                if result is not None and not isinstance(result, Declined):
+                    result = _with_same_types({node.outputs[0]: result} if isinstance(result, Value) else result)
             except (ModelError, NotNative) as error:  # As when a branch that never runs has impossible sizes.
                 result = Declined(f"its result would be invalid: {error}")
             if isinstance(result, Declined):
                 self.declined[node, rule.name] = result.reason
             elif result is not None:
-                return self.editable.replace(result)
+                edits = self.editable.replace(result)
+                if not bloats(*dropped_and_added(edits), self.editable.weight_uses):
+                    return edits
+                self.editable.retract(edits)
+                self.declined[node, rule.name] = BLOATS.reason
         return None
 
     def settle(self, nodes: Iterable[Node]) -> list[str]:
@@ -72,10 +76,11 @@ class Rewriter:
     def affected(self, edits: Iterable[Edit]) -> list[Node]:
         """Where a rule may apply that did not before: changed nodes, and readers that are now the only one."""
         changed, alone, users = [], [], self.editable.users
-        for node, before, after in edits:
-            if after is not None:
-                changed.append(node)
-            alone += [user for v in before or () if v and v.node and len(r := users[v]) == 1 for user in r]
+        for edit in edits:
+            if edit.after is not None and not edit.is_slight:
+                changed.append(edit.node)
+            lost = missing(edit.before, edit.after)
+            alone += [user for v in lost if v.node and len(users[v]) == 1 for user in users[v]]
         return [node for node in dict.fromkeys(changed + alone) if node in self.editable.live]
 
     def _improve(self, node: Node) -> tuple[str, list[Edit]] | None:

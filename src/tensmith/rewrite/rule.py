@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from tensmith.graph.nodes import Node, Value
@@ -54,7 +55,7 @@ class Rule:
     identity: str
     pattern: Pattern
     function: Callable[..., Result]
-    always: bool  # It never makes a program slower. Other rules are moves of the search.
+    always: bool  # A `simplification`. Other rules are moves of the search.
     targets: tuple[Target, ...]
     examples: tuple[str, ...]  # It must apply to each. See `examples` for the notation.
     near_misses: tuple[str, ...]  # It must leave each alone.
@@ -80,6 +81,10 @@ def rule(
         return function
 
     return register
+
+
+# A rule that never makes a program slower, and so is applied wherever it can be.
+simplification = partial(rule, always=True)
 
 
 def producer(value: Value) -> Node:

@@ -8,17 +8,18 @@ from __future__ import annotations
 
 import heapq
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from tensmith.graph.nodes import Graph, Node
 from tensmith.rewrite import rules  # noqa: F401  (fills RULES)
 from tensmith.rewrite.costs import COSTS, Costs
-from tensmith.rewrite.editable import Edit, EditableGraph
-from tensmith.rewrite.rewriter import MERGE, Rewriter
-from tensmith.rewrite.rule import RULES, Rule, Target
-from tensmith.rewrite.settings import Settings  # noqa: F401  (old pickles look for it here)
+from tensmith.rewrite.editable import Edit, EditableGraph, missing
+from tensmith.rewrite.rewriter import Rewriter
+from tensmith.rewrite.rule import Target
+from tensmith.rewrite.settings import Settings
+from tensmith.rewrite.sharing import WeightUses, count_weight_uses
 
 # Candidates for each node of the graph, unless a budget is given, and the least in all.
 CANDIDATES_PER_NODE, FEWEST_CANDIDATES = 2, 400
@@ -63,32 +64,37 @@ def superoptimize(
     the same rules are used greedily: a move is taken if it costs no more, and never looked behind otherwise.
     `favoured` rules win close calls, which gives a tuner the runners-up to time.
     """
+    nodes = list(_all_nodes(graph))
     if budget is None:
-        budget = max(CANDIDATES_PER_NODE * _size(graph), FEWEST_CANDIDATES)
-    chosen = [rule for rule in RULES.values() if target in rule.targets and rule.name not in disabled]
-    costs = price or COSTS[target](typical)
-    job = _Job(chosen, target, costs, budget, progress, MERGE not in disabled, favoured, uphill)
+        budget = max(CANDIDATES_PER_NODE * len(nodes), FEWEST_CANDIDATES)
+    settings = Settings(budget, tuple(disabled), tuple(favoured), uphill)
+    job = _Job(target, price or COSTS[target](typical), settings, progress, count_weight_uses(nodes), budget)
     result = job.optimize(graph)
     declined = {name: dict(reasons) for name, reasons in sorted(job.declined.items())}
     return Outcome(result, dict(job.fired), declined, job.candidates, job.cost_before, job.cost_after)
 
 
-def _size(graph: Graph) -> int:
-    return sum(1 + sum(_size(a) for a in node.attrs.values() if isinstance(a, Graph)) for node in graph.nodes)
+def _all_nodes(graph: Graph) -> Iterator[Node]:
+    for node in graph.nodes:
+        yield node
+        for body in _bodies(node).values():
+            yield from _all_nodes(body)
+
+
+def _bodies(node: Node) -> dict[str, Graph]:
+    return {name: a for name, a in node.attrs.items() if isinstance(a, Graph)}
 
 
 @dataclass
 class _Job:
     """The settings and the tally that a graph shares with its subgraphs."""
 
-    rules: Sequence[Rule]
     target: Target
     costs: Costs
-    budget: int
+    settings: Settings
     progress: Progress | None
-    merge: bool
-    favoured: Collection[str]
-    uphill: bool
+    weight_uses: WeightUses
+    budget: int
     fired: Counter[str] = field(default_factory=Counter)
     declined: dict[str, Counter[str]] = field(default_factory=dict)
     candidates: int = 0
@@ -97,16 +103,19 @@ class _Job:
 
     def optimize(self, graph: Graph) -> Graph:
         with replace(graph.facts, closed=True).active():
-            editable = EditableGraph(graph)
-            for node in editable.nodes():
-                if inner := {name: self.optimize(a) for name, a in node.attrs.items() if isinstance(a, Graph)}:
+            editable = EditableGraph(graph, self.weight_uses)
+            for node in editable.live:
+                if inner := {name: self.optimize(body) for name, body in _bodies(node).items()}:
                     node.attrs = {**node.attrs, **inner}
-            rewriter = Rewriter(editable, self.rules, self.target, self.merge)
+            rewriter = Rewriter(editable, self.target, self.settings.disabled)
             self.cost_before += self._cost(editable)
             self.fired.update(rewriter.settle_all())
-            if _Search(self, rewriter).run():
+            search = _Search(self, rewriter)
+            if search.run():
                 self.fired.update(rewriter.settle_all())
-            self.cost_after += self._cost(editable)
+                self.cost_after += self._cost(editable)
+            else:
+                self.cost_after += sum(entry.cost for entry in search.entries.values())
             for (node, name), reason in rewriter.declined.items():
                 if node in editable.live:
                     self.declined.setdefault(name, Counter())[reason] += 1
@@ -139,6 +148,14 @@ class _State:
     digest: int = 0
 
 
+def _neighbours(edit: Edit) -> list[Node]:
+    """The nodes whose price an edit may change."""
+    node, before, after = edit
+    if edit.is_slight:
+        return [v.node for v in (*missing(before, after), *missing(after, before)) if v.node]
+    return [node, *(v.node for v in (*(before or ()), *(after or ())) if v and v.node)]
+
+
 class _Search:
     def __init__(self, job: _Job, rewriter: Rewriter) -> None:
         self.job, self.rewriter, self.editable = job, rewriter, rewriter.editable
@@ -148,19 +165,20 @@ class _Search:
     def run(self) -> bool:
         """Readers come first, so that work nobody needs is gone before it is merged with other work."""
         changed, declined = False, self.rewriter.declined
-        barren: dict[int, Node] = {}  # Networks repeat their layers. What failed in one is not tried in the next.
+        # Networks repeat their layers. What failed in one is not tried in the next.
+        fruitless: dict[int, Node] = {}
         for node in reversed(self.editable.nodes()):
             moves = self.rewriter.rules_for(node, always=False)
             if not moves or node not in self.editable.live or self.job.candidates >= self.job.budget:
                 continue
-            if (model := barren.get(key := self._surroundings(node))) is not None:
+            if (model := fruitless.get(key := self._surroundings(node))) is not None:
                 declined.update({(node, r.name): declined[model, r.name] for r in moves if (model, r.name) in declined})
                 continue
             tried = self.job.candidates
             if self._explore(node):
                 changed = True
             elif self.job.candidates > tried:
-                barren[key] = node
+                fruitless[key] = node
         return changed
 
     def _surroundings(self, node: Node) -> int:
@@ -175,13 +193,13 @@ class _Search:
             parent = heapq.heappop(frontier)[-1]
             stale += 1
             for state in self._moves(parent):
-                if state.digest in seen or not (self.job.uphill or state.cost <= parent.cost):
+                if state.digest in seen or not (self.job.settings.uphill or state.cost <= parent.cost):
                     continue
                 seen.add(state.digest)
                 heapq.heappush(frontier, (state.cost, -len(seen), state))
                 if state.cost + state.margin < best.cost + best.margin:
                     best, stale = state, 0
-            if not self.job.uphill:
+            if not self.job.settings.uphill:
                 del frontier[1:]
         self._go_to(best)
         while best.parent is not None:
@@ -207,8 +225,7 @@ class _Search:
                     yield state
 
     def _priced(self, parent: _State, fired: Sequence[str], edits: Sequence[Edit]) -> _State:
-        touched = dict.fromkeys(edit.node for edit in edits)
-        touched.update((v.node, None) for e in edits for v in (*(e.before or ()), *(e.after or ())) if v and v.node)
+        touched = dict.fromkeys(node for edit in edits for node in _neighbours(edit))
         entries = {node: (self.entries.get(node, _ABSENT), self._entry(node)) for node in touched}
         cost = sum(new.cost - old.cost for old, new in entries.values())
         dropped = sum(old.cost for old, new in entries.values() if new is _ABSENT)
@@ -216,7 +233,7 @@ class _Search:
         near = self.rewriter.affected(edits)
         sites = [node for node in dict.fromkeys([*near, *parent.sites]) if node in self.editable.live][:SITES]
         cost = round(parent.cost + cost, 15)  # Sums in another order must not look like a gain.
-        margin = parent.margin + dropped * (-DOUBT if fired[0] in self.job.favoured else WORTHWHILE)
+        margin = parent.margin + dropped * (-DOUBT if fired[0] in self.job.settings.favoured else WORTHWHILE)
         return _State(parent, parent.depth + 1, fired, edits, entries, sites, cost, margin, parent.digest + digest)
 
     def _entry(self, node: Node) -> _Entry:

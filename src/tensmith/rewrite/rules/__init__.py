@@ -1,31 +1,9 @@
 """The rules, one file for each family. Importing the package fills the table."""
 
-from tensmith.rewrite.rules import (
-    affine,
-    attention,
-    convolutions,
-    lookups,
-    neutral,
-    norms,
-    products,
-    resampling,
-    sinking,
-    slices,
-    sums,
-    views,
-)
+from importlib import import_module
+from pkgutil import iter_modules
 
-__all__ = [
-    "affine",
-    "attention",
-    "convolutions",
-    "lookups",
-    "neutral",
-    "norms",
-    "products",
-    "resampling",
-    "sinking",
-    "slices",
-    "sums",
-    "views",
-]
+FAMILIES = [module.name for module in iter_modules(__path__)]  # Sorted, so rules are always tried in one order.
+
+for family in FAMILIES:
+    import_module(f"{__name__}.{family}")

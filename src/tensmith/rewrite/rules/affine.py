@@ -9,7 +9,6 @@ from tensmith.rewrite.algebra import unscaled
 from tensmith.rewrite.axes import static
 from tensmith.rewrite.constants import count_of, derived, is_constant, scalar, uniform
 from tensmith.rewrite.linear import (
-    BLOATS,
     REALS,
     Layer,
     biased,
@@ -20,7 +19,7 @@ from tensmith.rewrite.linear import (
     summed,
     varies_only_along,
 )
-from tensmith.rewrite.rule import SHARED, Declined, Match, Result, attrs, operands, redo, rule
+from tensmith.rewrite.rule import SHARED, Declined, Match, Result, attrs, operands, redo, rule, simplification
 
 # Folded into a bias, a shift cancels only after rounding. Up to this size that costs a result near 1 about 4e-6.
 _LARGEST_FOLDED_SHIFT = 64
@@ -40,9 +39,8 @@ def _shift_of(op: str | None, c: Value) -> Value:
     return c if op == "Add" else derived(c.shape, np.negative, c)
 
 
-@rule(
+@simplification(
     "(Mul | Div)(y, c)",
-    always=True,
     examples=[
         "(conv(x(n, 4, a, b), w(6, 2, 3, 3), pad=1, group=2) + w(6, 1, 1)) * w(6, 1, 1)",
         "(x(n, a, b) @ w(b, c) + w(a, 1)) / gain(c)",
@@ -68,15 +66,12 @@ def scale_into_weights(m: Match, y: Value, c: Value) -> Result:
         return Declined("the factor is not one number for each channel")
     if (gain := _gain_of(m.node.op, c)) is None:
         return Declined("the factor is not finite")
-    if layer.would_bloat(m):
-        return BLOATS
     bias = layer.bias and combined(np.multiply, layer.bias, gain)
-    return layer.rebuilt(layer.weights_times(gain, side="result"), bias)
+    return biased(redo(layer.product, layer.x, layer.weights_times(gain, side="result")), bias)
 
 
-@rule(
+@simplification(
     "(Add | Sub)(y, c)",
-    always=True,
     examples=["conv(x(n, a, 5), w(b, a, 3)) - w(b, 1)", "w(a, c) + (x(n, a, b) @ w(b, c) + w(c))"],
     near_misses=["x(n, a) @ w(a, b) + w(b)", "w(b) - x(n, a) @ w(a, b)", "(x(n, a, b) @ w(b, c) + w(c)) + w(a, 1)"],
 )
@@ -96,9 +91,8 @@ def shift_into_bias(m: Match, y: Value, c: Value) -> Result:
     return biased(layer.product, bias)
 
 
-@rule(
+@simplification(
     "(Mul | Div)(inner := (Mul | Div)(...), c)",
-    always=True,
     examples=["x(n, a) * 3 / 7", "0.5 * (2 * x(a))"],
     near_misses=["x(a) * 1e200 * 1e200", "3 / x(a) * 2", "Cast(x(a), to=i64) / 2 * 2"],
 )
@@ -115,9 +109,8 @@ def merge_factors(m: Match, inner: Value, c: Value) -> Result:
     return apply("Mul", x, factor)
 
 
-@rule(
+@simplification(
     f"(Mul | Div | Add | Sub)(y := ({' | '.join(_NORMS)})(...), c)",
-    always=True,
     examples=[
         "LayerNormalization(x(n, a, b), w(b), w(b)) * w(b)",
         "LayerNormalization(x(n, a, b), w(a, b), axis=1) - w(b)",
@@ -184,7 +177,7 @@ def scale_input_into_weights(m: Match, y: Value, x: Value, c: Value) -> Result:
     layer = Layer(m.value, m.value)
     if not varies_only_along(c, x, layer.axis) or (gain := _gain_of(y.op, c)) is None:
         return Declined("the factor is not one finite number for each channel")
-    return BLOATS if layer.would_bloat(m) else redo(m.value, x, layer.weights_times(gain, side="input"))
+    return redo(m.value, x, layer.weights_times(gain, side="input"))
 
 
 @rule(
@@ -230,12 +223,9 @@ def norm_affine_into_weights(m: Match, x: Value, scale: Value) -> Result:
         return None
     if len(constants) == 1 and uniform(scale) == 1:
         return None
-    layers = [layer_from(m, reader.outputs[0]) for reader in readers]
-    if any(layer.would_bloat(m) for layer in layers):
-        return BLOATS
     plain = redo(m.value, x, derived(scale.shape, np.ones_like, scale))
     replacements = {}
-    for layer in layers:
+    for layer in (layer_from(m, reader.outputs[0]) for reader in readers):
         shifts = [shift for c in constants[1:] if isinstance(shift := _shifted(layer, c), Value)]
         product = apply("MatMul", plain, layer.weights_times(scale, side="input"))
         replacements[layer.result] = biased(product, summed(layer.bias, shifts[0] if shifts else None))

@@ -14,7 +14,7 @@ from tensmith.rewrite.algebra import unscaled
 from tensmith.rewrite.axes import static
 from tensmith.rewrite.constants import derived, is_constant, scalar, uniform
 from tensmith.rewrite.linear import NOT_REAL, REALS, Layer, biased, layer_of
-from tensmith.rewrite.rule import SHARED, Declined, Match, Result, attrs, operands, redo, rule
+from tensmith.rewrite.rule import SHARED, Declined, Match, Result, attrs, operands, redo, rule, simplification
 
 # More steps than any exporter puts between the product and the softmax.
 _DEPTH = 8
@@ -106,9 +106,8 @@ _QK = "x(n, 2, a, c) @ x(n, 2, c, b)"
 _V = "x(n, 2, b, d)"
 
 
-@rule(
+@simplification(
     "MatMul(weights := (Softmax | Where | Reshape)(...), v)",
-    always=True,
     examples=[
         f"Softmax({_QK} / 3 + x(n, 1, 1, b)) @ {_V}",
         f"Softmax(Where(flags(n, 1, a, b), -1e30, {_QK} + x(a, b)) * 0.5 + x(b)) @ {_V}",
@@ -156,9 +155,8 @@ def recognise_attention(m: Match, weights: Value, v: Value) -> Result:
     return reshape(y, *m.value.shape)
 
 
-@rule(
+@simplification(
     "Where(lost := IsNaN(...), zero, y := MatMul(...))",
-    always=True,
     examples=[f"Where(IsNaN(ReduceSum(p := Softmax(Where(flags(a, 1), {_QK}, -inf)), axes=(3,))), 0, p @ {_V})"],
     near_misses=[f"Where(IsNaN(ReduceSum(p := Softmax(Where(flags(a, 1), {_QK}, -inf)), axes=(1,))), 0, p @ x(b, b))"],
 )
@@ -181,9 +179,8 @@ def _without_factor(m: Match, x: Value) -> tuple[float, Value]:
     return unscaled(x)
 
 
-@rule(
+@simplification(
     "FusedAttention(q, k, ...)",
-    always=True,
     examples=["FusedAttention(x(n, a, c) * 3, (x(n, c, b) / 2).transpose(0, 2, 1), x(n, b, d), x(b), scale=0.5)"],
     near_misses=["FusedAttention(x(n, a, c) * w(c), x(n, b, c), x(n, b, d) * 2, scale=0.5)"],
 )
@@ -211,9 +208,8 @@ _REPEATED = "Expand(x(n, 2, 1, b, {0}), shape=(n, 2, 3, b, {0})).reshape(n, 6, b
 _TILED = "Expand(x(n, 1, 2, b, {0}), shape=(n, 3, 2, b, {0})).reshape(n, 6, b, {0})"
 
 
-@rule(
+@simplification(
     "FusedAttention(q, k, v, ...)",
-    always=True,
     examples=[
         f"FusedAttention(x(n, 6, a, c), {_REPEATED.format('c')}, {_REPEATED.format('d')}, scale=0.5)",
         "FusedAttention(x(3, a, c), y := Expand(x(1, b, c), shape=(3, b, c)), y, scale=0.5)",
@@ -228,9 +224,8 @@ def share_grouped_heads(m: Match, q: Value, k: Value, v: Value) -> Result:
     return redo(m.value, q, keys, values, *m.node.inputs[3:])
 
 
-@rule(
+@simplification(
     "FusedAttention(q, k, v, ...)",
-    always=True,
     examples=[
         "FusedAttention(x(n, a, c), x(n, b, c), x(n, b, d), Expand(x(n, 1, b), shape=(n, a, b)), scale=0.5)",
         "FusedAttention(x(a, c), x(b, c), x(b, d), floats([0] * b), Expand(true, shape=(a, b)), scale=0.5)",

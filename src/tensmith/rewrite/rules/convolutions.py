@@ -5,12 +5,11 @@ from tensmith.graph.nodes import Value
 from tensmith.ops.build import apply, narrow, reshape, transpose
 from tensmith.rewrite.constants import uniform
 from tensmith.rewrite.linear import biased, is_weighted, layer_from
-from tensmith.rewrite.rule import Declined, Match, Result, attrs, operands, redo, rule
+from tensmith.rewrite.rule import Declined, Match, Result, attrs, operands, redo, rule, simplification
 
 
-@rule(
+@simplification(
     "Conv(padded := Pad(x, ...), weights)",
-    always=True,
     examples=["conv(Pad(x(n, a, 4, 5), pads=(0, 0, 0, 1, 0, 0, 2, 1)), w(b, a, 3, 3), pad=1, stride=2)"],
     near_misses=[
         "conv(Pad(x(n, a, 4), floats(1), pads=(0, 0, 1, 0, 0, 1)), w(b, a, 3))",

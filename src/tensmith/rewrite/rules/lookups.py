@@ -13,6 +13,7 @@ from tensmith.graph.nodes import Value, constant
 from tensmith.graph.sizes import Shape
 from tensmith.ops.build import apply, cast, reshape
 from tensmith.ops.tensor import replaced
+from tensmith.rewrite.algebra import is_finite
 from tensmith.rewrite.axes import static
 from tensmith.rewrite.constants import derived
 from tensmith.rewrite.linear import is_weighted
@@ -152,7 +153,7 @@ def one_hot_as_lookup(m: Match, hot: Value, table: Value) -> Result:
     """one_hot(i) @ w == w[i], or zeros where i is out of range"""
     if not is_weighted(m.value) or (found := _hot_positions(hot)) is None:
         return None
-    if table.array is None or not np.isfinite(table.array).all():
+    if table.array is None or not is_finite(table.array):
         return Declined("the table may hold a value that is not finite, and a product would spread it")
     indices, (rows, width) = cast(found[0], INT64), table.array.shape
     valid = apply("And", apply("Less", indices, rows), apply("Greater", indices, found[1] - 1))

@@ -11,7 +11,7 @@ from tensmith.ops.build import apply, reshape, transpose
 from tensmith.rewrite.algebra import as_power, is_close, is_polynomial, polynomial, unscaled
 from tensmith.rewrite.axes import inverse, static
 from tensmith.rewrite.constants import derived, filled, is_constant, scalar, uniform
-from tensmith.rewrite.rule import Declined, Match, Result, attrs, operands, rule
+from tensmith.rewrite.rule import Declined, Match, Result, attrs, operands, simplification
 
 
 def _averaged(value: Value) -> tuple[float, Value, tuple[int, ...]] | None:
@@ -30,7 +30,7 @@ def _is_mean(value: Value, x: Value, axes: tuple[int, ...]) -> bool:
     return found is not None and found[1:] == (x, axes) and is_close(found[0], 1, x.dtype)
 
 
-def _spread(variance: Value, y: Value) -> tuple[float, tuple[int, ...]] | None:
+def _mean_square(variance: Value, y: Value) -> tuple[float, tuple[int, ...]] | None:
     """(c, axes) if `variance` is c * mean(y ** 2, axes)."""
     if variance.op == "Max" and len(operands(variance)) == 2:  # Guards a difference of means against rounding.
         a, b = operands(variance)
@@ -59,9 +59,8 @@ def _standardized(m: Match, y: Value, axes: tuple[int, ...], epsilon: float) -> 
     return Declined("it does not normalise the last axes, or their size is not known")
 
 
-@rule(
+@simplification(
     "(Mul | Div)(y, deviation)",
-    always=True,
     examples=[
         "(y := (z := x(n, a, b)) - mean(z, 2)) / Sqrt(mean(y ** 2, 2) + 1e-3)",
         "(y := (z := x(n, a, b)) - mean(z, 1, 2)) * (1e-3 + mean(y * y, 1, 2) * 1.5) ** -0.5",
@@ -89,7 +88,7 @@ def recognise_norm(m: Match, y: Value, deviation: Value) -> Result:
     variance, epsilon = sorted(operands(padded), key=is_constant)
     if (number := scalar(epsilon)) is None or not number >= 0 or y.shape != m.value.shape:
         return None
-    if (found := _spread(variance, y)) is None:
+    if (found := _mean_square(variance, y)) is None:
         return Declined("the divisor is not the root mean square of the dividend")
     if m.target == "onnx" and y.dtype == FLOAT64:
         return Declined("ONNX's norms compute in float32")
@@ -101,9 +100,8 @@ def recognise_norm(m: Match, y: Value, deviation: Value) -> Result:
     return result if gain is None else apply("Mul", result, gain)
 
 
-@rule(
+@simplification(
     "Add(scaled := Mul(x, gain), shift := Sub(bias, moved := Mul(centre := ReduceMean(x), gain)))",
-    always=True,
     examples=["(y := x(n, a)) * (g := x(n, a)) + (w(a) - mean(y, 1) * g)"],
     near_misses=["(y := x(n, a)) * x(n, a) + (w(a) - mean(y, 1) * x(n, a))"],
 )
@@ -116,9 +114,8 @@ def centre_before_scaling(
     return apply("Add", apply("Mul", apply("Sub", x, centre), gain), bias)
 
 
-@rule(
+@simplification(
     "Reshape(norm := (InstanceNormalization | LayerNormalization)(grouped := Reshape(x), scale, ...))",
-    always=True,
     examples=[
         "InstanceNormalization(x(n, 6, a, b).reshape(n, 2, 3 * a * b), w(2), w(2)).reshape(n, 6, a, b)",
         "InstanceNormalization(x(a, 6, n).reshape(a, 3, 2, n), w(3), w(3), epsilon=0.1).reshape(a, 6, n)",
@@ -151,9 +148,8 @@ def recognise_group_norm(m: Match, norm: Value, grouped: Value, x: Value, scale:
     return reshape(y, *m.value.shape)
 
 
-@rule(
+@simplification(
     "Div(e := Exp(x), total := ReduceSum(e))",
-    always=True,
     examples=[
         "(e := Exp((y := x(n, a, b)) - ReduceMax(y, axes=(1,)))) / ReduceSum(e, axes=(1,))",
         "(e := Exp((y := x(n, a, b)) - ReduceMax(y, axes=(1,)))) / ReduceSum(e, axes=(2,))",
@@ -166,41 +162,36 @@ def recognise_group_norm(m: Match, norm: Value, grouped: Value, x: Value, scale:
 )
 def recognise_softmax(m: Match, e: Value, x: Value, total: Value) -> Result:
     """exp(x - max(x)) / sum(exp(x - max(x))) is Softmax"""
+    return _as_softmax("Softmax", x, total)
+
+
+def _as_softmax(op: str, x: Value, total: Value) -> Value | Declined:
+    """Over the axis of `total`, and on what `x` was before its maximum along that axis was taken off."""
     axes = attrs(total)["axes"]
     if len(axes) != 1 or not attrs(total)["keepdims"]:
         return Declined("the sum is not over one axis that it keeps")
-    return apply("Softmax", _before_shift(x, total), axis=axes[0] % x.rank)
+    if x.op == "Sub":
+        logits, top = operands(x)
+        x = logits if top.op == "ReduceMax" and operands(top)[0] is logits and attrs(top) == attrs(total) else x
+    return apply(op, x, axis=axes[0] % x.rank)
 
 
-def _before_shift(x: Value, total: Value) -> Value:
-    """What `x` was before the maximum along the axes of `total` was taken off."""
-    if x.op != "Sub":
-        return x
-    logits, top = operands(x)
-    return logits if top.op == "ReduceMax" and operands(top)[0] is logits and attrs(top) == attrs(total) else x
-
-
-@rule(
+@simplification(
     "Sub(x, Log(total := ReduceSum(Exp(x))))",
-    always=True,
     examples=["(d := (y := x(n, a, b)) - ReduceMax(y, axes=(1,))) - Log(ReduceSum(Exp(d), axes=(1,)))"],
     near_misses=["(y := x(a, a)) - Log(ReduceSum(Exp(y), axes=(1,), keepdims=0))"],
 )
 def recognise_log_softmax(m: Match, x: Value, total: Value) -> Result:
     """x - log(sum(exp(x))) is LogSoftmax"""
-    axes = attrs(total)["axes"]
-    if len(axes) != 1 or not attrs(total)["keepdims"]:
-        return Declined("the sum is not over one axis that it keeps")
-    return apply("LogSoftmax", _before_shift(x, total), axis=axes[0] % x.rank)
+    return _as_softmax("LogSoftmax", x, total)
 
 
 _ROOT = math.sqrt(2 / math.pi)
 _GELU_ARGUMENTS = {"Erf": (0, math.sqrt(0.5)), "Tanh": (0, _ROOT, 0, 0.044715 * _ROOT)}
 
 
-@rule(
+@simplification(
     "Mul(left, right := (Add | Mul)(...))",
-    always=True,
     examples=[
         "(y := x(n, a)) * (Erf(y / 2 ** 0.5) + 1)",
         "0.5 * (y := x(n, a)) * (1 + Tanh((2 / pi) ** 0.5 * (y + 0.044715 * y ** 3)))",

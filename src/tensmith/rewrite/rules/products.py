@@ -14,19 +14,18 @@ from tensmith.ops.build import apply, narrow, reshape
 from tensmith.ops.tensor import broadcast_shapes, replaced
 from tensmith.rewrite.constants import derived, is_constant
 from tensmith.rewrite.linear import (
-    BLOATS,
     NOT_REAL,
     QUANTIZED,
     REALS,
-    Layer,
     biased,
+    channel_axis,
     is_pointwise,
     is_quantized,
     is_weighted,
     layer_from,
     layer_of,
 )
-from tensmith.rewrite.rule import SHARED, Declined, Match, Result, attrs, operands, redo, rule
+from tensmith.rewrite.rule import SHARED, Declined, Match, Result, attrs, operands, redo, rule, simplification
 
 # Operators whose result is mostly repetition. A product is cheaper before them.
 _SPREADING = ("Expand", "Resize")
@@ -46,9 +45,8 @@ def _stays_associated(m: Match, inner: Value) -> Declined | None:
     return SHARED if m.shared(inner) else QUANTIZED if is_quantized(inner, m.value) else None
 
 
-@rule(
+@simplification(
     "Reshape(y := (MatMul | Add)(...))",
-    always=True,
     only="kernels",
     examples=["(x(n, a, b).reshape(n * a, b) @ w(b, c) + w(1, c)).reshape(n, a, c)"],
     near_misses=[
@@ -128,7 +126,7 @@ def distribute_product(m: Match, total: Value, a: Value, b: Value, weights: Valu
     """(a + b) @ w == a @ w + b @ w"""
     if not is_weighted(m.value) or m.shared(total) or is_constant(a) or is_constant(b):
         return None
-    axis = Layer(m.value, m.value).axis
+    axis = channel_axis(m.value)
     terms = [reshape(v, *(1,) * (total.rank - v.rank), *v.shape) for v in (a, b)]
     by_position = m.node.op == "MatMul" or is_pointwise(m.value)
     needed = slice(axis, axis + 1 if by_position else None)
@@ -160,8 +158,6 @@ def split_product_over_concat(m: Match, joined: Value, weights: Value) -> Result
     parts = operands(joined)
     if not all(isinstance(part.shape[layer.axis], int) for part in parts):
         return None
-    if layer.would_bloat(m):
-        return BLOATS
     if any(part.op in _SPREADING for part in parts):  # Only those are worth parting from their neighbours.
         runs = [list(run) for _, run in groupby(parts, lambda part: part.op in _SPREADING and id(part))]
         parts = tuple(redo(joined, *run) if len(run) > 1 else run[0] for run in runs)
@@ -205,8 +201,6 @@ def merge_siblings(m: Match, x: Value) -> Result:
     if len(products) < 2:
         return None
     layers = [layer_from(m, product) for product in products]
-    if any(layer.would_bloat(m) for layer in layers):
-        return BLOATS
     axis, stacked = layers[0].axis, 1 if m.node.op == "MatMul" else 0
     widths = [layer.channels for layer in layers]
     shape = replaced(layers[0].weights.shape, stacked, sum(widths))

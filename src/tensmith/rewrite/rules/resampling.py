@@ -7,22 +7,13 @@ import math
 import numpy as np
 
 from tensmith.graph.dtypes import Array
-from tensmith.graph.nodes import Value
+from tensmith.graph.nodes import Value, constant
 from tensmith.ops.build import apply, expand, reshape
 from tensmith.ops.resize import element_of
 from tensmith.ops.tensor import replaced
 from tensmith.rewrite.axes import static
 from tensmith.rewrite.constants import derived, fixed_shape, scalar
-from tensmith.rewrite.linear import (
-    BLOATS,
-    Layer,
-    biased,
-    is_pointwise,
-    is_weighted,
-    layer_from,
-    layer_of,
-    varies_only_along,
-)
+from tensmith.rewrite.linear import biased, is_pointwise, is_weighted, layer_from, layer_of, varies_only_along
 from tensmith.rewrite.rule import SHARED, Declined, Match, Result, attrs, operands, producer, redo, rule
 
 
@@ -146,8 +137,6 @@ def upsampling_as_transposed_convolution(m: Match, y: Value, x: Value, weights: 
     (filters, depth, *kernel), pads = fixed_shape(weights), static(*m.attrs["pads"])
     if pads is None or any(not 0 <= pad < k for pad, k in zip(pads, kernel * 2, strict=True)):
         return None
-    if Layer(m.value, m.value).would_bloat(m):
-        return BLOATS
     # Zeros make the taps a multiple of the stride, so that every phase has as many.
     spare = [-(k - 1) % r for k, r in zip(kernel, factors, strict=True)]
 
@@ -177,15 +166,21 @@ def transposed_convolution_by_phases(m: Match, x: Value, weights: Value) -> Resu
     """The outputs of a ConvTranspose at each offset within its stride are a dense convolution"""
     if not is_weighted(m.value):
         return None
-    layer, views = layer_from(m, m.value), []
-    (y,) = expand("ConvTranspose", m.node.inputs, m.attrs)
-    while y.op in ("Slice", "Reshape", "Transpose"):
-        views.append(y)
-        y = operands(y)[0]
-    if y.op != "Conv":
+
+    def parts(w: Value) -> list[Value]:
+        """What makes the result from the operands, last step first."""
+        steps = [*expand("ConvTranspose", (x, w), m.attrs)]
+        while steps[-1].op in ("Slice", "Reshape", "Transpose"):
+            steps.append(operands(steps[-1])[0])
+        return steps
+
+    def rearranged(w: Array) -> Array:
+        return np.asarray(operands(parts(constant(w))[-1])[1].array)
+
+    *views, conv = parts(Value(weights.type))  # The real weights would be rearranged at once.
+    if conv.op != "Conv":
         return Declined("its kernel is not a multiple of its stride")
-    if layer.would_bloat(m):
-        return BLOATS
+    layer, y = layer_from(m, m.value), redo(conv, x, derived(operands(conv)[1].shape, rearranged, weights))
     if layer.bias:  # Each group's filters come once for every phase.
         phases = math.prod(m.attrs["strides"])
 

@@ -4,92 +4,41 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from tensmith.graph import facts, sizes
+from tensmith.graph import sizes
 from tensmith.graph.nodes import Value
 from tensmith.graph.sizes import Size
+from tensmith.ops.axes import Sources, kept_axis, with_extent
 from tensmith.ops.build import apply, narrow, reshape
 from tensmith.ops.registry import OPERATORS, Kind
 from tensmith.ops.tensor import replaced
 from tensmith.rewrite.axes import Cut, axis_groups, cuts_of, sliced, static
-from tensmith.rewrite.linear import QUANTIZED, is_quantized
+from tensmith.rewrite.linear import QUANTIZED, channel_axis, is_quantized
 from tensmith.rewrite.rule import SHARED, Declined, Match, Result, attrs, operands, producer, redo, rule
 
-# For each input of a node, the axis that one axis of its result follows. None where the input is the same all along.
-Sources = list[int | None]
 Select = Callable[[Value, int], Value]
 
 _MIXES = Declined("the operator before it mixes the positions on that axis")
-_BATCHED = ("Conv", "ConvTranspose", "GroupNormalization", "InstanceNormalization")
-
-
-def _broadcast(y: Value, axis: int, inputs: Sequence[Value | None]) -> Sources | Declined:
-    found: Sources = []
-    for x in inputs:
-        own = -1 if x is None else axis - (y.rank - x.rank)
-        if x is not None and own >= 0 and facts.current().holds(sizes.equal(x.shape[own], y.shape[axis])):
-            found.append(own)
-        elif x is None or own < 0 or x.shape[own] == 1:
-            found.append(None)
-        else:
-            return Declined("an operand may or may not be broadcast along that axis")
-    return found
+# Slices of one value move together. Where there are more, as in an unrolled loop, only one of them tries.
+_FEW_READERS = 16
 
 
 def _sources(y: Value, axis: int) -> Sources | Declined | None:
     node = producer(y)
-    op, given, inputs, last = node.op, node.attrs, node.inputs, y.rank - 1
-    if op not in OPERATORS or len(node.outputs) > 1:
+    if node.op not in OPERATORS or len(node.outputs) > 1:
         return None
-    first_only: Sources = [axis, *[None] * (len(inputs) - 1)]
-    if OPERATORS[op].kind is Kind.ELEMENTWISE or op == "Expand":
-        return _broadcast(y, axis, inputs)
-    if op in ("MatMul", "Conv") and axis == (last if op == "MatMul" else 1) and is_quantized(y):
+    if node.op in ("MatMul", "Conv") and axis == channel_axis(y) and is_quantized(y):
         return QUANTIZED
-    match op:
-        case "QuantizeLinear" | "DequantizeLinear":
-            is_uniform = sizes.product(node.operands[1].shape) == 1
-            return first_only if is_uniform or (not given["block_size"] and axis != given["axis"] % y.rank) else None
-        case "MatMul":
-            return _broadcast(y, axis, [None if axis == last else inputs[0], None if axis == last - 1 else inputs[1]])
-        case "FusedAttention" if axis == last:
-            return [axis if place == 2 else None for place in range(len(inputs))]
-        case "FusedAttention":
-            return _broadcast(y, axis, [None if axis == last - 1 and p in (1, 2) else x for p, x in enumerate(inputs)])
-        case "LayerNormalization" | "RMSNormalization":
-            return _broadcast(y, axis, inputs) if axis < given["axis"] % y.rank else _MIXES
-        case "Softmax" | "LogSoftmax" | "Concat":
-            return _MIXES if axis == given["axis"] % y.rank else [axis] * len(inputs)
-        case "Transpose":
-            return [given["perm"][axis]]
-        case "Reshape":
-            own = next((a for a, b in axis_groups(node.operands[0].shape, y.shape) if b == [axis]), [])
-            return [own[0]] if len(own) == 1 and node.operands[0].shape[own[0]] == y.shape[axis] else None
-        case "Pad":
-            return first_only if given["pads"][axis] == given["pads"][axis + y.rank] == 0 else None
-        case "Gather":
-            start, count = given["axis"] % node.operands[0].rank, node.operands[1].rank
-            if start <= axis < start + count:
-                return [None, axis - start]
-            return [axis if axis < start else axis - count + 1, None]
-        case "MaxPool" | "AveragePool":
-            return first_only if axis < 2 else None
-        case "Conv" if axis == 1:
-            return [None, 0] if given["group"] == 1 else None
-    if op.startswith("Reduce") and "axes" in given:
-        x = node.operands[0]
-        reduced = {a % x.rank for a in given["axes"]}
-        own_axis = [a for a in range(x.rank) if given["keepdims"] or a not in reduced][axis]
-        return _MIXES if own_axis in reduced else [own_axis]
-    return first_only if op in _BATCHED and axis == 0 else None
+    sources = kept_axis(node, axis)
+    if sources is None and OPERATORS[node.op].kind is Kind.ELEMENTWISE:
+        return Declined("an operand may or may not be broadcast along that axis")
+    if sources and node.op in ("QuantizeLinear", "DequantizeLinear") and set(sources[1:]) != {None}:
+        return None  # Scales are left whole, for the integer kernels to find.
+    return sources or _MIXES
 
 
 def _selected_first(y: Value, axis: int, sources: Sources, count: Size, select: Select) -> Value:
-    inputs = [
-        x if x is None or own is None else select(x, own) for x, own in zip(producer(y).inputs, sources, strict=True)
-    ]
-    if y.op in ("Reshape", "Expand"):
-        return redo(y, *inputs, shape=replaced(y.shape, axis, count))
-    return redo(y, *inputs)
+    each = zip(producer(y).inputs, sources, strict=True)
+    return with_extent(producer(y), [x if x is None or own is None else select(x, own) for x, own in each], axis, count)
 
 
 def _cropped_convolution(y: Value, axis: int, cut: Cut) -> Value | None:
@@ -220,7 +169,7 @@ _ATTENTION = "FusedAttention(x(n, 2, 5, c), x(n, 2, b, c), x(n, 2, b, 4), x(n, 1
 )
 def slice_first(m: Match, y: Value) -> Result:
     """f(x)[rows] == f(x[rows]), where f treats each row on its own or reads a window round it"""
-    if y.node is None:
+    if y.node is None or (len(m.users[y]) > _FEW_READERS and m.node is not next(iter(m.users[y]))):
         return None
     readers = [reader.outputs[0] for reader in m.users[y] if reader.op == "Slice"]
     if len(readers) < len(m.users[y]):
@@ -253,10 +202,12 @@ def slice_first(m: Match, y: Value) -> Result:
 def gather_first(m: Match, y: Value, indices: Value) -> Result:
     """f(x)[indices] == f(x[indices]), where f treats each row on its own"""
     axis, count = m.attrs["axis"] % y.rank, sizes.product(indices.shape)
-    if y.node is None or not isinstance(sources := _sources(y, axis), list):
+    if y.node is None:
         return None
     if m.shared(y):
         return SHARED
+    if not isinstance(sources := _sources(y, axis), list):
+        return None
     if all(own is None for own in sources):
         return Declined("nothing would be left to check the indices")
     flat = reshape(indices, count)

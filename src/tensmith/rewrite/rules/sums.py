@@ -11,12 +11,13 @@ from tensmith.graph import sizes
 from tensmith.graph.dtypes import Array
 from tensmith.graph.nodes import Value
 from tensmith.ops.build import apply, reshape
+from tensmith.rewrite.algebra import is_finite
 from tensmith.rewrite.axes import static
 from tensmith.rewrite.constants import derived, filled, is_constant
 from tensmith.rewrite.linear import (
     REALS,
-    Layer,
     biased,
+    channel_axis,
     combined,
     is_pointwise,
     is_quantized,
@@ -113,16 +114,16 @@ def _absorbed(m: Match, a: Value, b: Value) -> list[Value] | None:
             return [redo(a, apply("Add", x, y), weights)]
     if not is_weighted(a) or x.shape != a.shape:
         return None
-    gain, shifts = filled(1, x), []
+    gain = centre = None
     if b.op == "Mul" and not m.shared(b):
         b, gain = sorted(operands(b), key=is_constant)
-    if not is_constant(gain) or not varies_only_along(gain, x, Layer(a, a).axis):
-        return None
     if b.op == "Sub" and is_constant(operands(b)[1]) and not m.shared(b):
         b, centre = operands(b)
-        shifts = [combined(lambda c, g: -c * g, centre, gain)]
-    merged = _with_diagonal(a, gain) if b is x else None
-    return [redo(a, x, merged), *shifts] if merged else None
+    if b is not x or (gain and not (is_constant(gain) and varies_only_along(gain, x, channel_axis(a)))):
+        return None
+    gain = gain or filled(1, x)
+    shifts = [combined(lambda c, g: -c * g, centre, gain)] if centre else []
+    return [redo(a, x, merged), *shifts] if (merged := _with_diagonal(a, gain)) else None
 
 
 @rule(
@@ -191,7 +192,7 @@ def reduce_first(m: Match, y: Value, a: Value, b: Value) -> Result:
         return [((1,) * (y.rank - x.rank) + x.shape)[axis] for axis in axes]
 
     if y.op in ("MatMul", "Conv"):
-        if not is_weighted(y) or Layer(y, y).axis in axes or (y.op == "Conv" and not is_pointwise(y)):
+        if not is_weighted(y) or channel_axis(y) in axes or (y.op == "Conv" and not is_pointwise(y)):
             return None
         inputs = [reduced(a), b]
     elif y.op in ("Add", "Sub"):
@@ -202,7 +203,7 @@ def reduce_first(m: Match, y: Value, a: Value, b: Value) -> Result:
     else:
         # The factor must be finite: a sum of infinite terms may be NaN where an infinite multiple of the sum is not.
         a, b = (b, a) if y.op == "Mul" and a.array is not None else (a, b)
-        if b.array is None or not (np.isfinite(b.array).all() and b.array.all()) or set(extents(b)) - {1}:
+        if b.array is None or set(extents(b)) - {1} or not (is_finite(b.array) and b.array.all()):
             return None
         inputs = [reduced(a), b]
     return reshape(redo(y, *inputs), *m.value.shape)
