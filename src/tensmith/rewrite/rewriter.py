@@ -48,7 +48,7 @@ class Rewriter:
                 if not bloats(*dropped_and_added(edits), self.editable.weight_uses):
                     return edits
                 self.editable.retract(edits)
-                self.declined[node, rule.name] = BLOATS.reason
+                self.declined[node, rule.name] = BLOATS
         return None
 
     def settle(self, nodes: Iterable[Node]) -> list[str]:

@@ -8,12 +8,11 @@ from typing import TypeAlias
 
 from tensmith.graph.nodes import Node, Value
 from tensmith.rewrite.constants import count_of, is_constant
-from tensmith.rewrite.rule import Declined
 
 # For the memory of each weight, how many nodes of the model read it.
 WeightUses: TypeAlias = Counter[Hashable]
 
-BLOATS = Declined("the weights are shared, and a copy would bloat the model")
+BLOATS = "the weights are shared, and a copy would bloat the model"
 READS_WEIGHTS = frozenset(["MatMul", "Conv", "ConvTranspose", "Gather", "StackedGather"])
 # Constants up to this size are compared by content. Larger ones are weights, and are compared by identity.
 SMALL_ELEMENTS = 256

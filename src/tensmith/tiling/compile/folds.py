@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensmith.graph import expr, sizes
-from tensmith.graph.dtypes import FLOAT32, FLOAT64, FLOATS, HALVES, INT64, DType
+from tensmith.graph.dtypes import FLOAT64, FLOATS, INT64, arithmetic_type
 from tensmith.graph.expr import Expr
 from tensmith.graph.nodes import Node, Value, size_constant
 from tensmith.graph.sizes import Size
-from tensmith.ops.build import apply, cast, narrow, reshape, standing_for
+from tensmith.ops.build import apply, cast, narrow, reshape, standing_for, widened
 from tensmith.ops.normalization import row_moments
 from tensmith.ops.rebuild import with_inputs
 from tensmith.ops.registry import Kind, operator
@@ -28,10 +28,6 @@ _KINDS = {"ReduceMax": "max", "ReduceMin": "min", "ReduceProd": "mul"} | dict.fr
 )
 
 
-def _wide(dtype: DType) -> DType:
-    return FLOAT32 if dtype in HALVES else dtype
-
-
 def _rows(x: Tensor, axis: int, kind: str) -> Tensor:
     """Totals along one axis, which leaves the others to divide among threads."""
     if kind == _MOMENTS:
@@ -44,7 +40,7 @@ def _rows(x: Tensor, axis: int, kind: str) -> Tensor:
     def at(*i: Size) -> Expr:
         return expr.reduce(kind, (x.shape[axis],), lambda r: x[replaced(i, axis, r)].widened())
 
-    return Tensor(replaced(x.shape, axis, 1), _wide(x.dtype), at)
+    return Tensor(replaced(x.shape, axis, 1), arithmetic_type(x.dtype), at)
 
 
 def _of_rows(rows: Tensor, length: Size, axes: tuple[int, ...], kind: str) -> Tensor:
@@ -97,7 +93,7 @@ def _moments(x: Value, axes: tuple[int, ...]) -> tuple[Value, Value]:
 
 
 def _reduced(node: Node, x: Value, axes: tuple[int, ...]) -> Value:
-    terms = cast(x, _wide(x.dtype))
+    terms = widened(x)
     if node.op in ("ReduceL1", "ReduceL2", "ReduceSumSquare"):
         terms = apply("Abs", terms) if node.op == "ReduceL1" else apply("Mul", terms, terms)
     # Even a Reshape that changes nothing keeps what follows from being fused into totals that are not yet complete.
@@ -108,7 +104,7 @@ def _reduced(node: Node, x: Value, axes: tuple[int, ...]) -> Value:
 
 
 def _standardized(x: Value, axes: tuple[int, ...], epsilon: float, centred: bool, **unused: Any) -> Value:
-    (centre, variance), y = _moments(x, axes), cast(x, _wide(x.dtype))
+    (centre, variance), y = _moments(x, axes), widened(x)
     if centred:
         y = apply("Sub", y, cast(centre, y.dtype))
     else:

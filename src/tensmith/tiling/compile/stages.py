@@ -62,9 +62,8 @@ class Stager:
 
     def add_output(self, value: Value) -> int:
         """The stage that fills the caller's array, which is row-major."""
-        if self.orders.get(value, tuple(range(value.rank))) != tuple(range(value.rank)) or (
-            value in self._results or value.node is None
-        ):
+        row_major = tuple(range(value.rank))
+        if self.orders.get(value, row_major) != row_major or value in self._results or value.node is None:
             origins, axes = value.node.origins if value.node else (), self.axes.get(value, ())
             value = Node("Reshape", [value], {"shape": value.shape}, [value.type], origins).outputs[0]
             self.axes[value] = axes

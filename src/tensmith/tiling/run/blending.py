@@ -40,6 +40,11 @@ def _fades(starts: Sequence[int], side: int, extent: int) -> list[Array]:
     return [(tent / total[start : start + side]).astype(np.float32) for start in starts]
 
 
+def _tile_at(place: Sequence[int], starts: Sequence[list[int]], sides: Sequence[int]) -> Any:
+    """The index of a tile in its image."""
+    return ..., *(slice(along[n], along[n] + side) for along, n, side in zip(starts, place, sides, strict=True))
+
+
 class _Canvas:
     """One output. It may be larger or smaller than the image, by a factor that its first tile shows."""
 
@@ -60,13 +65,9 @@ class _Canvas:
         self.array[...] = 0
 
     def add(self, tile: Array, place: Sequence[int]) -> None:
-        spans = (
-            slice(along[n], along[n] + side) for along, n, side in zip(self.starts, place, self.sides, strict=True)
-        )
         for fade in np.ix_(*(along[n] for along, n in zip(self.fades, place, strict=True))):
             tile *= fade
-        box: Any = (..., *spans)
-        self.array[box] += tile
+        self.array[_tile_at(place, self.starts, self.sides)] += tile
 
 
 def run_blended(
@@ -89,11 +90,8 @@ def run_blended(
     report = Tiling(1, count, 1, None, round(count * math.prod(sides) / max(math.prod(extents), 1), 2), True)
     canvases: dict[str, _Canvas] = {}
     for place in with_bar(itertools.product(*(range(len(along)) for along in starts)), count, str(report)):
-        spans: Any = (
-            ...,
-            *(slice(along[n], along[n] + side) for along, n, side in zip(starts, place, sides, strict=True)),
-        )
-        for name, tile in run({**feeds, **{n: x[spans] for n, x in arrays.items() if x.shape[2:] == extents}}).items():
+        tiles = {name: x[_tile_at(place, starts, sides)] for name, x in arrays.items() if x.shape[2:] == extents}
+        for name, tile in run({**feeds, **tiles}).items():
             if name not in canvases:
                 canvases[name] = _Canvas(name, tile, starts, sides, out.get(name))
             canvases[name].add(tile, place)
