@@ -36,6 +36,7 @@ class Options:
     blended_tiles: tuple[int, ...] | None = None
     seed: int | None = None
     tune: bool = False
+    without_methods: tuple[str, ...] = ()  # By name.
 
     @staticmethod
     def of(

@@ -38,7 +38,7 @@ def tuned(model, rows=37, **options):
 
 def test_the_runner_up_and_each_tile_variant_are_timed_and_stay_right(contests):
     tuned(gated())
-    assert len(contests) == len(tuning.TILE_VARIANTS) + best_for_host().pairs
+    assert len(contests) == 1 + len(tuning.TILE_VARIANTS) + best_for_host().pairs
 
 
 def test_winners_are_remembered_for_the_structure_but_not_for_other_sizes(contests, monkeypatch):

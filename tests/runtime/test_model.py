@@ -40,10 +40,10 @@ def test_an_input_a_constant_and_a_repeat_come_out_as_copies():
 
 
 def test_a_new_batch_size_compiles_nothing(model):
-    before = objects.object_code.cache_info()
+    before = objects._remembered.cache_info()
     for batch in (0, 1, 7, 33):
         assert model.run(feeds(batch))["z"].shape == (batch, 3, 4, 5)
-    assert objects.object_code.cache_info() == before
+    assert objects._remembered.cache_info() == before
 
 
 def unaligned(x):

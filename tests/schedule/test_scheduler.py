@@ -24,7 +24,7 @@ def test_products_write_straight_into_a_concat():
     text = """g (float[n,5] x, float[n,3] z) => (y) {
         a = MatMul(x, w)  b = MatMul(z, v)  r = Relu(b)  y = Concat<axis=1>(a, r) }"""
     model = check(parse(text, w=random(5, 7), v=random(3, 18)), {"x": random(9, 5), "z": random(9, 3)})
-    assert kinds(model) == ["MatMul", "MatMul"]
+    assert kinds(model) == ["MatMul direct", "MatMul direct"]
 
 
 def test_a_long_chain_that_uses_each_value_twice_compiles():

@@ -4,24 +4,22 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Generic, Protocol, TypeVar, cast
+from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 
 from tensmith.backends.arena import plan_arena
 from tensmith.backends.tape import record
+from tensmith.backends.weight_store import WeightStore
 from tensmith.graph import sizes
 from tensmith.graph.dtypes import Array
 from tensmith.graph.facts import Check
 from tensmith.graph.sizes import Size
-from tensmith.progress import Progress
 from tensmith.runtime import call as layout
-from tensmith.runtime.memory import aligned_bytes
-from tensmith.runtime.program import ALIGNMENT, Bind, Guard, HostCall, Launch, Passed, Program, Routine, Segment, Step
-from tensmith.runtime.spool import Spool
+from tensmith.runtime.program import Bind, Guard, HostCall, Launch, Passed, Routine, Segment, Step
 from tensmith.schedule.storage import Buffer
 from tensmith.schedule.work import Binding, Held, HostWork, Kernel, Loops, Opaque, Schedule, Tuned
 
@@ -31,6 +29,8 @@ class Generated(Protocol):
 
     @property
     def arguments(self) -> tuple[Size | Buffer, ...]: ...
+    @property
+    def shifts(self) -> Mapping[Buffer, Size]: ...
     @property
     def tasks(self) -> Size: ...
     @property
@@ -61,13 +61,9 @@ def _symbols(check: Check) -> set[str]:
 
 
 class Assembler(ABC, Generic[Code]):
-    def __init__(self, typical: Callable[[Size], int], beside: Program | None = None) -> None:
-        """The weights extend those of `beside`, and repeat none of them."""
-        self.typical = typical
-        self.weights: dict[Buffer, int] = {}
-        self._earlier = beside.weights if beside else aligned_bytes(0)
-        self._earlier_extents = beside.extents if beside else ()
-        self.extents, self.weight_bytes = list(self._earlier_extents), len(self._earlier)
+    def __init__(self, typical: Callable[[Size], int], store: WeightStore) -> None:
+        self.typical, self._store = typical, store
+        self._weights: dict[Buffer, int] = {}
 
     @abstractmethod
     def generate(self, work: Loops | Tuned) -> list[Code]: ...
@@ -76,26 +72,11 @@ class Assembler(ABC, Generic[Code]):
     def function(self, code: Code, passed: Container[Buffer]) -> str:
         """Keeps a kernel, and gives its name. `passed` are the arrays that enter or leave its segment."""
 
-    def packed_weights(self, progress: Progress, spool: Spool) -> Array:
-        spool.write(0, self._earlier)
-        added = {buffer: start for buffer, start in self.weights.items() if start >= len(self._earlier)}
-        for done, (buffer, start) in enumerate(added.items(), 1):
-            assert buffer.contents
-            spool.write(start, np.asarray(buffer.contents(), buffer.dtype))
-            progress("packing weights", done, len(added))
-        return spool.finish(self.weight_bytes)
-
-    def _place(self, weight: Buffer) -> int:
-        if starts := [start for start, size in self._earlier_extents if size == weight.bytes]:
-            assert weight.contents
-            raw = np.asarray(weight.contents(), weight.dtype).ravel().view(np.uint8)
-            for start in starts:
-                there = self._earlier[start : start + len(raw)]
-                if np.array_equal(there[:256], raw[:256]) and np.array_equal(there, raw):
-                    return start
-        self.extents.append((self.weight_bytes, cast(int, weight.bytes)))
-        self.weight_bytes += cast(int, sizes.round_up(weight.bytes, ALIGNMENT))
-        return self.extents[-1][0]
+    def _generated(self, kernel: Kernel) -> Iterator[tuple[Kernel, Code]]:
+        for code in (code for code in self.generate(kernel.work) if code.tasks != 0):
+            for weight in (b for b in _buffers(code) if b.contents and b not in self._weights):
+                self._weights[weight] = self._store.place(weight)
+            yield kernel, code
 
     def _stretches(self, schedule: Schedule) -> Iterator[_Stretch[Code] | HostWork | Binding]:
         """Each check goes to the first stretch after its symbols are bound."""
@@ -107,7 +88,7 @@ class Assembler(ABC, Generic[Code]):
                 waiting = [check for check in waiting if _symbols(check) & unbound]
             if stretch and isinstance(step, Kernel):
                 with schedule.facts.active():
-                    stretch.codes += [(step, code) for code in self.generate(step.work) if code.tasks != 0]
+                    stretch.codes += self._generated(step)
                 continue
             if stretch and (stretch.codes or stretch.checks):
                 yield stretch
@@ -178,21 +159,20 @@ class Assembler(ABC, Generic[Code]):
         cells, cell_bytes = plan_arena(uses, self.typical)
         starts = list(accumulate([0, *cell_bytes]))
 
-        def words(argument: Size | Buffer) -> tuple[Size, ...]:
+        def words(argument: Size | Buffer, code: Code) -> tuple[Size, ...]:
             if not isinstance(argument, Buffer):
                 return (argument,)
-            if argument.contents is None:
-                return (passed[argument], 0) if argument in passed else (layout.ARENA, starts[cells[argument]])
-            if argument not in self.weights:
-                self.weights[argument] = self._place(argument)
-            return layout.WEIGHTS, self.weights[argument]
+            shift = code.shifts.get(argument, 0) * argument.dtype.itemsize
+            if argument.contents:
+                return layout.WEIGHTS, self._weights[argument] + shift
+            return (passed[argument], shift) if argument in passed else (layout.ARENA, starts[cells[argument]] + shift)
 
         numbers = [
             (
                 code.tasks,
                 0 if code.detail == "copy" else kernel.flops,
                 sizes.total(b.bytes for b in _buffers(code)),
-                *(w for a in code.arguments for w in words(a)),
+                *(w for a in code.arguments for w in words(a, code)),
             )
             for kernel, code in stretch.codes
         ]

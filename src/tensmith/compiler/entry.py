@@ -17,11 +17,12 @@ from tensmith.progress import Progress, silently
 from tensmith.runtime import cache
 from tensmith.runtime.built import self_contained
 from tensmith.runtime.model import Model
-from tensmith.runtime.program import Program
+from tensmith.runtime.program import Port, Program
 from tensmith.runtime.system import release_freed_memory
 
 if TYPE_CHECKING:
     from tensmith.frontend.source import Source
+    from tensmith.graph.nodes import Graph
 
 
 def compile(
@@ -93,7 +94,7 @@ def compile_model(
         snapshot.hold()
         if compiler.cached and cache.capacity():
             cache.evict()
-    model = model_for(options, program, compiler if program.may_need_another else None)
+    model = _model(options, program, compiler if program.may_need_another else None)
     del compiler, snapshot
     release_freed_memory()
     return model
@@ -108,7 +109,18 @@ def programs_for_file(source: Source, options: Options, progress: Progress = sil
     return self_contained(compiler(progress=progress), compiler, examples)
 
 
-def model_for(options: Options, program: Program, compiler: Compiler | None) -> Model:
+def compile_graph(graph: Graph, typical: Mapping[str, int], options: Options) -> Model:
+    """For a graph that was built in code, assumes nothing and needs no rewriting."""
+    from tensmith.compiler.stages import generated, scheduled, with_methods
+
+    work, typical = scheduled(graph, typical, options)
+    program = generated(with_methods(work, typical, options), typical, options)
+    inputs = tuple(Port(value.name, value.dtype, None) for value in graph.inputs)
+    outputs = tuple(Port(name, None, None) for name in graph.output_names)
+    return _model(options, replace(program, inputs=inputs, outputs=outputs), None)
+
+
+def _model(options: Options, program: Program, compiler: Compiler | None) -> Model:
     if options.device is None:
         return Model(program, options.threads, compiler)
     from tensmith.runtime.device.model import DeviceModel

@@ -1,26 +1,33 @@
-"""The stages of the compiler, in order: read, rewrite, schedule, then generate code and pack weights."""
+"""The stages of the compiler. `build_program` runs them in order, and `tensmith inspect --stage` shows each."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from contextlib import closing
 from dataclasses import asdict, replace
+from functools import partial
 
 from tensmith.backends.cpu.abi import Target
 from tensmith.backends.cpu.assemble import assemble
-from tensmith.compiler.entry import model_for
+from tensmith.backends.cpu.bands import chained
+from tensmith.backends.cpu.plan import planned
+from tensmith.backends.weight_store import WeightStore
+from tensmith.backends.workers import Workers
 from tensmith.frontend.read.fallback import refuse_fallbacks
 from tensmith.frontend.read.model import import_graph, ports
 from tensmith.frontend.source import Source
 from tensmith.graph.nodes import Graph
 from tensmith.options import Options, typical_sizes
 from tensmith.progress import Progress, silently
-from tensmith.rewrite.search import superoptimize
-from tensmith.runtime.model import Model
-from tensmith.runtime.program import THREADS, Port, Program
+from tensmith.rewrite.costs import KernelCosts
+from tensmith.rewrite.search import Outcome, superoptimize
+from tensmith.runtime.program import THREADS, Program
 from tensmith.runtime.seeds import seeded
 from tensmith.runtime.spool import Spool
 from tensmith.schedule.scheduler import schedule
+from tensmith.schedule.work import Schedule
+
+Typical = Mapping[str, int]
 
 
 def build_program(
@@ -32,54 +39,75 @@ def build_program(
     beside: Program | None = None,
     spool: Spool | None = None,
 ) -> Program:
+    """The weights are packed into `spool`. The arguments before it are those of `built.Recompile`."""
     progress("reading the model", 0, 1)
-    typical = typical_sizes(ports(source)[0], options.shapes)
+    typical: Typical = typical_sizes(ports(source)[0], options.shapes)
     graph = import_graph(source, supplied, example, general=beside is not None)
     if options.strict:
         refuse_fallbacks(graph)
-    graph = superoptimize(
-        graph,
-        target="kernels",
-        typical=typical,
-        progress=lambda done, total: progress("searching", done, total),
-        **asdict(options.search),
-    ).graph
+    graph = rewritten(graph, typical, options, progress).graph
+    work, typical = scheduled(graph, typical, options)
+    work = with_methods(work, typical, options)
+    program = generated(work, typical, options, progress, spool, beside)
+
     inputs, outputs = ports(source, supplied)
-    program = _assembled(graph, inputs, outputs, typical, options, progress, spool or Spool(), beside)
     every_input = ports(source, [declared.name for declared in source.outline.proto.graph.input])[0]
-    program = replace(program, memory_limit=options.memory_limit, blended_tiles=options.blended_tiles)
-    return replace(seeded(program, options.seed), defaults=tuple(port for port in every_input if port not in inputs))
+    return replace(
+        seeded(program, options.seed),
+        inputs=inputs,
+        outputs=outputs,
+        defaults=tuple(port for port in every_input if port not in inputs),
+        memory_limit=options.memory_limit,
+        blended_tiles=options.blended_tiles,
+    )
 
 
-def _assembled(
-    graph: Graph,
-    inputs: tuple[Port, ...],
-    outputs: tuple[Port, ...],
-    typical: Mapping[str, int],
+def rewritten(graph: Graph, typical: Typical, options: Options, progress: Progress = silently) -> Outcome:
+    price = KernelCosts(typical) if options.device else KernelCosts(typical, options.isa, options.without_methods)
+    searching = partial(progress, "searching")
+    return superoptimize(
+        graph, target="kernels", typical=typical, price=price, progress=searching, **asdict(options.search)
+    )
+
+
+def scheduled(graph: Graph, typical: Typical, options: Options) -> tuple[Schedule, Typical]:
+    """Tiling adds symbols, so the typical sizes come back with theirs."""
+    if options.device:
+        from tensmith.backends.triton.lowering import lower_for_device
+
+        graph = lower_for_device(graph)
+    if options.memory_limit:
+        from tensmith.tiling.compile.calls import tiled_schedule
+
+        return tiled_schedule(graph, typical)
+    return schedule(graph), typical
+
+
+def cpu_target(typical: Typical, options: Options) -> Target:
+    return Target(options.isa, {**typical, THREADS: options.threads}, options.without_methods)
+
+
+def with_methods(work: Schedule, typical: Typical, options: Options) -> Schedule:
+    if options.device:
+        return work
+    target = cpu_target(typical, options)
+    return planned(work, target).with_steps(partial(chained, target=target))
+
+
+def generated(
+    work: Schedule,
+    typical: Typical,
     options: Options,
-    progress: Progress,
-    spool: Spool,
+    progress: Progress = silently,
+    spool: Spool | None = None,
     beside: Program | None = None,
 ) -> Program:
-    from tensmith.backends.triton.abi import Target as DeviceTarget
-    from tensmith.backends.triton.assemble import assemble as assemble_for_device
-    from tensmith.backends.triton.lowering import lower_for_device
-    from tensmith.tiling.compile.calls import tiled_schedule
-
-    graph = lower_for_device(graph) if options.device else graph
-    work, typical = tiled_schedule(graph, typical) if options.memory_limit else (schedule(graph), typical)
-    with closing(spool):
+    """Code and weights, without the ports."""
+    with closing(spool or Spool()) as spool, Workers(progress) as workers:
+        store = WeightStore(spool, workers, beside)
         if device := options.device:
-            return assemble_for_device(
-                work, inputs, outputs, DeviceTarget(device.hardware, device.precision, typical), progress, spool
-            )
-        target = Target(options.isa, {**typical, THREADS: options.threads})
-        return assemble(work, inputs, outputs, target, progress, spool, beside)
+            from tensmith.backends.triton.abi import Target as DeviceTarget
+            from tensmith.backends.triton.assemble import assemble as assemble_for_device
 
-
-def compile_graph(graph: Graph, typical: Mapping[str, int], device: str, threads: int) -> Model:
-    """For a graph that was built in code, assumes nothing and needs no rewriting."""
-    inputs = tuple(Port(value.name, value.dtype, None) for value in graph.inputs)
-    outputs = tuple(Port(name, None, None) for name in graph.output_names)
-    options = Options.of(device, threads=threads)
-    return model_for(options, _assembled(graph, inputs, outputs, typical, options, silently, Spool()), None)
+            return assemble_for_device(work, DeviceTarget(device.hardware, device.precision, typical), store)
+        return assemble(work, cpu_target(typical, options), store, workers)

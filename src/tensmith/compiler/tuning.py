@@ -1,19 +1,23 @@
 """`tune=True`: times variants of a program on this machine, and remembers which won.
 
-Each variant is one change to the best so far: a rule left out or favoured, or another tile or block size.
+Each variant is one change to the best so far: a rule left out or favoured, a method left out, or another
+tile or block size.
 """
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from tensmith.backends.cpu.methods.choice import METHODS, PLAIN
+from tensmith.backends.cpu.plan import Planned, planned
 from tensmith.compiler.entry import compile_model
+from tensmith.compiler.stages import cpu_target, rewritten
 from tensmith.errors import TensmithError
 from tensmith.frontend.read.model import import_graph, ports
 from tensmith.frontend.snapshot import Snapshot
@@ -24,9 +28,10 @@ from tensmith.graph.nodes import Graph
 from tensmith.options import Options, typical_sizes
 from tensmith.progress import Progress
 from tensmith.rewrite.rule import RULES
-from tensmith.rewrite.search import NOT_FASTER, Outcome, superoptimize
+from tensmith.rewrite.search import NOT_FASTER
 from tensmith.runtime import cache
 from tensmith.runtime.model import Model
+from tensmith.schedule.scheduler import schedule
 from tensmith.timing import in_turns, median_ratio, time_call
 
 # Two programs take turns for this long, and at least this often.
@@ -48,11 +53,14 @@ def _favouring(rule: str, options: Options) -> Options:
     return replace(options, search=replace(options.search, favoured=(*options.search.favoured, rule)))
 
 
+def _without_method(name: str, options: Options) -> Options:
+    return replace(options, without_methods=(*options.without_methods, name))
+
+
 # A shorter tile wastes less on a few rows. The table's cache is the smallest that such a processor may have.
 TILE_VARIANTS: dict[str, Variant] = {
     "shorter tiles": lambda c: replace(c, isa=replace(c.isa, tile_rows=max(c.isa.tile_rows - 2, 1))),
     "larger blocks": lambda c: replace(c, isa=replace(c.isa, cache=2 * c.isa.cache)),
-    "unpaired steps": lambda c: replace(c, isa=replace(c.isa, pairs=False)),
 }
 
 
@@ -69,6 +77,7 @@ _MOVES = [rule.name for rule in RULES.values() if not rule.always]
 VARIANTS: dict[str, Variant] = (
     {f"without {rule}": partial(_without, rule) for rule in _MOVES}
     | {f"favouring {rule}": partial(_favouring, rule) for rule in _MOVES}
+    | {f"without {method.name}": partial(_without_method, method.name) for method in METHODS}
     | TILE_VARIANTS
     | DEVICE_VARIANTS
 )
@@ -104,18 +113,19 @@ class _UntimeableError(Exception):
 
 def _finalists(graph: Graph, first: Options, typical: Mapping[str, int]) -> list[str]:
     """The variants that lead to different programs."""
-
-    def search(options: Options) -> Outcome:
-        return superoptimize(graph, target="kernels", typical=typical, **asdict(options.search))
-
-    usual = search(first)
+    usual = rewritten(graph, typical, first)
     names = [f"without {rule}" for rule in _MOVES if rule in usual.fired]
     names += [f"favouring {rule}" for rule in _MOVES if NOT_FASTER in usual.declined.get(rule, ())]
     distinct = {frozenset(usual.fired.items()): ""}
     for name in names:
-        distinct.setdefault(frozenset(search(VARIANTS[name](first)).fired.items()), name)
-    tiles = DEVICE_VARIANTS if first.device else TILE_VARIANTS
-    return [*filter(None, distinct.values()), *(name for name, vary in tiles.items() if vary(first) != first)]
+        distinct.setdefault(frozenset(rewritten(graph, typical, VARIANTS[name](first)).fired.items()), name)
+    if first.device:
+        tiles, methods = DEVICE_VARIANTS, []
+    else:
+        work = planned(schedule(usual.graph), cpu_target(typical, first))
+        chosen = work.each_kernel(lambda kernel: isinstance(kernel.work, Planned) and kernel.work.plan.choice.method)
+        tiles, methods = TILE_VARIANTS, [f"without {m.name}" for m in METHODS if m in chosen and m not in PLAIN]
+    return [*filter(None, distinct.values()), *methods, *(name for name, vary in tiles.items() if vary(first) != first)]
 
 
 def _tournament(

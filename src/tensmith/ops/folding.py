@@ -16,6 +16,7 @@ from tensmith.graph.sizes import Size, Sym
 from tensmith.ops.interpret import lowest_index, materialize
 from tensmith.ops.registry import Kind, Operator, Update
 from tensmith.ops.tensor import Tensor, loop_variables
+from tensmith.runtime.memory import release_pages
 
 # A result may outgrow its operands by this many elements. Beyond it, computing at run time saves memory and traffic.
 GROWTH_LIMIT = 1 << 16
@@ -43,10 +44,15 @@ def fold(
         return _fold_sizes(result, shape)
     if operator.numpy:
         with np.errstate(all="ignore"):
-            return constant(operator.numpy(*(v and v.data for v in inputs), **attrs), result.dtype)
-    if operator.kind is Kind.REDUCTION and _terms(result[loop_variables(shape)]) > REDUCTION_LIMIT:
+            array = operator.numpy(*(v and v.data for v in inputs), **attrs)
+    elif operator.kind is Kind.REDUCTION and _terms(result[loop_variables(shape)]) > REDUCTION_LIMIT:
         return None
-    return constant(materialize(result, lambda value: cast(Array, value.data)))
+    else:
+        array = materialize(result, lambda value: cast(Array, value.data))
+    folded = constant(array, result.dtype)
+    for value in present:
+        release_pages(value.data)
+    return folded
 
 
 def _mentions_symbols(attribute: Any) -> bool:

@@ -10,6 +10,7 @@ from tensmith.graph import sizes
 from tensmith.graph.dtypes import Array
 from tensmith.graph.nodes import Node, Type, Value, constant
 from tensmith.graph.sizes import Shape
+from tensmith.runtime.memory import release_pages
 
 DEFERRED = "Deferred"
 # Up to this many elements, computing at once is quicker than keeping a node.
@@ -28,6 +29,8 @@ def computed(node: Node, *sources: Value) -> Value:
     (result,) = node.outputs
     with np.errstate(all="ignore"):
         array = node.attrs["compute"](*(source.array for source in sources))
+    for source in sources:
+        release_pages(source.array)
     return constant(np.reshape(array, result.shape), result.dtype)
 
 

@@ -1,6 +1,7 @@
 """What a node costs, in seconds, given its neighbours. One model for our kernels, one for an ordinary runtime.
 
-The rates are those of two AVX2 cores. Only their ratios matter, and those vary little between processors.
+A product costs what the method that the back end would choose for it costs. The other rates are those of two AVX2
+cores. Only their ratios matter, and those vary little between processors.
 """
 
 from __future__ import annotations
@@ -8,7 +9,11 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Mapping
 
+from tensmith.backends.cpu.isa import INSTRUCTION_SETS, InstructionSet
+from tensmith.backends.cpu.methods.choice import choose
+from tensmith.backends.cpu.methods.layer import NO_WINDOW, Layer
 from tensmith.graph import sizes
+from tensmith.graph.dtypes import FLOAT32
 from tensmith.graph.nodes import Node, Value
 from tensmith.graph.sizes import Size
 from tensmith.ops.build import flops_of
@@ -21,7 +26,6 @@ PRODUCT_FLOPS = 200e9
 OTHER_FLOPS = 40e9  # Outside a register tile, every operation waits for its loads.
 WEIGHT_BYTES = 25e9  # From memory.
 ACTIVATION_BYTES = 50e9  # Mostly from cache.
-VECTOR = 8  # Floats in an AVX2 register.
 TILE_STEPS = 8  # Starting and storing a register tile takes as long as this many steps of its sum.
 
 # Operations for each element, where that is not about one.
@@ -53,8 +57,12 @@ def _moves_one_axis(perm: tuple[int, ...]) -> bool:
 class Costs:
     """A price depends only on nearby nodes, so the search reprices just what a move touches."""
 
-    def __init__(self, typical: Mapping[str, int]) -> None:
-        self._typical = typical
+    def __init__(
+        self, typical: Mapping[str, int], isa: InstructionSet = INSTRUCTION_SETS["avx2"], without: Collection[str] = ()
+    ) -> None:
+        """`without` names methods that will not be used."""
+        self._typical, self._isa, self._ruled_out = typical, isa, dict.fromkeys(without, "it is switched off")
+        self._products: dict[Layer, float] = {}
         self._numbers: dict[Size, int] = {}
 
     def __call__(self, node: Node, users: Users) -> float:
@@ -93,16 +101,12 @@ class Costs:
 
     def arithmetic(self, node: Node) -> float:
         y, (x, *rest) = node.outputs[0], node.operands or node.outputs
-        if node.op == "MatMul":
-            return self._product(self.count(y), self.number(x.shape[-1]), y.shape[-1])
-        if node.op == "Conv":
-            depth, group = math.prod(map(self.number, rest[0].shape[1:])), node.attrs["group"]
-            if group > 1 and rest[0].shape[1] == 1:
-                return 2 * self.count(y) * depth / OTHER_FLOPS
-            return self._product(self.count(y), depth, y.shape[1] // group)
+        if node.op in ("MatMul", "Conv"):
+            return self._product(Layer.of(node, rest[0].shape, y.shape, self.packs(node)))
         if node.op == "ConvTranspose":
-            depth = self.number(x.shape[1] // node.attrs["group"])
-            return self._product(self.patch_elements(node), depth, sizes.product(rest[0].shape[1:]))
+            groups, patch = node.attrs["group"], sizes.product(rest[0].shape[1:])
+            pixels = sizes.product((x.shape[0], *x.shape[2:]))
+            return self._product(Layer(pixels, (), groups, x.shape[1] // groups, patch, NO_WINDOW, FLOAT32, False))
         if node.op == "FusedAttention":
             scores = self.scores(node)
             products = 2 * scores * self.number(x.shape[-1] + y.shape[-1])
@@ -121,10 +125,19 @@ class Costs:
         each = (x.shape[0], *x.shape[2:], transposed.outputs[0].shape[1], *weights.shape[2:])
         return math.prod(map(self.number, each))
 
-    def _product(self, results: int, depth: int, columns: Size) -> float:
-        """Columns fill whole vectors, used or not."""
-        used, flops = max(self.number(columns), 1), 2 * results * (depth + TILE_STEPS)
-        return flops * math.ceil(used / VECTOR) * VECTOR / used / PRODUCT_FLOPS
+    def packs(self, node: Node) -> bool:
+        """Whether it is a product on packed weights, whose cost includes fetching them."""
+        return False
+
+    def _product(self, layer: Layer) -> float:
+        if layer not in self._products:
+            cost = choose(layer, self._isa, self.number, self._ruled_out).cost
+            if not (usual := layer.at(self.number)).is_depthwise(self._isa):
+                cost += self.number(
+                    TILE_STEPS * usual.groups * usual.rows * sizes.round_up(usual.columns, self._isa.lanes)
+                )
+            self._products[layer] = 2 * cost / PRODUCT_FLOPS
+        return self._products[layer]
 
 
 class KernelCosts(Costs):
@@ -140,13 +153,12 @@ class KernelCosts(Costs):
         if node.op == "Concat":  # A part that a kernel makes is written in place.
             return sum(self._copy(v) for v in node.operands if kind_of(v.node) is None)
         time = self.arithmetic(node)
-        if self._suits_winograd(node):
-            time = min(time, time / 3 + 3 * self.traffic(node.operands[1]))
         if node.op == "ConvTranspose":
             time += self._copy(y)
         if node.op in ("Conv", "ConvTranspose") and kind_of(node.operands[0].node) is None:
             time += self._copy(node.operands[0])  # What comes from Python must first be made channels last.
-        inputs = [v for v in dict.fromkeys(node.operands) if not self._fuses(v, node, users)]
+        read = node.operands[:1] if self.packs(node) else node.operands
+        inputs = [v for v in dict.fromkeys(read) if not self._fuses(v, node, users)]
         time += sum(self.reading(node, v) for v in inputs)
         fused = [user for user in users[y] if self._fuses(y, user, users)]
         if len(fused) < len(users[y]):
@@ -182,12 +194,8 @@ class KernelCosts(Costs):
         moves_last = view.op == "Transpose" and view.attrs["perm"][-1] != len(view.attrs["perm"]) - 1
         return moves_last and any(reader.op in ("MatMul", "FusedAttention") for reader in readers)
 
-    @staticmethod
-    def _suits_winograd(node: Node) -> bool:
-        if node.op != "Conv" or node.operands[1].shape[2:] != (3, 3) or not is_constant(node.operands[1]):
-            return False
-        plain = node.attrs["strides"] == node.attrs["dilations"] == (1, 1) and node.attrs["group"] == 1
-        return plain and all(sizes.bounds(n)[0] >= 2 * VECTOR for n in node.operands[1].shape[:2])
+    def packs(self, node: Node) -> bool:
+        return node.op in ("MatMul", "Conv") and is_constant(node.operands[1])
 
 
 class RuntimeCosts(Costs):

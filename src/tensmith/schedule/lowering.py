@@ -9,8 +9,9 @@ from tensmith.ops.rebuild import rebuild
 from tensmith.ops.registry import OPERATORS, Kind
 from tensmith.schedule.quantized import lower_quantized
 
-_PRODUCTS = ("Conv", "MatMul")
+_FLOAT_PRODUCTS = ("Conv", "MatMul")
 CONVOLUTIONS = ("Conv", "ByteConv")
+PRODUCTS = (*CONVOLUTIONS, "MatMul", "ByteMatMul")
 
 
 def kind_of(node: Node) -> Kind | None:
@@ -22,7 +23,7 @@ def is_tuned(node: Node) -> bool:
     """Every other node, a product in float64 for one, runs as generated loops."""
     if node.op in ("ByteConv", "ByteMatMul"):
         return True
-    if node.op not in (*_PRODUCTS, "FusedAttention", "Recurrence") or node.outputs[0].dtype != FLOAT32:
+    if node.op not in (*_FLOAT_PRODUCTS, "FusedAttention", "Recurrence") or node.outputs[0].dtype != FLOAT32:
         return False
     if node.op == "FusedAttention":
         return all(isinstance(v.shape[-1], int) and v.shape[-1] > 0 for v in node.operands[:3])
@@ -30,7 +31,7 @@ def is_tuned(node: Node) -> bool:
 
 
 def _lowered(node: Node) -> Sequence[Value] | None:
-    if node.op in _PRODUCTS and node.outputs[0].dtype in HALVES:
+    if node.op in _FLOAT_PRODUCTS and node.outputs[0].dtype in HALVES:
         return [cast(apply(node.op, *(cast(v, FLOAT32) for v in node.operands), **node.attrs), node.outputs[0].dtype)]
     if kind_of(node) is Kind.COMPOSITE and not is_tuned(node):
         return expand(node.op, node.inputs, node.attrs)

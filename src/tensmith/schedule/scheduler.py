@@ -10,22 +10,22 @@ from tensmith.graph import sizes
 from tensmith.graph.nodes import Graph, Node, Value, ancestors
 from tensmith.ops.build import flops_of, index_map
 from tensmith.ops.registry import Kind, Update
-from tensmith.ops.tensor import Tensor, loop_variables, placeholder
+from tensmith.ops.tensor import Tensor, loop_variables
 from tensmith.schedule.fusion import fusion_groups
 from tensmith.schedule.layout import choose_orders
 from tensmith.schedule.lowering import is_tuned, kind_of, lower
-from tensmith.schedule.storage import Buffer, Order, View, allocate, whole
+from tensmith.schedule.storage import Buffer, Order, View, allocate, constant_tensor, whole
 from tensmith.schedule.work import Binding, Held, HostWork, Kernel, Loops, Opaque, Schedule, Tuned, computed, filling
 
 
-def schedule(graph: Graph, weights: dict[Value, Buffer] | None = None) -> Schedule:
+def schedule(graph: Graph) -> Schedule:
     with graph.facts.active():
-        return _Scheduler(lower(graph), {} if weights is None else weights).run()
+        return _Scheduler(lower(graph)).run()
 
 
 class _Scheduler:
-    def __init__(self, graph: Graph, weights: dict[Value, Buffer]) -> None:
-        self.graph, self.weights = graph, weights
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
         self.fusion, self.orders = fusion_groups(graph), choose_orders(graph)
         self.steps: list[Kernel | HostWork | Binding] = []
         self.tensors: dict[Value, Tensor] = {}
@@ -75,12 +75,9 @@ class _Scheduler:
     def _tensor(self, value: Value) -> Tensor:
         if value in self.views:
             return self.views[value].tensor
-        if value.data is None:
-            return self.tensors[value]
-        data = value.data
-        if value.is_symbolic or data.size == 1:
-            return placeholder(value)
-        return whole(self.weights.setdefault(value, Buffer(value.dtype, value.shape, lambda: data))).tensor
+        if value not in self.tensors:
+            self.tensors[value] = constant_tensor(value)
+        return self.tensors[value]
 
     def _operands(self, node: Node) -> tuple[Tensor | None, ...]:
         return tuple(self._tensor(value) if value else None for value in node.inputs)
@@ -88,7 +85,7 @@ class _Scheduler:
     def _add(self, node: Node) -> None:
         if kind_of(node) is None:
             inputs = tuple(self._exposed(value) if value else None for value in node.inputs)
-            bodies = {key: schedule(a, self.weights) for key, a in node.attrs.items() if isinstance(a, Graph)}
+            bodies = {key: schedule(a) for key, a in node.attrs.items() if isinstance(a, Graph)}
             self.steps.append(HostWork(node, inputs, tuple(map(self._received, node.outputs)), bodies))
             return
         out = node.outputs[0]

@@ -2,29 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 from tensmith.graph import expr, sizes
 from tensmith.graph.dtypes import Array, DType
 from tensmith.graph.expr import Expr
+from tensmith.graph.nodes import Value
 from tensmith.graph.sizes import Shape, Size
-from tensmith.ops.tensor import Tensor, loop_variables, replaced
+from tensmith.ops.tensor import Tensor, loop_variables, placeholder, replaced
+from tensmith.schedule.weights import Constant, Weight
 
 Order = tuple[int, ...]  # Axes, from the slowest in memory to the fastest.
 
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """Contiguous memory. A weight has `contents`, which is called once, when the program is put together."""
+    """Contiguous memory. A weight has `contents`, and is part of the program."""
 
     dtype: DType
     shape: Shape
-    contents: Callable[[], Array] | None = field(default=None, repr=False)
+    contents: Weight | None = field(default=None, repr=False)
 
     @property
     def bytes(self) -> Size:
         return sizes.product(self.shape) * self.dtype.itemsize
+
+
+def plain_weight(array: Array, dtype: DType | None = None) -> Buffer:
+    """The array as it is, row-major."""
+    return Buffer(array.dtype if dtype is None else dtype, array.shape, Weight(Constant(array)))
 
 
 @dataclass(frozen=True)
@@ -73,6 +80,17 @@ def allocate(dtype: DType, shape: Shape, order: Order | None = None) -> View:
         return whole(Buffer(dtype, shape))
     stored = whole(Buffer(dtype, tuple(shape[a] for a in order)))
     return View(stored.buffer, shape, tuple(stored.strides[order.index(a)] for a in axes))
+
+
+def constant_tensor(value: Value) -> Tensor:
+    """One number, or shape arithmetic, appears in place. Anything else is a weight."""
+    assert value.data is not None
+    return placeholder(value) if value.is_symbolic or value.data.size == 1 else whole(plain_weight(value.data)).tensor
+
+
+def weight_view(array: Array, order: Order, dtype: DType) -> View:
+    """A constant with its axes in this order in memory."""
+    return replace(allocate(dtype, array.shape, order), buffer=plain_weight(array.transpose(order), dtype))
 
 
 def as_view(tensor: Tensor, unit_axis: int) -> View | None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from tensmith.graph import expr
 from tensmith.graph.dtypes import FLOAT32, Array, DType
@@ -83,9 +85,35 @@ class Binding:
     from_elements: bool
 
 
+Step = Kernel | HostWork | Binding
+T = TypeVar("T")
+
+
 @dataclass(frozen=True)
 class Schedule:
     inputs: tuple[Held, ...]
-    steps: tuple[Kernel | HostWork | Binding, ...]
+    steps: tuple[Step, ...]
     outputs: tuple[Held, ...]
     facts: Facts
+
+    def each_kernel(self, visit: Callable[[Kernel], T]) -> list[T]:
+        """Visits those of its bodies too, with the facts that hold there."""
+        found = []
+        with self.facts.active():
+            for step in self.steps:
+                if isinstance(step, Kernel):
+                    found.append(visit(step))
+                for body in step.bodies.values() if isinstance(step, HostWork) else ():
+                    found += body.each_kernel(visit)
+        return found
+
+    def with_steps(self, change: Callable[[Iterable[Step]], Iterable[Step]]) -> Schedule:
+        """With its steps changed, and those of its bodies."""
+        steps = [
+            replace(step, bodies={name: body.with_steps(change) for name, body in step.bodies.items()})
+            if isinstance(step, HostWork)
+            else step
+            for step in self.steps
+        ]
+        with self.facts.active():
+            return replace(self, steps=tuple(change(steps)))

@@ -12,10 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from tensmith.compiler.stages import compile_graph
+from tensmith.compiler.entry import compile_graph
 from tensmith.errors import InputError, UnsupportedError, quoted
 from tensmith.graph.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from tensmith.graph.nodes import Graph
+from tensmith.options import Options
 from tensmith.runtime.device.vendors import VENDORS
 from tensmith.runtime.model import Model
 from tensmith.torch.norm_graphs import TYPICAL_SIZES, Variant, backward_graph, forward_graph
@@ -28,7 +29,7 @@ _planes: set[tuple[int, int]] = set()
 
 @lru_cache(maxsize=256)
 def _compiled(direction: Callable[[Variant], Graph], variant: Variant, device: str, threads: int) -> Model:
-    return compile_graph(direction(variant), TYPICAL_SIZES, device, threads)
+    return compile_graph(direction(variant), TYPICAL_SIZES, Options.of(device, threads=threads))
 
 
 def _device_of(x: Tensor) -> str:

@@ -66,5 +66,13 @@ def kinds(model):
     return [launch.kind for step in steps for launch in getattr(step, "launches", ())]
 
 
+def prefer(monkeypatch, method):
+    """Makes a method the cheapest wherever it applies."""
+    cost = type(method).cost
+    monkeypatch.setattr(
+        type(method), "cost", lambda self, *given: 0 if self.name == method.name else cost(self, *given)
+    )
+
+
 def without_pairing(isa):
     return replace(isa, pairs=False)

@@ -25,7 +25,7 @@ def extreme(*shape, dtype, shrink=1):
 def test_integer_products_never_saturate(isa, left, right, depth, shrink, zero):
     a, b = extreme(2, 13, depth, dtype=left), extreme(depth, 70, dtype=right, shrink=shrink)
     model = compiled(one_node("MatMulInteger", [a, b, left(5), right(zero)], dynamic=False)[0], isa)
-    assert "ByteMatMul" in kinds(model)
+    assert "ByteMatMul direct" in kinds(model)
     assert_computes(model, {"x0": a}, (a.astype(int) - 5) @ (b.astype(int) - zero), tolerance=0, dtype=np.int32)
 
 

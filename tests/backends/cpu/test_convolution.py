@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from tensmith.backends.cpu.methods import winograd
-from tests.backends.cpu.harness import RUNNABLE, assert_computes, compiled, kinds, on_each_instruction_set
+from tensmith.backends.cpu.methods.winograd import Winograd
+from tests.backends.cpu.harness import RUNNABLE, assert_computes, compiled, kinds, on_each_instruction_set, prefer
 from tests.support import one_node, parse, random
 
 
@@ -85,7 +85,7 @@ def test_groups_that_are_narrower_than_a_vector(seed):
     ("tile", "channels", "filters", "pads"), [(2, 19, 70, (1, 0, 2, 1)), (4, 32, 33, (1, 1, 1, 1))]
 )
 def test_winograd_with_bias_residual_and_activation_is_one_kernel(isa, tile, channels, filters, pads, monkeypatch):
-    monkeypatch.setattr(winograd, "FORMS", [winograd.Form(tile, 2)])
+    prefer(monkeypatch, Winograd(tile, 2))
     w, bias = random(filters, channels, 3, 3), random(filters)
     text = f"""g (float[n,{channels},h,w] x, float[n,{filters},i,j] r) => (y) {{
         c = Conv<pads={list(pads)}>(x, w, b)  s = Add(c, r)  y = Relu(s) }}"""
@@ -108,7 +108,7 @@ def test_winograd_with_bias_residual_and_activation_is_one_kernel(isa, tile, cha
     ],
 )
 def test_winograd_on_long_and_dilated_kernels(form, kernel, strides, dilations, monkeypatch):
-    monkeypatch.setattr(winograd, "FORMS", [winograd.Form(*form)])
+    prefer(monkeypatch, Winograd(*form))
     w, window = (
         random(70, 19, *kernel),
         {"strides": strides, "dilations": dilations, "pads": [1, 0, 2][: len(kernel)] * 2},
@@ -170,7 +170,7 @@ def test_a_large_strided_convolution_runs_by_a_fast_method(isa):
 
 @pytest.mark.parametrize(("axes", "most"), [(1, 7e-7), (2, 1.6e-6)])
 def test_winograd_rounds_little_and_without_bias(axes, most, monkeypatch):
-    monkeypatch.setattr(winograd, "FORMS", [winograd.Form(4, axes)])
+    prefer(monkeypatch, Winograd(4, axes))
     x, w = random(1, 384, 32, 32), random(64, 384, 3, 3, seed=1)
     expected = convolve(x, w)
     error = compiled(one_node("Conv", [x, w], pads=[1, 1, 1, 1])[0], RUNNABLE[0])(x) - expected

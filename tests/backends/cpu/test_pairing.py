@@ -73,4 +73,4 @@ def test_weights_that_cannot_be_scaled_run_plainly(extreme):
     w[1::2, 5] *= extreme
     w[::2, 5] = 0
     model = compiled(one_node("MatMul", [x, w], dynamic=False)[0], ISA)
-    assert kinds(model) == ["MatMul"]
+    assert kinds(model) == ["MatMul direct"]

@@ -23,7 +23,7 @@ TASKS_PER_THREAD = 8
 class Target:
     isa: InstructionSet
     symbols: Mapping[str, int] = field(default_factory=dict)  # Typical values. They guide choices and restrict nothing.
-    tile_block: int = 32  # The most row tiles that pass over a panel of weights while it is in cache.
+    without: tuple[str, ...] = ()  # The names of methods that may not be used.
 
     def typical(self, size: Size) -> int:
         return sizes.evaluate(size, lambda name: self.symbols.get(name, 64))
@@ -44,3 +44,4 @@ class Code:
     scratch: Size
     blamed: tuple[str, ...]
     detail: str = ""
+    shifts: Mapping[Buffer, Size] = field(default_factory=dict)  # Elements by which a buffer's address is moved.

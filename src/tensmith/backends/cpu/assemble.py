@@ -4,60 +4,55 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Container
+from concurrent.futures import Future
 from dataclasses import replace
+from functools import partial
 
 from tensmith.backends.assembly import Assembler
 from tensmith.backends.cpu.abi import Code, Target
+from tensmith.backends.cpu.bands import Chain, chain_kernels
 from tensmith.backends.cpu.generate import generate
 from tensmith.backends.cpu.isa import INSTRUCTION_SETS
-from tensmith.backends.cpu.methods.bands import chained
 from tensmith.backends.cpu.objects import object_code, processor_of
 from tensmith.backends.cpu.pool import pool_source
-from tensmith.progress import Progress
-from tensmith.runtime.program import Port, Program, Routine
-from tensmith.runtime.spool import Spool
+from tensmith.backends.cpu.reuse import Reuse
+from tensmith.backends.weight_store import WeightStore
+from tensmith.backends.workers import Workers
+from tensmith.graph import facts
+from tensmith.runtime.program import Program
 from tensmith.schedule.storage import Buffer
 from tensmith.schedule.work import Loops, Schedule, Tuned
 
 
 class _Assembler(Assembler[Code]):
-    def __init__(self, target: Target, beside: Program | None) -> None:
-        super().__init__(target.typical, beside)
-        self.target = target
-        self.sources: dict[str, str] = {}
-
-    def routine(self, schedule: Schedule) -> Routine:
-        with schedule.facts.active():
-            steps = tuple(chained(schedule.steps, self.target))
-        return super().routine(replace(schedule, steps=steps))
+    def __init__(self, target: Target, store: WeightStore, workers: Workers) -> None:
+        super().__init__(target.typical, store)
+        self.target, self._workers = target, workers
+        self.objects: dict[str, Future[bytes]] = {}
+        self._names: dict[str, str] = {}
+        self._reuse: dict[int, Reuse] = {}
 
     def generate(self, work: Loops | Tuned) -> list[Code]:
-        return generate(work, self.target)
+        reuse = self._reuse.setdefault(id(facts.current()), Reuse(partial(generate, target=self.target)))
+        codes = chain_kernels(work, self.target) if isinstance(work, Chain) else reuse(work)
+        for code in (code for code in codes if code.tasks != 0 and code.text not in self._names):
+            name = self._names[code.text] = "kernel_" + hashlib.blake2b(code.text.encode(), digest_size=10).hexdigest()
+            for function, text in {**code.callees, name: code.text.replace("@kernel(", f"@{name}(")}.items():
+                if function not in self.objects:
+                    self.objects[function] = self._workers.start(object_code, text, self.target.isa)
+        return codes
 
     def function(self, code: Code, passed: Container[Buffer]) -> str:
-        """Kernels with the same text, as in the repeated blocks of a network, are compiled once."""
-        name = "kernel_" + hashlib.blake2b(code.text.encode(), digest_size=10).hexdigest()
-        self.sources |= {**code.callees, name: code.text.replace("@kernel(", f"@{name}(")}
-        return name
+        return self._names[code.text]
 
 
-def assemble(
-    schedule: Schedule,
-    inputs: tuple[Port, ...],
-    outputs: tuple[Port, ...],
-    target: Target,
-    progress: Progress,
-    spool: Spool,
-    beside: Program | None = None,
-) -> Program:
-    assembler = _Assembler(target, beside)
-    main = assembler.routine(schedule)
-    objects = []
-    for text in assembler.sources.values():
-        objects.append(object_code(text, target.isa))
-        progress("compiling kernels", len(objects), len(assembler.sources))
-    processor, weights = processor_of(target.isa), assembler.packed_weights(progress, spool)
+def assemble(schedule: Schedule, target: Target, store: WeightStore, workers: Workers) -> Program:
+    """The schedule has been through `planned`. The caller fills in the program's ports."""
+    processor = processor_of(target.isa)
     # The same for every instruction set of an architecture, so that all models share one pool.
     plain = replace(INSTRUCTION_SETS["plain"], architecture=processor.architecture)
-    pool = object_code(pool_source(processor.architecture), plain)
-    return Program(inputs, outputs, main, tuple(objects), pool, weights, (), processor, tuple(assembler.extents))
+    pool = workers.start(object_code, pool_source(processor.architecture), plain)
+    assembler = _Assembler(target, store, workers)
+    main, weights = assembler.routine(schedule), store.finish()
+    objects = tuple(job.result() for job in assembler.objects.values())
+    return Program((), (), main, objects, pool.result(), weights, (), processor, tuple(store.extents))

@@ -10,9 +10,10 @@ from tensmith.backends.cpu.approximations import exp_of_nonpositive
 from tensmith.backends.cpu.emitter import CHAINS, Emitter
 from tensmith.backends.cpu.epilogue import finish_row
 from tensmith.backends.cpu.language import WORD, Pointer, Register, Variable
+from tensmith.backends.cpu.microkernels import Microkernel
 from tensmith.backends.cpu.operands import Preparation
 from tensmith.backends.cpu.primitives import across_lanes, primitive, transposed
-from tensmith.backends.cpu.tile import Panels, Tile, point_at_rows, share_of_next
+from tensmith.backends.cpu.tile import Tile, point_at_rows, share_of_next
 from tensmith.graph import expr, sizes
 from tensmith.graph.dtypes import FLOAT32
 from tensmith.graph.expr import Expr
@@ -30,10 +31,11 @@ class _Attention:
     def __init__(self, work: Tuned, q: View, keys: View, values: View, target: Target) -> None:
         self.work, self.q, self.keys, self.values = work, q, keys, values
         self.k = k = Emitter(target)
+        self.microkernel = Microkernel(k.isa)
         self.stack, (self.queries, columns) = work.out.shape[:-2], work.out.shape[-2:]
         self.depth, self.count = cast(int, q.shape[-1]), keys.shape[-2]
         self.deep = cast(int, sizes.round_up(self.depth, k.isa.lanes))
-        self.panels, self.block = Panels.of(columns, k.isa), QUERY_TILES * k.isa.tile_rows
+        self.panels, self.block = self.microkernel.panels(columns), QUERY_TILES * self.microkernel.rows
         self.head = loop_variables(self.stack, "head")
         self.query, self.key = sizes.index("query", self.queries), sizes.index("key", self.count)
 
@@ -43,7 +45,7 @@ class _Attention:
         self.padded, self.stride = k.size(padded), k.size(stride)
         self.packed_keys, self.packed_values = k.scratch(padded * self.deep), k.scratch(self.count * self.panels.padded)
         self.scores, self.sums = k.scratch(self.block * stride), k.scratch(self.block * self.panels.width)
-        self.per_row, self.starts = k.f.local(FLOAT32, self.block), k.f.local(WORD, k.isa.tile_rows)
+        self.per_row, self.starts = k.f.local(FLOAT32, self.block), k.f.local(WORD, self.microkernel.rows)
 
     def generate(self) -> Code:
         k, blocks, heads = self.k, sizes.ceildiv(self.queries, self.block), sizes.product(self.stack)
@@ -101,11 +103,11 @@ class _Attention:
         out: Pointer, out_stride: Register | int,
     ) -> None:  # fmt: skip
         """All tiles of a block against one panel, while they fetch the panel after it."""
-        k, height = self.k, self.k.isa.tile_rows
+        k, height = self.k, self.microkernel.rows
         with k.loop(0, rows, height) as r:
-            starts = point_at_rows(k, self.starts, a + r * a_stride, a_stride)
+            starts = point_at_rows(self.microkernel, self.starts, a + r * a_stride, a_stride)
             stream = share_of_next(b + depth * width, depth, width, r // height, k.f.constant(QUERY_TILES))
-            tile = Tile(starts, depth, b, width, stream=stream)
+            tile = Tile(self.microkernel, starts, depth, b, width, stream=stream)
             tile.into(k, (rows - r).at_most(height), out + r * out_stride, out_stride)
 
     def _score(self, first: Register, rows: Register) -> None:

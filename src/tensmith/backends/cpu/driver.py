@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import cast
 
 from tensmith.backends.cpu import pairing
 from tensmith.backends.cpu.abi import TASK_WORK, TASKS_PER_THREAD, Code, Target, threads
 from tensmith.backends.cpu.emitter import Emitter, Lanes
 from tensmith.backends.cpu.epilogue import finish_row, no_wishes, wish_for
+from tensmith.backends.cpu.isa import InstructionSet
 from tensmith.backends.cpu.language import WORD, Pointer, Register
-from tensmith.backends.cpu.product import Product, padding_row, pass_depth, row_or_padding
-from tensmith.backends.cpu.tile import LANE, Tile, share_of_next, widest_for
+from tensmith.backends.cpu.panels import LANE, Panels
+from tensmith.backends.cpu.product import Product, padding_row, row_or_padding
+from tensmith.backends.cpu.tile import Tile, share_of_next, widest_for
 from tensmith.graph import expr, sizes
 from tensmith.graph.dtypes import FLOAT32
+from tensmith.graph.sizes import Shape, Size
 from tensmith.ops.tensor import loop_variables
+from tensmith.schedule.storage import Buffer
 
+# The most row tiles that pass over a panel of weights while it is in cache.
+MOST_TILES = 32
 # Tiles that a thread needs, to hide fetching all of the weights for itself.
 OWN_TILES = 4
 # Rows that are prepared for pairing take half of the cache, but more if fewer than this would not hide the weights.
@@ -35,27 +42,43 @@ LONGER_TO_PACK = 4
 PACKED_AHEAD = 48
 
 
+@dataclass(frozen=True)
+class Packed:
+    """Weights in panels. Without them, each task packs the product's `element`s."""
+
+    buffer: Buffer
+    start: Callable[[Shape], Size]  # Of the matrix for a position of the stack.
+    scales: Buffer | None = None  # Of the steps, if they are paired. Then the buffer starts with the columns' terms.
+
+
+def pass_depth(taps: Size, depth: Size, panels: Panels, isa: InstructionSet) -> Size:
+    """The steps of each tap in one pass. The panel in use and the next, being fetched, share half of the cache."""
+    most = sizes.maximum(isa.cache // 4 // (LANE * panels.width) // taps, 1)
+    return sizes.maximum(sizes.ceildiv(depth, sizes.maximum(sizes.ceildiv(depth, most), 1)), 1)
+
+
 class Driver:
     """Multiplies a block of rows, of at most `most_tiles`, by one of the `groups` of panels."""
 
-    def __init__(self, p: Product, k: Emitter) -> None:
-        self.p, self.k, self.height = p, k, k.isa.tile_rows
+    def __init__(self, p: Product, packed: Packed | None, k: Emitter) -> None:
+        self.p, self.packed, self.k, self.height = p, packed, k, p.microkernel.rows
+        self.scales = packed.scales if packed else None
         self.taps, self.depth, self.rows = sizes.product(p.taps), p.depth, sizes.product(p.rows)
-        self.most_tiles, self.row_length, panels = k.target.tile_block, 0, p.panels
-        if not p.packed:
+        self.most_tiles, self.row_length, panels = MOST_TILES, 0, p.panels
+        if not self.packed:
             self.most_tiles *= LONGER_TO_PACK
-        if p.paired:  # The taps of a row are joined as it is prepared.
+        if self.scales:  # The taps of a row are joined as it is prepared.
             self.taps, self.depth = 1, pairing.padded_depth(cast(int, self.taps * p.depth))
             self.row_length = pairing.row_length(self.depth, k.isa)
             fitting = k.isa.cache // 2 // (LANE * self.height * self.row_length)
             self.most_tiles = min(self.most_tiles, max(fitting, FEWEST_PREPARED_TILES))
         self.tiles, self.steps = sizes.ceildiv(self.rows, self.height), self.taps * self.depth
-        stretch = pass_depth(self.taps, self.depth, panels, k.target)
-        self.stretch = sizes.round_up(stretch, pairing.TRIPLE) if p.paired else stretch
+        stretch = pass_depth(self.taps, self.depth, panels, k.isa)
+        self.stretch = sizes.round_up(stretch, pairing.TRIPLE) if self.scales else stretch
         self.one_pass = self.stretch == sizes.maximum(self.depth, 1)
         # Shallow panels go in groups: a tile then writes long runs of each row, and reads its input once.
         together = k.isa.cache // 8 // (LANE * panels.width * sizes.maximum(self.steps, 1))
-        self.group = sizes.clamp(together, 1, LARGEST_GROUP) if self.one_pass and p.packed else 1
+        self.group = sizes.clamp(together, 1, LARGEST_GROUP) if self.one_pass and self.packed else 1
         self.groups = sizes.ceildiv(panels.count, self.group)
 
         self.stack = loop_variables(p.stack, "stack")
@@ -64,39 +87,40 @@ class Driver:
         held = sizes.minimum(self.tiles, self.most_tiles) * self.height
         self.starts = k.scratch(held * self.taps, WORD)
         self.sums = k.scratch((self.height if self.one_pass else held) * panels.width)
-        self.own_panel = k.scratch(0 if p.packed else self.taps * self.stretch * panels.width)
+        self.own_panel = k.scratch(0 if self.packed else self.taps * self.stretch * panels.width)
         self.prepared = k.scratch(held * self.row_length) + k.isa.lanes
 
     def find_rows(self, first: Register, end: Register) -> None:
         """Notes where each row of a block starts at each tap."""
         k, p, tap = self.k, self.p, loop_variables(self.p.taps, "tap")
         offset, real = p.row_start(self.stack, sizes.unflatten(self.row, p.rows), tap)
-        padding = None if real == 1 else padding_row(p.depth * LANE // p.a.dtype.itemsize, p.a.dtype, p.fill)
+        padding = (
+            None if real == 1 else padding_row(p.depth * LANE // p.x.buffer.dtype.itemsize, p.x.buffer.dtype, p.fill)
+        )
 
         def piece(nth_tap: Register) -> Pointer:
             with k.scope():
                 k.bind_all(tap, nth_tap)
-                return row_or_padding(k, p.a, offset, real, padding).pointer(FLOAT32)
+                return row_or_padding(k, p.x.buffer, offset, real, padding).pointer(FLOAT32)
 
         with k.loop(first, end, self.height) as top, k.loop(0, (end - top).at_most(self.height)) as r:
             k.bind(self.row, top + r)
             starts = self.starts + ((top - first) * k.size(self.taps) + r)
-            if p.paired:
+            if self.scales:
                 row = self.prepared + (top - first + r) * self.row_length
                 pieces, length = cast(tuple[int, int], (sizes.product(p.taps), p.depth))
-                pairing.prepare_row(k.f, k.isa.lanes, piece, pieces, length, k.pointer(p.paired), row)
+                pairing.prepare_row(k.f, k.isa.lanes, piece, pieces, length, k.pointer(self.scales), row)
                 starts[0] = row.address
             else:
                 with k.loops(tap):
                     starts[k.size(sizes.flatten(tap, p.taps) * self.height)] = row_or_padding(
-                        k, p.a, offset, real, padding
+                        k, p.x.buffer, offset, real, padding
                     )
 
     def _pack_panel(
         self, panel: Register, done: Register, depth: Register, width: int, columns: Register | int
     ) -> None:
         k, p, first = self.k, self.p, panel * self.p.panels.width
-        assert p.element
         tap, step = sizes.index("tap", self.taps), sizes.index("step", p.depth)
         element = p.element(self.stack, tap * p.depth + step, self.column)
         k.ahead = {atom: step + PACKED_AHEAD} if (atom := sizes.as_atom(step)) else {}
@@ -121,8 +145,8 @@ class Driver:
 
     def _finish_in_registers(self, product: Tile, top: Register, first_column: Register) -> None:
         k, lanes = self.k, self.k.isa.lanes
-        sums = product.zeros(k.f, k.isa, self.height)
-        product.accumulate(k.f, k.isa, sums)
+        sums = product.zeros(k.f, self.height)
+        product.accumulate(k.f, sums)
         product.correct(k.f, sums)
         for r, row in enumerate(sums):
             for v, total in enumerate(row):
@@ -134,8 +158,8 @@ class Driver:
 
     def _paired(self, tile: Tile, panel: Register, last_pass: Register, next_rows: Register) -> Tile:
         k, p = self.k, self.p
-        assert p.packed
-        weights, size = k.pointer(p.packed[0]), cast(int, p.packed[0].bytes)
+        assert self.packed
+        weights, size = k.pointer(self.packed.buffer), cast(int, self.packed.buffer.bytes)
         wished = WISHED_AT_ONCE if cast(int, self.steps) <= pairing.padded_depth(SHALLOW) else 1
         tile = replace(tile, terms=last_pass.choose((weights + panel * (2 * p.panels.width)).address, 0), wished=wished)
         if size > NEAR_WEIGHTS * k.isa.cache:
@@ -146,7 +170,7 @@ class Driver:
             k.bind(self.row, next_rows)
             offset = p.row_start(self.stack, sizes.unflatten(self.row, p.rows), (0,) * len(p.taps))[0]
             return replace(
-                tile, stream=(k.pointer(p.a) + k.size(offset) + panel * k.size(pace * p.depth // LANE), pace)
+                tile, stream=(k.pointer(p.x.buffer) + k.size(offset) + panel * k.size(pace * p.depth // LANE), pace)
             )
 
     def multiply(self, first: Register, end: Register, group: Register) -> None:
@@ -159,15 +183,15 @@ class Driver:
             with k.when(last_pass), k.loop(0, count) as r:
                 k.bind(self.row, top + r)
                 k.bind(self.column, first_column)
-                wish_for(k, self.store, self.column, width, wishes, r)
+                wish_for(k, self.store, self.column, height, width, wishes, r)
             b, stream, steps = self.own_panel, None, depth * k.size(self.taps)
-            if p.packed:
-                b = k.pointer(p.packed[0]) + k.size(p.packed[1](self.stack))
+            if self.packed:
+                b = k.pointer(self.packed.buffer) + k.size(self.packed.start(self.stack))
                 b += first_column * k.size(self.steps) + done * k.size(self.taps * width)
                 stream = share_of_next(b + steps * k.size(self.group * width), steps, panels.width, tile, tiles)
             starts = self.starts + tile * k.size(self.taps * height)
-            product = Tile(starts, depth, b, width, k.size(self.taps), done, stream, wishes, p.step)
-            if p.paired:
+            product = Tile(p.microkernel, starts, depth, b, width, k.size(self.taps), done, stream, wishes)
+            if self.scales:
                 product = self._paired(product, panel, last_pass, top + (end - first))
             in_registers = columns == width and self._finishes_in_registers()
             inline = count.equals(height if in_registers else -1)
@@ -184,7 +208,7 @@ class Driver:
             done = k.f.constant(0) if self.one_pass else counter
             depth = (k.size(self.depth) - done).at_most(k.size(self.stretch))
             last_pass = done + depth >= k.size(self.depth)
-            if not p.packed:
+            if not self.packed:
                 panels.each_kind(k, first_panel, lambda *kind: self._pack_panel(first_panel, done, depth, *kind))
             with k.loop(0, tiles) as tile, k.loop(first_panel, end_panel) as panel:
                 top, first_column = first + tile * height, panel * panels.width
@@ -202,10 +226,10 @@ class Driver:
                 self.multiply(top, bottom, group)
 
 
-def product_kernel(p: Product, target: Target, detail: str = "") -> Code:
+def product_kernel(p: Product, packed: Packed | None, target: Target) -> Code:
     """A task is a block of rows against a group of panels."""
     k = Emitter(target)
-    driver = Driver(p, k)
+    driver = Driver(p, packed, k)
     tiles, groups = driver.tiles, driver.groups
     others = sizes.maximum(sizes.product(p.stack) * groups, 1)
     worthwhile = driver.rows * driver.steps * sizes.minimum(p.panels.padded, driver.group * p.panels.width) // TASK_WORK
@@ -224,4 +248,4 @@ def product_kernel(p: Product, target: Target, detail: str = "") -> Code:
     with k.when(k.opens_run(groups)):
         driver.find_rows(first, end)
     driver.multiply(first, end, k.size(group))
-    return k.finish(sizes.product(p.stack) * blocks * groups, "paired" if p.paired else detail)
+    return k.finish(sizes.product(p.stack) * blocks * groups)

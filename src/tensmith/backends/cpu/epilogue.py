@@ -27,9 +27,9 @@ def no_wishes(k: Emitter) -> Pointer:
     return wishes
 
 
-def wish_for(k: Emitter, store: Store, column: Size, width: int, wishes: Pointer, row: Register) -> None:
+def wish_for(k: Emitter, store: Store, column: Size, height: int, width: int, wishes: Pointer, row: Register) -> None:
     """Lists the cache lines that the epilogue will touch in one row of a tile."""
-    place, height = 0, k.isa.tile_rows
+    place = 0
     for buffer, offset in streams_of(store, column):
         lines = min(-(-width * buffer.dtype.itemsize // CACHE_LINE), WISHES // (2 * height))
         first = (k.pointer(buffer) + k.size(offset)).address

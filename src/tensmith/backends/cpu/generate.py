@@ -1,27 +1,27 @@
 """Picks the generator for each unit of work."""
 
-from collections.abc import Callable
+from dataclasses import replace
 
 from tensmith.backends.cpu.abi import Code, Target
 from tensmith.backends.cpu.attention import attention_kernels
-from tensmith.backends.cpu.convolution import convolution_kernels
 from tensmith.backends.cpu.loops import loop_kernel
-from tensmith.backends.cpu.matmul import matmul_kernels
-from tensmith.backends.cpu.methods.bands import Chain, chain_kernels
+from tensmith.backends.cpu.operands import Preparation
+from tensmith.backends.cpu.plan import Planned
+from tensmith.backends.cpu.product import product_of
 from tensmith.backends.cpu.recurrent import recurrence_kernels
 from tensmith.schedule.work import Loops, Tuned
 
-_TUNED: dict[str, Callable[[Tuned, Target], list[Code]]] = {
-    "ByteConv": convolution_kernels,
-    "ByteMatMul": matmul_kernels,
-    "Conv": convolution_kernels,
-    "FusedAttention": attention_kernels,
-    "MatMul": matmul_kernels,
-    "Recurrence": recurrence_kernels,
-}
+_TUNED = {"FusedAttention": attention_kernels, "Recurrence": recurrence_kernels}
 
 
 def generate(work: Loops | Tuned, target: Target) -> list[Code]:
-    if isinstance(work, Chain):
-        return chain_kernels(work, target)
-    return [loop_kernel(work, target)] if isinstance(work, Loops) else _TUNED[work.node.op](work, target)
+    if isinstance(work, Loops):
+        return [loop_kernel(work, target)]
+    if not isinstance(work, Planned):
+        return _TUNED[work.node.op](work, target)
+    before, codes = Preparation(target), []
+    product = product_of(work, work.plan.layer, before)
+    for variant in work.plan.variants:
+        code = variant.method.generate(product, variant.weights, target)
+        codes.append(replace(code, tasks=code.tasks * variant.condition, detail=variant.method.name))
+    return before.then(codes)

@@ -16,7 +16,7 @@ class InstructionSet:
     tile_rows: int
     tile_vectors: int
     cache: int  # Bytes of a core's own cache that block sizes count on: the smallest level 2 among such processors.
-    byte_step: str  # How it multiplies bytes: one of `multiply.STEPS`.
+    byte_step: str  # How it multiplies bytes: one of `microkernels.STEPS`.
     pairs: bool = False  # Whether it can add while it multiplies at full rate: see `pairing.py`.
 
     @property

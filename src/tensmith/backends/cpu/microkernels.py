@@ -1,17 +1,23 @@
-"""The multiply step of the register tile. A 32-bit lane holds one float, or four bytes that are neighbours in depth."""
+"""A microkernel is the multiply step of the register tile on one instruction set, with its block shape and packing.
+
+A 32-bit lane holds one float, or four bytes that are neighbours in depth. To add a number format, add a step.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from tensmith.backends.cpu.isa import InstructionSet
 from tensmith.backends.cpu.language import Register, llvm_type
+from tensmith.backends.cpu.panels import Panels
 from tensmith.graph.dtypes import FLOAT32, INT8, INT32, Array, DType
+from tensmith.graph.sizes import Size
 
 _INT16 = np.dtype(np.int16)
-Step = Callable[[Register, Register, Register], Register]  # Of the sum, the activations and the weights.
 
 
 def _seen_as(x: Register, dtype: DType) -> Register:
@@ -44,7 +50,7 @@ def _words(total: Register, a: Register, b: Register) -> Register:
 
 
 def _signed_dot(total: Register, a: Register, b: Register) -> Register:
-    """Both sides must be signed, so this takes 128 off each activation, which `ACTIVATION_OFFSETS` gives back."""
+    """Both sides must be signed, so this takes 128 off each activation, which the epilogue gives back."""
     centred = _seen_as(a, INT8).binary("xor", -128)
     return total.f.call("llvm.aarch64.neon.sdot.v4i32.v16i8", INT32, total, centred, _seen_as(b, INT8), lanes=4)
 
@@ -55,30 +61,52 @@ def _shifts(total: Register, a: Register, b: Register) -> Register:
     return total
 
 
-STEPS: dict[str, tuple[DType, Step]] = {
-    "float": (FLOAT32, lambda total, a, b: a.fma(b, total)),
-    "vnni": (INT32, _vnni),
-    "pairs": (INT32, _pairs),
-    "words": (INT32, _words),
-    "sdot": (INT32, _signed_dot),
-    "shifts": (INT32, _shifts),
+class Step(NamedTuple):
+    multiply_add: Callable[[Register, Register, Register], Register]  # Of the sum, the activations and the weights.
+    dtype: DType = INT32  # Of the sums.
+    per_lane: int = 4  # Steps of depth that it takes at once.
+    activation_offset: int = 0  # What it takes off each activation.
+
+
+STEPS = {
+    "float": Step(lambda total, a, b: a.fma(b, total), FLOAT32, per_lane=1),
+    "vnni": Step(_vnni),
+    "pairs": Step(_pairs),
+    "words": Step(_words),
+    "sdot": Step(_signed_dot, activation_offset=128),
+    "shifts": Step(_shifts),
 }
-ACTIVATION_OFFSETS = {"sdot": 128}
 
 
-def step_for(weights: Array, depth_axis: int, isa: InstructionSet) -> str:
-    """The fastest step that is exact for these weights, whatever the activations."""
-    if weights.dtype == FLOAT32:
-        return "float"
-    if isa.byte_step != "words":
-        return isa.byte_step
-    pairs = np.moveaxis(weights, depth_axis, -1).reshape(-1, 2).astype(np.int16)
-    largest = max(np.maximum(pairs, 0).sum(1).max(), -np.minimum(pairs, 0).sum(1).min())
-    return "pairs" if 255 * int(largest) < 2**15 else "words"
+@dataclass(frozen=True)
+class Microkernel:
+    isa: InstructionSet
+    name: str = "float"
+
+    @property
+    def step(self) -> Step:
+        return STEPS[self.name]
+
+    @property
+    def rows(self) -> int:
+        return self.isa.tile_rows
+
+    def panels(self, columns: Size) -> Panels:
+        if not isinstance(columns, int) or columns == 0:
+            return Panels(columns, self.isa.panel_width, self.isa.panel_width)
+        # Even widths: 96 columns run faster as 48 + 48 than as 64 + 32.
+        vectors = -(-columns // self.isa.lanes)
+        count = -(-vectors // self.isa.tile_vectors)
+        each = -(-vectors // count)
+        return Panels(columns, each * self.isa.lanes, (vectors - each * (count - 1)) * self.isa.lanes)
+
+    def words(self, matrix: Array) -> Array:
+        """(depth, columns) with one lane for each step."""
+        return matrix if self.step.per_lane == 1 else np.ascontiguousarray(matrix.T).view(INT32).T
 
 
-def as_words(matrix: Array) -> Array:
-    """(..., depth, columns) with one 32-bit word for each step of depth."""
-    if matrix.dtype == FLOAT32:
-        return matrix
-    return np.ascontiguousarray(matrix.swapaxes(-1, -2)).view(INT32).swapaxes(-1, -2)
+def may_saturate(matrices: Array) -> bool:
+    """Whether the step "pairs" could, on some activations. The last axis but one is the depth."""
+    first, second = (matrices[..., n::2, :].astype(np.int16) for n in (0, 1))
+    # Two weights of unlike sign give less than the larger alone.
+    return bool(255 * int(np.abs(first + second).max(initial=0)) >= 2**15)

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import ctypes
+import hashlib
+import os
 import sys
+import threading
 from functools import cache, lru_cache
+from typing import Any
 
 import llvmlite.binding as llvm
 
 from tensmith.backends.cpu.isa import InstructionSet
+from tensmith.backends.workers import MOST_WORKERS
 from tensmith.runtime.program import Processor
 from tensmith.runtime.system import host_architecture
 
@@ -25,10 +31,14 @@ def processor_of(isa: InstructionSet) -> Processor:
 
 
 @cache
-def _machine(isa: InstructionSet) -> llvm.TargetMachine:
+def _start_llvm() -> None:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()
+
+
+def _machine(isa: InstructionSet) -> llvm.TargetMachine:
+    _start_llvm()
     triple = llvm.get_process_triple()
     if architecture_of(isa) != host_architecture():
         triple = f"{architecture_of(isa)}-unknown-linux-gnu"
@@ -38,7 +48,39 @@ def _machine(isa: InstructionSet) -> llvm.TargetMachine:
     )
 
 
-def optimized(text: str, isa: InstructionSet) -> llvm.ModuleRef:
+class _Gate:
+    """llvmlite lets one thread into LLVM at a time. Threads with a context and a machine of their own need not wait.
+
+    A fork waits for all of them to come out, or the child could find one of LLVM's own locks held for ever.
+    """
+
+    def __init__(self) -> None:
+        self._open()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(before=self._close, after_in_parent=self._reopen, after_in_child=self._open)
+
+    def _open(self) -> None:
+        self._places, self._closing = threading.Semaphore(MOST_WORKERS), threading.Lock()
+
+    def _close(self) -> None:
+        self._closing.acquire()
+        for _ in range(MOST_WORKERS):
+            self._places.acquire()
+
+    def _reopen(self) -> None:
+        self._places.release(MOST_WORKERS)
+        self._closing.release()
+
+    def call(self, name: str, *arguments: object) -> Any:
+        function = getattr(llvm.ffi.lib, name)
+        with self._places:
+            return getattr(function, "_cfn", function)(*arguments)
+
+
+_gate = _Gate()
+
+
+def _compiled(text: str, isa: InstructionSet) -> bytes:
     machine = _machine(isa)
     module = llvm.parse_assembly(text, llvm.create_context())
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
@@ -47,10 +89,22 @@ def optimized(text: str, isa: InstructionSet) -> llvm.ModuleRef:
     options = llvm.create_pipeline_tuning_options(speed_level=2)
     options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = False
     passes = llvm.create_pass_builder(machine, options)
-    passes.getModulePassManager().run(module, passes)
-    return module
+    _gate.call("LLVMPY_RunNewModulePassManager", passes.getModulePassManager(), module, passes)
+    with llvm.ffi.OutputString() as error:
+        if not (emitted := _gate.call("LLVMPY_TargetMachineEmitToMemory", machine, module, 1, error)):
+            raise RuntimeError(str(error))
+    code = ctypes.string_at(llvm.ffi.lib.LLVMPY_GetBufferStart(emitted), llvm.ffi.lib.LLVMPY_GetBufferSize(emitted))
+    llvm.ffi.lib.LLVMPY_DisposeMemoryBuffer(emitted)
+    return code
 
 
 @lru_cache(maxsize=1024)
+def _remembered(digest: bytes, isa: InstructionSet) -> list[bytes]:
+    """By digest, since the text is ten times as large as its code."""
+    return []
+
+
 def object_code(text: str, isa: InstructionSet) -> bytes:
-    return bytes(_machine(isa).emit_object(optimized(text, isa)))
+    if not (known := _remembered(hashlib.blake2b(text.encode()).digest(), isa)):
+        known.append(_compiled(text, isa))
+    return known[0]

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tensmith.backends.cpu.abi import Code, Target
 from tensmith.backends.cpu.loops import loop_kernel
-from tensmith.backends.cpu.tile import Panels
+from tensmith.backends.cpu.panels import Panels
 from tensmith.backends.loop_nests import loads_under
 from tensmith.graph import sizes
 from tensmith.graph.expr import Expr, when

@@ -19,73 +19,21 @@ import numpy as np
 from tensmith.backends.cpu.isa import InstructionSet
 from tensmith.backends.cpu.language import Function, Pointer, Register, Variable
 from tensmith.backends.cpu.primitives import across_lanes
-from tensmith.graph.dtypes import FLOAT32, INT32, Array
-from tensmith.runtime.system import host_architecture
+from tensmith.graph.dtypes import FLOAT32, INT32
 
 TRIPLE = 3
-# Its time as a share of the plain tile's: two thirds on a core of its own, but more on one that runs two threads.
-COST = 0.8
 # What stands before a prepared row: the sum of its x0 x1, which is NaN if it must not be paired, and its scale.
 _OWN_PRODUCTS, _SCALE = -2, -1
 # Squares and their reciprocals stay far from the ends of float32.
-_SMALLEST, _LARGEST = 1e-30, 1e30
+SMALLEST, LARGEST = 1e-30, 1e30
 # Random rows stay within this many standard deviations. One that does not has two outliers in one pair.
 _DEVIATIONS = 8
 
 Sums = Sequence[Sequence[Variable]]
 
 
-def saves(depth: int, columns: int, isa: InstructionSet) -> bool:
-    """In cycles for one row, as measured: what its multiply-adds save, against preparing it and correcting its sums."""
-    steps, vectors = depth / isa.lanes, -(-columns // isa.lanes)
-    # LLVM can read the assembly of its host alone.
-    possible = isa.pairs and isa.architecture == host_architecture()
-    return possible and depth * vectors * (1 - COST) > 60 + 5 * steps + 3 * vectors
-
-
 def padded_depth(depth: int) -> int:
     return -(-depth // TRIPLE) * TRIPLE
-
-
-def _power_of_two(mean_squares: Array) -> Array:
-    """Near the root, or 0 for 0."""
-    root: Array = np.ldexp(np.sign(mean_squares), np.frexp(mean_squares)[1] // 2).astype(FLOAT32)
-    return root
-
-
-def _reciprocal(scales: Array) -> Array:
-    return 1 / np.where(scales, scales, np.inf)
-
-
-class Balanced:
-    """A (depth, columns) matrix as `step_scales[:, None] * weights() * column_scales`."""
-
-    def __init__(self, matrix: Array) -> None:
-        self._matrix, depth = matrix, len(matrix)
-        with np.errstate(all="ignore"):
-            squares = np.einsum("dc,dc->c", matrix, matrix)
-            by_step = np.einsum("dc,dc,c->d", matrix, matrix, _reciprocal(squares))
-            steps = _power_of_two(by_step / by_step.max())
-            by_column = np.einsum("dc,dc,d->c", matrix, matrix, _reciprocal(steps) ** 2) / depth
-        underflows = matrix[:, squares < _SMALLEST].any() or matrix[steps == 0].any()
-        self.in_range = bool((squares < _LARGEST).all() and np.isfinite(by_column).all() and not underflows)
-        self.column_scales = _power_of_two(by_column)
-        # With random signs the products x0 x1 cancel, even if all inputs are positive, and the sums stay small.
-        signs = np.random.default_rng(0).choice(np.array([-1, 1], FLOAT32), depth)
-        self.step_scales: Array = steps * signs
-
-    def weights(self) -> Array:
-        """With zeros up to a whole number of triples."""
-        depth, columns = self._matrix.shape
-        even = np.zeros((padded_depth(depth), columns), FLOAT32)
-        np.multiply(self._matrix, _reciprocal(self.step_scales)[:, None], out=even[:depth])
-        even *= _reciprocal(self.column_scales)
-        return even
-
-    def column_terms(self, weights: Array) -> Array:
-        """(2, columns): each column's sum of w0 w1, and its scale."""
-        own_products = np.einsum("dc,dc->c", weights[0::TRIPLE], weights[1::TRIPLE], dtype=np.float64)
-        return np.stack([own_products.astype(FLOAT32), self.column_scales])
 
 
 def row_length(depth: int, isa: InstructionSet) -> int:
@@ -121,7 +69,7 @@ def prepare_row(
             copy(place, group)
         copy(f.constant(length - length % group), length % group)
     mean = across_lanes(Register.__add__, squares[0].get() + squares[1].get() + squares[2].get()) * (1 / depth)
-    in_range = (mean > _SMALLEST) & (mean < _LARGEST)
+    in_range = (mean > SMALLEST) & (mean < LARGEST)
     # Half of the exponent field, which is biased by 127, gives the root.
     exponent = in_range.choose(mean.converted("bitcast", INT32).binary("lshr", 24) + 64, 127)
     scale, inverse = (e.binary("shl", 23).converted("bitcast", FLOAT32) for e in (exponent, exponent * -1 + 254))

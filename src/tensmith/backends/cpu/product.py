@@ -1,4 +1,4 @@
-"""A product as the kernels see it. MatMul and direct convolution differ only in how rows are found."""
+"""A layer's operands as the kernels read them. MatMul and convolution differ only in how rows are found."""
 
 from __future__ import annotations
 
@@ -8,120 +8,152 @@ from typing import cast
 
 import numpy as np
 
-from tensmith.backends.cpu import pairing
-from tensmith.backends.cpu.abi import Target
 from tensmith.backends.cpu.emitter import Emitter
 from tensmith.backends.cpu.language import Register
-from tensmith.backends.cpu.microkernels import ACTIVATION_OFFSETS, as_words, step_for
-from tensmith.backends.cpu.tile import LANE, Panels
-from tensmith.graph import expr, sizes
-from tensmith.graph.dtypes import FLOAT32, INT32, Array, DType
+from tensmith.backends.cpu.methods.layer import FEW_CHANNELS, Layer, stacked_axes
+from tensmith.backends.cpu.microkernels import Microkernel
+from tensmith.backends.cpu.operands import Preparation
+from tensmith.backends.cpu.panels import Panels
+from tensmith.graph import sizes
+from tensmith.graph.dtypes import FLOAT32, DType
 from tensmith.graph.expr import Expr
+from tensmith.graph.nodes import constant
 from tensmith.graph.sizes import Shape, Size
-from tensmith.schedule.storage import Buffer, Store, whole
-
-# Fetching a weight from memory takes as long as this many multiply-adds with it, and overlaps with them.
-FETCH_COST = 14
-# A weight this far below the mean of its row and column counts as 0. So many rows are looked at.
-NEGLIGIBLE, SAMPLED_STEPS = 2**-8, 128
+from tensmith.ops.movement import pad
+from tensmith.ops.tensor import follow, placeholder
+from tensmith.ops.window import Window
+from tensmith.schedule.storage import Buffer, Store, View, as_view, channels_last, plain_weight
+from tensmith.schedule.work import Tuned
 
 
 @dataclass(frozen=True)
 class Product:
-    """For each position of `stack` and of `rows`: the sum over `taps` and `depth` of a row times a matrix.
+    """For each position of `stack` and of `rows`: the sum over `taps` and `depth` of a row times a matrix."""
 
-    The matrix is either `packed` already, or is packed by each task from `element(stack, step, column)`.
-    """
-
+    work: Tuned
+    layer: Layer
+    microkernel: Microkernel
+    x: View
+    window: Window  # Over `x`, which may be a padded copy.
     stack: Shape
     rows: Shape
     taps: Shape
-    depth: Size  # In lanes.
-    panels: Panels
-    a: Buffer
-    row_start: Callable[[Shape, Shape, Shape], tuple[Size, Size]]  # Offset in `a`, and whether it is real or padding.
+    row_start: Callable[[Shape, Shape, Shape], tuple[Size, Size]]  # Offset in `x`, and whether it is real or padding.
     store: Callable[[Shape, Shape, Size], Store]
-    fill: int = 0  # What the padding holds.
-    step: str = "float"
-    packed: tuple[Buffer, Callable[[Shape], Size]] | None = None  # With the offset of each matrix.
-    element: Callable[[Shape, Size, Size], Expr] | None = None
-    paired: Buffer | None = None  # The steps' scales, for `pairing.py`. Then `packed` starts with the columns' terms.
+    matrix: Callable[[Shape], Size]  # The number of the one that belongs to a position of the stack.
+    element: Callable[[Shape, Size, Size], Expr]  # Of a right side that is not constant, by stack, step and column.
+
+    @property
+    def depth(self) -> Size:
+        """In lanes."""
+        return self.layer.depth // self.layer.pieces // self.microkernel.step.per_lane
+
+    @property
+    def panels(self) -> Panels:
+        return self.microkernel.panels(self.layer.columns)
+
+    @property
+    def fill(self) -> int:
+        """What the padding holds."""
+        return int(self.work.node.attrs.get("fill", 0))
 
 
-def pass_depth(taps: Size, depth: Size, panels: Panels, target: Target) -> Size:
-    """The steps of each tap in one pass. The panel in use and the next, being fetched, share half of the cache."""
-    most = sizes.maximum(target.isa.cache // 4 // (LANE * panels.width) // taps, 1)
-    return sizes.maximum(sizes.ceildiv(depth, sizes.maximum(sizes.ceildiv(depth, most), 1)), 1)
+def product_of(work: Tuned, layer: Layer, before: Preparation) -> Product:
+    return (_convolution if layer.window.kernel else _matmul)(work, layer, before)
 
 
-def with_weights(p: Product, matrices: Array, which: Callable[[Shape], Shape], target: Target) -> Product:
-    """`matrices` is (..., taps, depth, columns). They are stored in the order in which the passes read them."""
-    *stack, taps, depth, columns = matrices.shape
-    depth, step = depth * matrices.itemsize // LANE, step_for(matrices, -2, target.isa)
-    block = cast(int, pass_depth(taps, depth, p.panels, target))
+def _matmul(work: Tuned, layer: Layer, before: Preparation) -> Product:
+    (a, b), (*batch, height, _) = work.operands, work.out.shape
+    assert a and b
+    left, right = before.strided(a), b if layer.is_constant else before.right_side(b)
+    stacked = stacked_axes(b.shape, len(work.out.shape))
 
-    def contents() -> Array:
-        words = as_words(matrices)
-        if taps == 1 or block >= depth:
-            return p.panels.pack(words.reshape(*stack, taps * depth, columns))
-        passes = [words[..., d : d + block, :].reshape(*stack, -1, columns) for d in range(0, depth, block)]
-        return p.panels.pack(np.concatenate(passes, -2))
+    def row_start(stack: Shape, row: Shape, tap: Shape) -> tuple[Size, Size]:
+        return left.offset((*follow(a.shape[:-2], tuple(batch), (*stack, *row[:-1])), row[-1], 0)), 1
 
-    packed = whole(Buffer(FLOAT32 if step == "float" else INT32, (*stack, taps * depth * p.panels.padded), contents))
-    product = replace(p, depth=depth, step=step, packed=(packed.buffer, lambda at: packed.offset((*which(at), 0))))
-    if step not in ACTIVATION_OFFSETS:
-        return product
-    owed = whole(
-        Buffer(INT32, (*stack, columns), lambda: matrices.sum((-3, -2), dtype=INT32) * ACTIVATION_OFFSETS[step])
+    def place(stack: Shape) -> Shape:
+        return follow(b.shape[:-2], tuple(batch), (*stack, *(0,) * (len(batch) - stacked)))
+
+    return Product(
+        work,
+        layer,
+        layer.microkernel(before.target.isa),
+        left,
+        layer.window,
+        stack=tuple(batch[:stacked]),
+        rows=(*batch[stacked:], height),
+        taps=(),
+        row_start=row_start,
+        store=lambda stack, row, column: work.store(*stack, *row, column),
+        matrix=lambda stack: sizes.flatten(place(stack), b.shape[:-2]),
+        element=lambda stack, step, column: right[(*place(stack), step, column)],
     )
 
-    def store(at: Shape, row: Shape, column: Size) -> Store:
-        plain, due = p.store(at, row, column), owed.tensor[(*which(at), column)]
-        return replace(
-            plain, value=expr.rewrite(plain.value, lambda _: None, lambda e: e + due if e.op == "computed" else e)
+
+def copies_input(layer: Layer) -> bool:
+    return cast(int, layer.channels) < FEW_CHANNELS and layer.groups == 1 and layer.window.kernel[-1] != 1
+
+
+def joins_taps(work: Tuned, layer: Layer) -> bool:
+    """See `Layer.joins_taps`."""
+    x, window = work.operands[0], layer.window
+    assert x
+    if not window.kernel or window.kernel[-1] == 1:
+        return False
+    copied = copies_input(layer)
+    if not copied and (window.starts[-1] != 0 or window.ends[-1] != 0):
+        return False
+    view = None if copied else as_view(x, 1)
+    return (view.strides[-1] if view else x.shape[1]) * window.dilations[-1] == layer.channels
+
+
+def _convolution(work: Tuned, layer: Layer, before: Preparation) -> Product:
+    """Each output pixel is a row, and each tap points at an input pixel or at padding: nothing is copied."""
+    (image, w), window, isa = work.operands, layer.window, before.target.isa
+    assert image and w
+    if copies_input(layer):
+        fill = placeholder(constant(work.node.attrs.get("fill", 0), image.dtype))
+        image = pad(image, fill, pads=(0, 0, *window.starts, 0, 0, *window.ends))
+        window = replace(window, pads=(0,) * len(window.pads))
+    x, right = before.strided(image, channels_last(image.rank)), w
+    if not layer.is_constant:
+        depthwise = layer.is_depthwise(isa)
+        right = (
+            before.strided(w, (*range(1, w.rank), 0)).tensor if depthwise else before.right_side(w, taps_first(w.rank))
         )
 
-    return replace(product, store=store)
+    def row_start(stack: Shape, row: Shape, tap: Shape) -> tuple[Size, Size]:
+        source = window.source(row[1:], tap)
+        return x.offset((row[0], stack[0] * layer.channels, *source)), window.covers(source, x.shape[2:])
+
+    def element(stack: Shape, step: Size, column: Size) -> Expr:
+        *tap, channel = sizes.unflatten(step, (*window.kernel, layer.channels))
+        return right[(stack[0] * layer.columns + column, channel, *tap)]
+
+    return Product(
+        replace(work, operands=(image, right)),
+        layer,
+        layer.microkernel(isa),
+        x,
+        window,
+        stack=(layer.groups,),
+        rows=(layer.batch, *layer.extents),
+        taps=(*window.kernel[:-1], 1) if layer.joins_taps else window.kernel,
+        row_start=row_start,
+        store=lambda stack, row, column: work.store(row[0], stack[0] * layer.columns + column, *row[1:]),
+        matrix=lambda stack: stack[0],
+        element=element,
+    )
 
 
-def may_mix(matrix: Array) -> bool:
-    """Whether each input of a (depth, columns) matrix may reach each output through rounding, as in the fast methods.
-
-    That does no harm where it reaches it through a weight anyway. But a selection, a filter bank or a block diagonal
-    keeps a large input away from a small output, and whole numbers are there to be multiplied exactly.
-    """
-    sample = np.abs(matrix[:: -(-len(matrix) // SAMPLED_STEPS)], dtype=np.float64)
-    if not np.isfinite(sample).all() or np.array_equal(sample, sample.round()):
-        return False
-    sample = sample[sample.any(1)][:, sample.any(0)]
-    sample /= sample.mean(0)
-    negligible = sample < NEGLIGIBLE * sample.mean(1, keepdims=True)
-    return bool(negligible.mean() < 1 / 3 and negligible.mean(0).max() < 0.9)
-
-
-def with_paired_weights(p: Product, matrix: Array, target: Target) -> Product | None:
-    """If pairing pays, and suits the (taps, depth, columns) weights."""
-    matrix = matrix.reshape(-1, matrix.shape[-1])
-    if matrix.dtype != FLOAT32 or not pairing.saves(*matrix.shape, target.isa):
-        return None
-    if target.typical(sizes.product(p.rows)) < FETCH_COST or not may_mix(matrix):
-        return None
-    if not (balanced := pairing.Balanced(matrix)).in_range:
-        return None
-    scales, padded = balanced.step_scales, p.panels.padded
-
-    def contents() -> Array:
-        weights = balanced.weights()
-        return np.concatenate([p.panels.pack(balanced.column_terms(weights)), p.panels.pack(weights)])
-
-    packed = Buffer(FLOAT32, ((2 + pairing.padded_depth(len(matrix))) * padded,), contents)
-    return replace(p, packed=(packed, lambda _: 2 * padded), paired=Buffer(FLOAT32, scales.shape, scales.copy))
+def taps_first(rank: int) -> tuple[int, ...]:
+    """The order of a convolution's weights in which they are a matrix."""
+    return (*range(2, rank), 1, 0)
 
 
 def padding_row(length: Size, dtype: DType = FLOAT32, fill: int = 0) -> Buffer:
     """What a window reads in the padding."""
-    assert isinstance(length, int)
-    return Buffer(dtype, (length,), lambda: np.full(length, fill, dtype))
+    return plain_weight(np.full(cast(int, length), fill, dtype))
 
 
 def row_or_padding(k: Emitter, source: Buffer, offset: Size, real: Size, padding: Buffer | None) -> Register:

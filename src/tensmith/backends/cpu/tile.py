@@ -2,24 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
-
-import numpy as np
 
 from tensmith.backends.cpu import pairing
 from tensmith.backends.cpu.abi import CACHE_LINE
 from tensmith.backends.cpu.emitter import Emitter
-from tensmith.backends.cpu.isa import InstructionSet
 from tensmith.backends.cpu.language import WORD, Function, Pointer, Register, Variable
-from tensmith.backends.cpu.microkernels import STEPS
-from tensmith.graph import sizes
-from tensmith.graph.dtypes import FLOAT32, Array
-from tensmith.graph.sizes import Size
+from tensmith.backends.cpu.microkernels import Microkernel
+from tensmith.backends.cpu.panels import LANE
+from tensmith.graph.dtypes import FLOAT32
 
-# Bytes in a lane, whether it holds a float or four int8 weights.
-LANE = 4
 # Addresses in a tile's list of lines to fetch: enough for a destination and a residual.
 WISHES = 64
 
@@ -28,7 +21,7 @@ WISHES = 64
 class Tile:
     """sums[r, :width] = the sum over taps t and steps d of starts[t, r][shift + d] * panel[t, d, :width].
 
-    `starts` holds addresses, `tile_rows` for each tap. Each step also asks for two cache lines, so that fetching is
+    `starts` holds a full tile's addresses for each tap. Each step also asks for two cache lines, so that fetching is
     spread thinly over the arithmetic: the next of a stream, given as an address and the bytes by which it advances,
     and the next in `wishes`, a list of `WISHES` addresses.
 
@@ -36,6 +29,7 @@ class Tile:
     columns' terms, or 0 if more passes are to come.
     """
 
+    microkernel: Microkernel
     starts: Pointer
     depth: Register | int
     panel: Pointer
@@ -44,13 +38,13 @@ class Tile:
     shift: Register | int = 0
     stream: tuple[Pointer, Register | int] | None = None
     wishes: Pointer | None = None
-    step: str = "float"
     terms: Register | None = None
     wished: int = 1  # At each turn of the loop. A power of two.
 
-    def accumulate(self, f: Function, isa: InstructionSet, sums: list[list[Variable]]) -> None:
+    def accumulate(self, f: Function, sums: list[list[Variable]]) -> None:
         """Adds the product to sums in registers, one list of vectors for each row."""
-        (dtype, multiply_add), vectors = STEPS[self.step], self.width // isa.lanes
+        isa, (multiply_add, dtype, *_) = self.microkernel.isa, self.microkernel.step
+        vectors = self.width // isa.lanes
         weights, ahead = Variable(self.panel.address), Variable((self.stream[0] if self.stream else self.panel).address)
         # A small tile does few multiply-adds a step, so the loop's own instructions would show.
         unroll = 1 if self.width >= 48 else 2
@@ -83,7 +77,7 @@ class Tile:
                 step(whole)
 
         with f.loop(0, self.taps if self.terms is None else 1) as tap:
-            rows = [self.starts[tap * isa.tile_rows + r].pointer(dtype) for r in range(len(sums))]
+            rows = [self.starts[tap * self.microkernel.rows + r].pointer(dtype) for r in range(len(sums))]
             a = [row + self.shift for row in rows]
             if self.terms is None:
                 plainly()
@@ -103,34 +97,34 @@ class Tile:
                 rows = [self.starts[r].pointer(FLOAT32) for r in range(len(sums))]
                 pairing.correct(f, sums, rows, self.terms.pointer(FLOAT32))
 
-    def zeros(self, f: Function, isa: InstructionSet, rows: int) -> list[list[Variable]]:
-        zero = f.constant(0, STEPS[self.step][0], isa.lanes)
-        return [[Variable(zero) for _ in range(self.width // isa.lanes)] for _ in range(rows)]
+    def zeros(self, f: Function, rows: int) -> list[list[Variable]]:
+        zero = f.constant(0, self.microkernel.step.dtype, self.microkernel.isa.lanes)
+        return [[Variable(zero) for _ in range(self.width // zero.lanes)] for _ in range(rows)]
 
     def into(
         self, k: Emitter, rows: Register | int, out: Pointer, stride: Register | int, resume: Register | int = 0
     ) -> None:
         """Stores the product in rows of `out`, or with `resume` adds it to them."""
         function = _shared_function(
-            k.isa, self.width, self.step, self.wished if self.wishes else 0, self.terms is not None
+            self.microkernel, self.width, self.wished if self.wishes else 0, self.terms is not None
         )
         operands = (self.starts, self.depth, self.panel, self.taps, self.shift, *(self.stream or (self.panel, 0)))
         k.run(function, rows, out, stride, resume, *operands, self.wishes or 0, 0 if self.terms is None else self.terms)
 
 
 @cache
-def _shared_function(isa: InstructionSet, width: int, step: str, wished: int, paired: bool) -> tuple[str, str]:
+def _shared_function(microkernel: Microkernel, width: int, wished: int, paired: bool) -> tuple[str, str]:
     """One function serves all kernels, since its loops take every extent as an argument."""
-    f, dtype = Function(13), STEPS[step][0]
+    f, dtype, isa = Function(13), microkernel.step.dtype, microkernel.isa
     rows, out, stride, resume, starts, depth, panel, taps, shift, ahead, pace, wishes, terms = f.parameters
     stream, wanted = (ahead.pointer(dtype), pace), wishes.pointer(WORD) if wished else None
-    tile = Tile(starts.pointer(WORD), depth, panel.pointer(dtype), width, taps, shift, stream, wanted, step)
+    tile = Tile(microkernel, starts.pointer(WORD), depth, panel.pointer(dtype), width, taps, shift, stream, wanted)
     tile = replace(tile, terms=terms if paired else None, wished=wished)
-    for count in range(isa.tile_rows, 0, -1):
+    for count in range(microkernel.rows, 0, -1):
         with f.when(rows.equals(count)):
-            sums = tile.zeros(f, isa, count)
+            sums = tile.zeros(f, count)
             cells = [(total, stride * r + v * isa.lanes) for r, row in enumerate(sums) for v, total in enumerate(row)]
-            tile.accumulate(f, isa, sums)
+            tile.accumulate(f, sums)
             # Added last, the earlier passes do not make each step round at their magnitude.
             with f.when(~resume.equals(0)):
                 for total, place in cells:
@@ -138,7 +132,7 @@ def _shared_function(isa: InstructionSet, width: int, step: str, wished: int, pa
             tile.correct(f, sums)
             for total, place in cells:
                 (out.pointer(dtype) + place).store(total.get())
-    name = f"tile_{isa.name}_{width}_{step}_{wished}_{int(paired)}"
+    name = f"tile_{isa.name}_{width}_{microkernel.name}_{wished}_{int(paired)}"
     return name, f.text(name)
 
 
@@ -150,62 +144,11 @@ def share_of_next(
     return panel + tile * pace // LANE * steps, pace
 
 
-def point_at_rows(k: Emitter, starts: Pointer, first: Pointer, stride: Register | int) -> Pointer:
+def point_at_rows(microkernel: Microkernel, starts: Pointer, first: Pointer, stride: Register | int) -> Pointer:
     """Fills `starts` for a tile whose rows are evenly spaced."""
-    for r in range(k.isa.tile_rows):
+    for r in range(microkernel.rows):
         starts[r] = (first + stride * r).address
     return starts
-
-
-@dataclass(frozen=True)
-class Panels:
-    """How a matrix's columns are cut into panels, each stored as (depth, width) and padded with zeros."""
-
-    columns: Size
-    width: int
-    last_width: int
-
-    @staticmethod
-    def of(columns: Size, isa: InstructionSet) -> Panels:
-        if not isinstance(columns, int) or columns == 0:
-            return Panels(columns, isa.panel_width, isa.panel_width)
-        # Even widths: 96 columns run faster as 48 + 48 than as 64 + 32.
-        vectors = -(-columns // isa.lanes)
-        count = -(-vectors // isa.tile_vectors)
-        each = -(-vectors // count)
-        return Panels(columns, each * isa.lanes, (vectors - each * (count - 1)) * isa.lanes)
-
-    @property
-    def count(self) -> Size:
-        return sizes.ceildiv(self.columns, self.width)
-
-    @property
-    def padded(self) -> Size:
-        return (self.count - 1) * self.width + self.last_width
-
-    def pack(self, matrix: Array) -> Array:
-        """From (..., depth, columns) to (..., depth * padded)."""
-        *stack, depth, columns = matrix.shape
-        assert isinstance(self.padded, int)
-        packed = np.zeros((*stack, depth * self.padded), matrix.dtype)
-        for first in range(0, columns, self.width):
-            width = min(self.width, self.padded - first)
-            panel = packed[..., first * depth : (first + width) * depth].reshape(*stack, depth, width)
-            panel[..., : columns - first] = matrix[..., first : first + width]
-        return packed
-
-    def each_kind(self, k: Emitter, panel: Register, body: Callable[[int, Register | int], None]) -> None:
-        """Runs `body(width, columns in use)` for a panel. A last one that differs gets code of its own."""
-        if not isinstance(self.columns, int):
-            body(self.width, (k.size(self.columns) - panel * self.width).at_most(self.width))
-            return
-        full, rest = divmod(self.columns, self.width)
-        if full:
-            with k.when(panel < full):
-                body(self.width, self.width)
-        if rest:
-            with k.when(panel.equals(full)):
-                body(self.last_width, rest)
 
 
 def widest_for(k: Emitter, columns: Register | int) -> int:

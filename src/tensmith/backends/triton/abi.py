@@ -41,6 +41,7 @@ class Code:
     stages: int
     detail: str = ""
     scratch: Size = 0
+    shifts: Mapping[Buffer, Size] = field(default_factory=dict)
 
 
 def power_of_two(count: int, least: int, most: int) -> int:

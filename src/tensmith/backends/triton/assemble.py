@@ -13,10 +13,9 @@ from tensmith.backends.triton.loops import loop_kernels
 from tensmith.backends.triton.operators import as_loops, convolution_kernels, matmul_kernels
 from tensmith.backends.triton.precision import narrowed_buffers
 from tensmith.backends.triton.recurrent import recurrence_kernels
-from tensmith.progress import Progress
+from tensmith.backends.weight_store import WeightStore
 from tensmith.runtime.device.kernels import POINTER_ALIGNMENT, KernelSource
-from tensmith.runtime.program import Port, Program
-from tensmith.runtime.spool import Spool
+from tensmith.runtime.program import Program
 from tensmith.schedule.storage import Buffer
 from tensmith.schedule.work import Loops, Schedule, Tuned
 
@@ -31,8 +30,8 @@ _TUNED = {
 
 
 class _Assembler(Assembler[Code]):
-    def __init__(self, target: Target) -> None:
-        super().__init__(target.typical)
+    def __init__(self, target: Target, store: WeightStore) -> None:
+        super().__init__(target.typical, store)
         self.target = target
         self.sources: dict[str, KernelSource] = {}
 
@@ -61,16 +60,9 @@ class _Assembler(Assembler[Code]):
         return name
 
 
-def assemble(
-    planned: Schedule,
-    inputs: tuple[Port, ...],
-    outputs: tuple[Port, ...],
-    target: Target,
-    progress: Progress,
-    spool: Spool,
-) -> Program:
+def assemble(planned: Schedule, target: Target, store: WeightStore) -> Program:
     """The schedule is of a graph that has been through `lower_for_device`."""
-    assembler = _Assembler(replace(target, narrowed=narrowed_buffers(planned, target.factor_type)))
+    assembler = _Assembler(replace(target, narrowed=narrowed_buffers(planned, target.factor_type)), store)
     main = assembler.routine(planned)
     sources = tuple(source.encoded() for source in assembler.sources.values())
-    return Program(inputs, outputs, main, sources, b"", assembler.packed_weights(progress, spool))
+    return Program((), (), main, sources, b"", store.finish())

@@ -5,20 +5,18 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import cast
 
-import numpy as np
-
 from tensmith.backends.triton.abi import Code, Target
 from tensmith.backends.triton.loops import loop_kernels
 from tensmith.backends.triton.product import Product, product_kernels, uses_tensor_cores
 from tensmith.graph import expr, sizes
-from tensmith.graph.dtypes import INT8, INT32, Array, DType
+from tensmith.graph.dtypes import INT8, INT32, Array
 from tensmith.graph.expr import Expr
 from tensmith.graph.nodes import Node
 from tensmith.graph.sizes import Shape, Size
 from tensmith.ops.build import index_map
 from tensmith.ops.tensor import Tensor, loop_variables
 from tensmith.ops.window import Window
-from tensmith.schedule.storage import Buffer, Order, Store, allocate
+from tensmith.schedule.storage import Store, weight_view
 from tensmith.schedule.work import Loops, Tuned, computed
 
 # A product shallower than one tile runs as float32 loops. That also keeps positions times frequencies exact.
@@ -35,17 +33,6 @@ def is_tiled(node: Node) -> bool:
     if node.op == "MatMul":
         return sizes.bounds(node.operands[0].shape[-1])[1] >= LEAST_DEPTH
     return node.op in ("ByteMatMul", "FusedAttention")
-
-
-def packed(weights: Array, order: Order, dtype: DType) -> Tensor:
-    """A constant with its axes in this order in memory."""
-    view = allocate(dtype, weights.shape, order)
-
-    def contents() -> Array:
-        with np.errstate(over="ignore"):
-            return np.transpose(weights, order).astype(dtype).reshape(cast(tuple[int, ...], view.buffer.shape))
-
-    return replace(view, buffer=Buffer(dtype, view.buffer.shape, contents)).tensor
 
 
 def _finished(work: Tuned, position: Shape, result: Expr) -> Store:
@@ -71,7 +58,7 @@ def _signed(byte: Expr) -> Expr:
 
 def _restored(total: Expr, weights: Array, axes: tuple[int, ...], column: Size) -> Expr:
     """Makes up for `_signed`, by 128 times the sum of each column's weights."""
-    return total + packed(128 * weights.sum(axes, dtype=INT32), (0,), INT32)[column]
+    return total + weight_view(128 * weights.sum(axes, dtype=INT32), (0,), INT32).tensor[column]
 
 
 def matmul_kernels(work: Tuned, target: Target) -> list[Code]:
@@ -83,7 +70,7 @@ def matmul_kernels(work: Tuned, target: Target) -> list[Code]:
     if weights is not None:
         # Tensor cores want both operands to run along the depth; plain multiply-adds, the right along its columns.
         last = (b.rank - 1, b.rank - 2) if uses_tensor_cores(dtype, target) else (b.rank - 2, b.rank - 1)
-        b = packed(weights, (*range(b.rank - 2), *last), dtype)
+        b = weight_view(weights, (*range(b.rank - 2), *last), dtype).tensor
     position, depth = loop_variables(work.out.shape), sizes.index("depth", a.shape[-1])
     *batch, row, column = position
     left = a.broadcast_to((*work.out.shape[:-2], *a.shape[-2:]))[(*batch, row, depth)]
@@ -106,10 +93,12 @@ def convolution_kernels(work: Tuned, target: Target) -> list[Code]:
     window, each = Window(tuple(kernel), attrs["strides"], attrs["dilations"], attrs["pads"]), filters // attrs["group"]
     dtype, filters_last = INT8 if w.dtype == INT8 else target.factor_type, (*range(2, w.rank), 1, 0)
     if not is_tiled(work.node):
-        taps_first = w if weights is None else packed(weights, filters_last, w.dtype)
+        taps_first = w if weights is None else weight_view(weights, filters_last, w.dtype).tensor
         return as_loops(replace(work, operands=(x, taps_first)), target)
     if weights is not None:
-        w = packed(weights, (0, *filters_last[:-1]) if uses_tensor_cores(dtype, target) else filters_last, dtype)
+        w = weight_view(
+            weights, (0, *filters_last[:-1]) if uses_tensor_cores(dtype, target) else filters_last, dtype
+        ).tensor
     batch, *pixel = loop_variables((work.out.shape[0], *work.out.shape[2:]))
     group, column, channel = loop_variables((attrs["group"], each, channels), "c")
     tap, which = loop_variables(window.kernel, "tap"), group * each + column

@@ -23,7 +23,7 @@ from tensmith.runtime.segment import WORK_OF_A_BYTE
 from tensmith.schedule.fusion import fusion_groups
 from tensmith.schedule.layout import choose_orders
 from tensmith.schedule.lowering import CONVOLUTIONS, is_tuned
-from tensmith.schedule.storage import Buffer, View, allocate, whole
+from tensmith.schedule.storage import View, allocate, constant_tensor
 from tensmith.schedule.work import Kernel, Loops, Schedule, Tuned, computed, filling
 from tensmith.tiling.compile.axes import tiled_axes
 from tensmith.tiling.compile.folds import FOLD, accumulating
@@ -50,7 +50,6 @@ class Stager:
             made = self.orders.get(node.outputs[0], tuple(range(value.rank)))
             if self.orders.get(value, (value.rank - 1,))[-1] != made[-1]:
                 self.orders[value] = made
-        self.weights: dict[Value, Buffer] = {}
         self.numbers: dict[Value, int] = {}
         self.stages: list[Stage] = []
         self.bodies: dict[str, Schedule] = {}
@@ -128,10 +127,8 @@ class Stager:
     def _reader(self, members: Sequence[Node], views: Mapping[Value, View]) -> Callable[[Value], Tensor]:
         @cache
         def tensor(value: Value) -> Tensor:
-            if (data := value.data) is not None:
-                if value.is_symbolic or data.size == 1:
-                    return placeholder(value)
-                return whole(self.weights.setdefault(value, Buffer(value.dtype, value.shape, lambda: data))).tensor
+            if value.data is not None:
+                return constant_tensor(value)
             if value in views:
                 return views[value].tensor
             if value.node is None or value.node not in members:  # Its reader's index map never reaches it.

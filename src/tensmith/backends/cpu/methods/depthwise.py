@@ -6,24 +6,31 @@ Groups that are narrower than a vector run here too, several to a vector: each l
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import cast
 
 from tensmith.backends.cpu.abi import TASK_WORK, Code, Target
 from tensmith.backends.cpu.emitter import Emitter
+from tensmith.backends.cpu.isa import InstructionSet
 from tensmith.backends.cpu.language import WORD, Pointer, Register, Variable
-from tensmith.backends.cpu.product import padding_row
+from tensmith.backends.cpu.methods.layer import Layer
+from tensmith.backends.cpu.methods.method import (
+    Method,
+)
+from tensmith.backends.cpu.product import Product, padding_row, taps_first
 from tensmith.graph import sizes
 from tensmith.graph.dtypes import FLOAT32, Array
 from tensmith.graph.sizes import Shape, Size
 from tensmith.ops.movement import inside
 from tensmith.ops.tensor import loop_variables
-from tensmith.ops.window import Window
-from tensmith.schedule.storage import View, allocate
-from tensmith.schedule.work import Tuned
+from tensmith.schedule.storage import Buffer, allocate
+from tensmith.schedule.weights import Weight
 
 # A longer row of taps is a loop, to keep the code small.
 UNROLLED_TAPS = 11
+# Of a multiply-add, which here waits for its own loads.
+COST = 5
 
 
 def _strip_length(width: Size, target: Target) -> int:
@@ -33,36 +40,54 @@ def _strip_length(width: Size, target: Target) -> int:
     return min(range(4 + target.isa.registers // 8, 3, -1), key=lambda n: -(-width // n) * (n + 1))
 
 
-def _taps_first(weights: Array) -> View:
-    """With the channels of each tap next to each other."""
-    order = (*range(2, weights.ndim), 1, 0)
-    view = allocate(FLOAT32, weights.shape, order)
-    return replace(view, buffer=replace(view.buffer, contents=lambda: weights.transpose(order).astype(FLOAT32)))
-
-
-def strips_in(extents: Shape, target: Target) -> Size:
+def _strips_in(extents: Shape, target: Target) -> Size:
     return sizes.product(extents[:-1]) * sizes.ceildiv(extents[-1], _strip_length(extents[-1], target))
 
 
-def depthwise_kernel(work: Tuned, x: View, weights: Array | View, window: Window, target: Target) -> Code:
-    k, (batch, _, *extents) = Emitter(target), work.out.shape
-    strips, length = strips_in((batch, *extents), target), _strip_length(extents[-1], target)
-    # A multiply-add here needs a load of its own, so it counts for two of a tile's.
-    per_task = sizes.ceildiv(TASK_WORK // 2, length * sizes.product(weights.shape))
-    first = k.task * k.size(per_task)
-    run_strips(k, work, x, weights, window, first, (first + k.size(per_task)).at_most(k.size(strips)))
-    return k.finish(sizes.ceildiv(strips, per_task), "depthwise")
+def _by_tap(matrices: Array) -> Iterator[Array]:
+    """With the channels of each tap next to each other."""
+    yield matrices.transpose(1, 2, 0, 3)
 
 
-def run_strips(
-    k: Emitter, work: Tuned, x: View, weights: Array | View, window: Window, first_strip: Register, end_strip: Register
-) -> None:
-    target, kernel, dtype = k.target, cast(tuple[int, ...], window.kernel), x.buffer.dtype
+class Depthwise(Method):
+    name = "depthwise"
+    runs_by_rows = True
+
+    def declines(self, layer: Layer, isa: InstructionSet) -> str | None:
+        return None if layer.is_depthwise(isa) else "it is not a convolution in narrow groups"
+
+    def cost(self, layer: Layer, isa: InstructionSet) -> Size:
+        return COST * layer.rows * layer.groups * layer.depth * layer.columns
+
+    def weights(self, layer: Layer, isa: InstructionSet) -> tuple[Buffer, ...]:
+        return (Buffer(FLOAT32, (layer.known.array.size,), Weight(layer.known, _by_tap)),) if layer.is_constant else ()
+
+    def generate(self, product: Product, weights: Sequence[Buffer], target: Target) -> Code:
+        k, layer = Emitter(target), product.layer
+        strips, length = _strips_in(product.rows, target), _strip_length(layer.extents[-1], target)
+        # A multiply-add here needs a load of its own, so it counts for two of a tile's.
+        per_task = sizes.ceildiv(TASK_WORK // 2, length * layer.groups * layer.depth * layer.columns)
+        first = k.task * k.size(per_task)
+        _run_strips(k, product, weights, first, (first + k.size(per_task)).at_most(k.size(strips)))
+        return k.finish(sizes.ceildiv(strips, per_task))
+
+    def generate_rows(
+        self, k: Emitter, product: Product, weights: Sequence[Buffer], first: Register, end: Register
+    ) -> None:
+        strips = k.size(_strips_in(product.rows[2:], k.target))
+        _run_strips(k, product, weights, first * strips, end * strips)
+
+
+def _run_strips(k: Emitter, p: Product, weights: Sequence[Buffer], first_strip: Register, end_strip: Register) -> None:
+    target, work, x, window, filters = k.target, p.work, p.x, p.window, p.work.operands[1]
+    assert filters
+    if weights:
+        filters = replace(allocate(FLOAT32, filters.shape, taps_first(filters.rank)), buffer=weights[0]).tensor
     batch, channels, *outer, width = work.out.shape
-    taps_first, length = weights if isinstance(weights, View) else _taps_first(weights), _strip_length(width, target)
+    kernel, dtype, length = cast(tuple[int, ...], window.kernel), x.buffer.dtype, _strip_length(width, target)
     written_out = kernel[-1] if kernel[-1] <= UNROLLED_TAPS else 1
     looped = (*kernel[:-1], kernel[-1] // written_out)
-    members = cast(int, weights.shape[1])
+    members = cast(int, p.layer.channels)
     stride, dilation = window.strides[-1], window.dilations[-1]
     # The input pixels under one row of taps, counted from the first.
     reach = sorted({o * stride + t * dilation for o in range(length) for t in range(written_out)})
@@ -70,7 +95,7 @@ def run_strips(
     n, *row, strip = place = loop_variables((batch, *outer, sizes.ceildiv(width, length)))
     tap, channel = loop_variables(looped, "tap"), sizes.index("channel", channels)
     pixels = k.scratch(math.prod(looped) * len(reach), WORD)
-    padding = k.pointer(padding_row(channels, dtype, work.node.attrs.get("fill", 0))).address
+    padding = k.pointer(padding_row(channels, dtype, p.fill)).address
 
     def pixels_of_row() -> Pointer:
         return pixels + k.size(sizes.flatten(tap, looped) * len(reach))
@@ -87,7 +112,7 @@ def run_strips(
         sums = [Variable(k.f.constant(0, FLOAT32, lanes)) for _ in range(length)]
 
         def add_row_of_taps(member: int) -> None:
-            taps = [k.value(taps_first.tensor[(channel, member, *tap[:-1], tap[-1] + t)]) for t in range(written_out)]
+            taps = [k.value(filters[(channel, member, *tap[:-1], tap[-1] + t)]) for t in range(written_out)]
             for j, at in enumerate(reach):
                 pixel = (pixels_of_row()[j].pointer(dtype) + first).load(lanes, mask).to(FLOAT32)
                 pixel = pixel.shuffled([n - n % members + member for n in range(lanes)]) if members > 1 else pixel

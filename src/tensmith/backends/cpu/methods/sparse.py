@@ -5,7 +5,7 @@ A task transposes a block of rows, walks the nonzero weights of a panel's column
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from functools import cache
 from typing import cast
 
@@ -16,12 +16,19 @@ from tensmith.backends.cpu.emitter import Emitter
 from tensmith.backends.cpu.epilogue import finish_row
 from tensmith.backends.cpu.isa import InstructionSet
 from tensmith.backends.cpu.language import WORD, Function, Register, Variable
+from tensmith.backends.cpu.methods.layer import Layer
+from tensmith.backends.cpu.methods.method import (
+    Method,
+    needs_one_float_matrix,
+)
 from tensmith.backends.cpu.primitives import transposed
 from tensmith.backends.cpu.product import Product, padding_row, row_or_padding
 from tensmith.graph import sizes
 from tensmith.graph.dtypes import FLOAT32, INT32, Array
+from tensmith.graph.sizes import Size
 from tensmith.ops.tensor import loop_variables
-from tensmith.schedule.storage import Buffer
+from tensmith.runtime.memory import release_pages
+from tensmith.schedule.storage import Buffer, plain_weight
 
 ROWS = 64
 # Steps of depth in a pass: 112 of them, for 64 rows, fill 28 kB of a 32 kB first-level cache.
@@ -29,16 +36,6 @@ PASS_DEPTH = 112
 COLUMNS = 128
 # Weights come from memory, and are asked for this many ahead.
 AHEAD = 256
-
-
-def is_mostly_zero(weights: Array) -> bool:
-    return 2 * int(np.count_nonzero(weights)) < weights.size
-
-
-def is_cheaper(weights: Array, rows: int, dense_cost: int) -> bool:
-    """Costs count multiply-adds of the dense tile. Here each needs a load, and few rows hide no latency."""
-    left = int(np.count_nonzero(weights))
-    return 2 * left < weights.size and max(rows, ROWS // 2) * (1.5 * left + 0.1 * weights.size) < dense_cost
 
 
 def _blocking(isa: InstructionSet) -> tuple[int, int]:
@@ -111,15 +108,38 @@ def _compressed(matrix: Array, together: int) -> tuple[Array, Array, Array]:
     return entries, bounds.astype(INT32), order.astype(INT32)
 
 
-def sparse_kernel(p: Product, weights: Callable[[], Array], target: Target) -> Code:
-    """`weights` gives (taps, depth, columns)."""
-    k, lanes = Emitter(target), target.isa.lanes
+class Sparse(Method):
+    name = "sparse"
+
+    def declines(self, layer: Layer, isa: InstructionSet) -> str | None:
+        if reason := needs_one_float_matrix(layer):
+            return reason
+        # A sample spares dense weights the count.
+        likely = layer.weights and np.count_nonzero(layer.weights.sample) < 0.8 * layer.weights.sample.size
+        mostly_zero = likely and 2 * layer.known.examined(np.count_nonzero) < layer.known.array.size
+        return None if mostly_zero else "no more than half of its weights are zero"
+
+    def cost(self, layer: Layer, isa: InstructionSet) -> Size:
+        """Each multiply-add needs a load, and few rows hide no latency."""
+        per_row = 1.5 * layer.known.examined(np.count_nonzero) + 0.1 * layer.known.array.size
+        return sizes.maximum(layer.rows, ROWS // 2) * int(per_row)
+
+    def weights(self, layer: Layer, isa: InstructionSet) -> tuple[Buffer, ...]:
+        """Their size shows only once they are made, so these alone are made at once."""
+        matrix = layer.known.array.reshape(cast(int, layer.pieces), -1, cast(int, layer.columns))
+        padded = np.pad(matrix, [(0, 0), (0, -matrix.shape[1] % isa.lanes), (0, 0)])
+        release_pages(layer.known.array)
+        return tuple(map(plain_weight, _compressed(padded.reshape(-1, matrix.shape[2]), _blocking(isa)[1])))
+
+    def generate(self, product: Product, weights: Sequence[Buffer], target: Target) -> Code:
+        return _kernel(product, weights, target)
+
+
+def _kernel(p: Product, weights: Sequence[Buffer], target: Target) -> Code:
+    k, lanes, together = Emitter(target), target.isa.lanes, _blocking(target.isa)[1]
     taps, depth, columns = cast(tuple[int, int, int], (sizes.product(p.taps), p.depth, p.panels.columns))
     deep = -(-depth // lanes) * lanes
-    matrix = np.pad(weights().reshape(taps, depth, columns), [(0, 0), (0, deep - depth), (0, 0)])
-    together = _blocking(target.isa)[1]
-    tables = _compressed(matrix.reshape(-1, columns), together)
-    entries, bounds, order = (k.pointer(Buffer(INT32, table.shape, table.copy)) for table in tables)
+    entries, bounds, order = map(k.pointer, weights)
     rows, panels, passes = sizes.product(p.rows), -(-columns // COLUMNS), -(-taps * deep // PASS_DEPTH)
     row, column, tap = sizes.index("row", rows), sizes.index("column", columns), loop_variables(p.taps, "tap")
     stack, position = (0,) * len(p.stack), sizes.unflatten(row, p.rows)
@@ -139,7 +159,7 @@ def sparse_kernel(p: Product, weights: Callable[[], Array], target: Target) -> C
         k.bind_all(tap, t)
         with k.loop(0, lanes) as n:
             k.bind(row, first_row + (r + n).at_most(count - 1))
-            starts[n] = row_or_padding(k, p.a, offset, real, padding)
+            starts[n] = row_or_padding(k, p.x.buffer, offset, real, padding)
         with k.loop(0, depth, lanes) as d:
             mask = k.f.first_lanes(d * -1 + depth, lanes) if depth % lanes else None
             square = [(starts[n].pointer(FLOAT32) + d).load(lanes, mask) for n in range(lanes)]
@@ -169,4 +189,4 @@ def sparse_kernel(p: Product, weights: Callable[[], Array], target: Target) -> C
         with k.loop(0, (count - r).at_most(lanes)) as n:
             k.bind(row, first_row + r + n)
             finish_row(k, store, column, panel * COLUMNS, used, lines + n * COLUMNS)
-    return k.finish(sizes.ceildiv(rows, ROWS) * panels, "sparse")
+    return k.finish(sizes.ceildiv(rows, ROWS) * panels)

@@ -9,7 +9,7 @@ needs just the first four products, which is also how a few rows run: then nothi
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import cast
 
 import numpy as np
@@ -17,14 +17,25 @@ import numpy as np
 from tensmith.backends.cpu.abi import CACHE_LINE, Code, Target, threads
 from tensmith.backends.cpu.emitter import Emitter
 from tensmith.backends.cpu.epilogue import finish_row, no_wishes, wish_for
+from tensmith.backends.cpu.isa import InstructionSet
 from tensmith.backends.cpu.language import WORD, Register, Variable
+from tensmith.backends.cpu.methods.layer import Layer
+from tensmith.backends.cpu.methods.method import (
+    Method,
+    needs_one_float_matrix,
+    needs_ordinary_weights,
+    tile_cost,
+)
+from tensmith.backends.cpu.panels import LANE, Panels
 from tensmith.backends.cpu.primitives import across_lanes
-from tensmith.backends.cpu.product import Product, may_mix, padding_row, row_or_padding
-from tensmith.backends.cpu.tile import LANE, Panels, Tile, point_at_rows, share_of_next
+from tensmith.backends.cpu.product import Product, padding_row, row_or_padding
+from tensmith.backends.cpu.tile import Tile, point_at_rows, share_of_next
 from tensmith.graph import sizes
 from tensmith.graph.dtypes import FLOAT32, INT32, Array
+from tensmith.graph.sizes import Size
 from tensmith.ops.tensor import loop_variables
-from tensmith.schedule.storage import Buffer
+from tensmith.schedule.storage import Buffer, plain_weight
+from tensmith.schedule.weights import Weight
 
 # With fewer rows, fetching 7/4 as many weights takes longer than the multiplications that are saved.
 FEWEST_ROWS = 64
@@ -33,49 +44,73 @@ MOST_PAIRS, FEWEST_PAIRS = 24, 16
 # Rows pair up if their largest elements are within this many powers of two.
 MAGNITUDE_GAP = 5
 PRODUCTS, PRODUCTS_ALONE = 7, 4
+# The cost of the additions for each input and each output, and of the extra weights for each weight and lane.
+ADDING_ROWS, ADDING_SUMS, EXTRA_FETCH = 15, 12, 0
 
 
-def pays(p: Product, matrix: Array, target: Target) -> bool:
-    """`matrix` is (taps, depth, columns)."""
-    taps, depth, columns = matrix.shape
-    if matrix.dtype != FLOAT32 or not matrix.size or depth % (2 * target.isa.lanes) or columns % (2 * target.isa.lanes):
-        return False
-    # The additions on the way in and out, as shares of the eighth that is saved.
-    overhead = 60 / columns + 50 / (taps * depth)
-    if overhead > 0.5 or target.typical(sizes.product(p.rows)) < FEWEST_ROWS:
-        return False
-    return bool(np.isfinite(matrix).all()) and may_mix(matrix.reshape(-1, columns))
+def _column_scales(matrices: Array) -> Array:
+    """Powers of two that bring all columns to one magnitude, so that a small one does not drown in its partner.
+
+    A column that is not finite gets NaN.
+    """
+    largest = np.maximum(matrices.max((0, 1, 2)), -matrices.min((0, 1, 2)))
+    return np.where(np.isfinite(largest), np.ldexp(np.sign(largest), np.frexp(largest)[1] - 1), np.nan)
 
 
-def _column_scales(matrix: Array) -> Array:
-    """Powers of two that bring all columns to one magnitude, so that a small one does not drown in its partner."""
-    largest = np.maximum(matrix.max((0, 1)), -matrix.min((0, 1)))
-    scales: Array = np.ldexp(np.sign(largest), np.frexp(largest)[1] - 1)
-    return scales
+def _right_factors(matrices: Array, taps: int, panels: Panels) -> Iterator[Array]:
+    half, depth = cast(int, panels.columns), matrices.shape[1] * matrices.shape[2]
+
+    def quarters(some: slice) -> Array:
+        scales = _column_scales(matrices[..., some])
+        even = np.divide(matrices[..., some], np.where(scales, scales, 1), order="C")
+        return even.reshape(taps, 2, depth // taps // 2, -1).swapaxes(0, 1)
+
+    def sums(some: slice) -> Array:
+        (b11, b21), (b12, b22) = quarters(some), quarters(slice(some.start + half, some.stop + half))
+        return np.stack([b11, b21 - b11, b12 - b22, b22, b11 + b22, b11 + b12, b21 + b22]).reshape(-1, b11.shape[-1])
+
+    return panels.pack(PRODUCTS * depth // 2, sums)
 
 
-def _packed(matrix: Array, scales: Array, panels: Panels) -> Buffer:
-    taps, depth, columns = matrix.shape
+class Strassen(Method):
+    name = "Strassen"
 
-    def contents() -> Array:
-        even = np.divide(matrix, np.where(scales, scales, 1), order="C")
-        (b11, b12), (b21, b22) = even.reshape(taps, 2, depth // 2, 2, -1).transpose(1, 3, 0, 2, 4)
-        sums = np.stack([b11, b21 - b11, b12 - b22, b22, b11 + b22, b11 + b12, b21 + b22])
-        return panels.pack(sums.reshape(-1, columns // 2))
+    def declines(self, layer: Layer, isa: InstructionSet) -> str | None:
+        if reason := needs_one_float_matrix(layer):
+            return reason
+        if layer.depth // layer.pieces % (2 * isa.lanes) != 0 or layer.columns % (2 * isa.lanes) != 0:
+            return "its depth and its columns cannot both be halved into whole vectors"
+        return f"it has fewer than {FEWEST_ROWS} rows" if cast(int, layer.rows) < FEWEST_ROWS else None
 
-    return Buffer(FLOAT32, (PRODUCTS * taps * depth * columns // 4,), contents)
+    def inaccurate(self, layer: Layer) -> str | None:
+        finite = np.isfinite(layer.known.examined(_column_scales)).all()
+        return needs_ordinary_weights(layer) if finite else "its weights are not finite"
+
+    def cost(self, layer: Layer, isa: InstructionSet) -> Size:
+        additions = layer.rows * (ADDING_ROWS * layer.depth + ADDING_SUMS * layer.columns)
+        fetching = EXTRA_FETCH * isa.lanes * layer.depth * layer.columns
+        return tile_cost(layer.rows, layer.depth, layer.columns, isa) * PRODUCTS // 8 + additions + fetching
+
+    def weights(self, layer: Layer, isa: InstructionSet) -> tuple[Buffer, ...]:
+        form = Weight(layer.known, _right_factors, (layer.pieces, layer.microkernel(isa).panels(layer.columns // 2)))
+        factors = Buffer(FLOAT32, (PRODUCTS * layer.depth * layer.columns // 4,), form)
+        return factors, plain_weight(layer.known.examined(_column_scales))
+
+    def generate(self, product: Product, weights: Sequence[Buffer], target: Target) -> Code:
+        return _Kernel(product, weights, target).generate()
 
 
-class _Strassen:
+class _Kernel:
     """A task is a block of rows against one panel from each half of the columns."""
 
-    def __init__(self, p: Product, matrix: Array, target: Target) -> None:
+    def __init__(self, p: Product, weights: Sequence[Buffer], target: Target) -> None:
         self.p, self.k = p, Emitter(target)
-        k, (self.taps, depth, columns) = self.k, matrix.shape
-        self.half, self.steps, self.panels = depth // 2, self.taps * depth // 2, Panels.of(columns // 2, target.isa)
-        scales = _column_scales(matrix)
-        self.weights = k.pointer(_packed(matrix, scales, self.panels))
-        self.scales = k.pointer(Buffer(FLOAT32, scales.shape, scales.copy))
+        k, (self.half, self.steps, columns) = (
+            self.k,
+            cast(list[int], [p.depth // 2, p.layer.depth // 2, p.layer.columns]),
+        )
+        self.panels = p.microkernel.panels(columns // 2)
+        self.weights, self.scales = map(k.pointer, weights)
         self.rows = sizes.product(p.rows)
         self.row, self.column = sizes.index("row", self.rows), sizes.index("column", columns)
         self.stack, self.position = (0,) * len(p.stack), sizes.unflatten(self.row, p.rows)
@@ -102,7 +137,7 @@ class _Strassen:
             self._finish(panel * self.panels.width, width)
 
         self.panels.each_kind(k, panel, run)
-        return k.finish(blocks * count, "Strassen")
+        return k.finish(blocks * count)
 
     def _fill_slots(self, first: Register, end: Register) -> None:
         k = self.k
@@ -128,7 +163,7 @@ class _Strassen:
         def start_of(row: Register) -> Callable[[Register], Register]:
             with k.scope():
                 k.bind(self.row, row)
-                start = row_or_padding(k, p.a, offset, real, padding).pointer(FLOAT32)
+                start = row_or_padding(k, p.x.buffer, offset, real, padding).pointer(FLOAT32)
             return lambda d: (start + d).load(lanes)
 
         with k.loops(tap):
@@ -146,7 +181,7 @@ class _Strassen:
         return (a - b <= MAGNITUDE_GAP) & (b - a <= MAGNITUDE_GAP) & (a.at_least(b) < 255 - MAGNITUDE_GAP)
 
     def _multiply(self, panel: Register, width: int) -> None:
-        k, height, slots = self.k, self.k.isa.tile_rows, self.used[0]
+        k, height, slots = self.k, self.p.microkernel.rows, self.used[0]
         starts, wishes = k.f.local(WORD, height), no_wishes(k)
         tiles = (slots + (height - 1)) // height
         passes = -(-self.steps * width * LANE // (k.isa.cache // 4))
@@ -158,12 +193,14 @@ class _Strassen:
             with k.when((n >= products - 4) & done.equals(0)), k.loop(0, end - first) as r:
                 k.bind(self.row, self.members[(first + r) * 2 + n // 2 % 2])
                 k.bind(self.column, panel * self.panels.width + n % 2 * cast(int, self.panels.columns))
-                wish_for(k, self.store, self.column, width, wishes, r)
+                wish_for(k, self.store, self.column, height, width, wishes, r)
             depth, b = (done * -1 + self.steps).at_most(stretch), weights + (n * self.steps + done) * width
-            point_at_rows(k, starts, self.inputs + (n * self.in_plane + first * self.length), self.length)
+            point_at_rows(
+                self.p.microkernel, starts, self.inputs + (n * self.in_plane + first * self.length), self.length
+            )
             stream = share_of_next(b + depth * width, depth, width, tile, tiles)
             out = self.products + (n * self.out_plane + first * self.panels.width)
-            product = Tile(starts, depth, b, width, shift=done, stream=stream, wishes=wishes)
+            product = Tile(self.p.microkernel, starts, depth, b, width, shift=done, stream=stream, wishes=wishes)
             product.into(k, end - first, out, self.panels.width, resume=done)
 
     def _finish(self, first_column: Register, width: int) -> None:
@@ -187,7 +224,3 @@ class _Strassen:
                 sums = quarters + n * width
                 sums.store(sums.load(width) * (self.scales + column).load(width))
                 finish_row(k, self.store, self.column, column, width, sums)
-
-
-def strassen_kernel(p: Product, matrix: Array, target: Target) -> Code:
-    return _Strassen(p, matrix, target).generate()

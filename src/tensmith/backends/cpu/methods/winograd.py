@@ -8,7 +8,7 @@ their points by that point's weights, and transforms back, all in its own cache.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, reduce
 from typing import cast
@@ -20,21 +20,30 @@ from tensmith.backends.cpu.emitter import Emitter
 from tensmith.backends.cpu.epilogue import finish_row, streams_of
 from tensmith.backends.cpu.isa import InstructionSet
 from tensmith.backends.cpu.language import WORD, Function, Register
-from tensmith.backends.cpu.product import FETCH_COST, padding_row, row_or_padding
-from tensmith.backends.cpu.tile import LANE, Panels, Tile, point_at_rows, share_of_next
+from tensmith.backends.cpu.methods.layer import Layer
+from tensmith.backends.cpu.methods.method import (
+    Method,
+    needs_one_float_matrix,
+    tile_cost,
+)
+from tensmith.backends.cpu.panels import LANE, Panels
+from tensmith.backends.cpu.product import Product, padding_row, row_or_padding
+from tensmith.backends.cpu.tile import Tile, point_at_rows, share_of_next
 from tensmith.graph import sizes
 from tensmith.graph.dtypes import FLOAT32, Array
 from tensmith.graph.sizes import Shape, Size
 from tensmith.ops.tensor import loop_variables
 from tensmith.ops.window import Window
-from tensmith.schedule.storage import Buffer, View
-from tensmith.schedule.work import Tuned
+from tensmith.schedule.storage import Buffer
+from tensmith.schedule.weights import Weight
 
 Line = Sequence[Register]
 # F(4,3) interpolates at 0, ±NEAR, ±FAR and infinity. Along each axis, the usual 1 and 2 round half as much again.
 NEAR, FAR = 5 / 8, 3 / 2
 # The way back magnifies the rounding of the sums, which grows with their length. So they start afresh this often.
 LONGEST_SUM = 192
+# The cost of transforming one point of one channel, on its way in or out.
+TRANSFORM_COST = 10
 
 
 def _input_2(d: Line) -> Line:
@@ -79,19 +88,25 @@ _WEIGHT_TRANSFORMS = {2: _lagrange(0, 1, -1), 4: _lagrange(0, NEAR, -NEAR, FAR, 
 
 
 @dataclass(frozen=True)
-class Form:
+class Winograd(Method):
     """Tiles of `tile` outputs along each of the last `axes` axes."""
 
     tile: int
     axes: int
 
     @property
+    def name(self) -> str:  # type: ignore[override]
+        return f"Winograd F({self.tile},3)" + (" 1-D" if self.axes == 1 else "")
+
+    @property
     def points(self) -> int:
         return int((self.tile + 2) ** self.axes)
 
-    def applies(self, window: Window) -> bool:
-        along = list(zip(cast(tuple[int, ...], window.kernel), window.strides, strict=True))[::-1][: self.axes]
-        return len(along) == self.axes and all(taps >= 3 and stride == 1 for taps, stride in along)
+    def declines(self, layer: Layer, isa: InstructionSet) -> str | None:
+        along = list(zip(cast(tuple[int, ...], layer.window.kernel), layer.window.strides, strict=True))[::-1]
+        if len(along) < self.axes or not all(taps >= 3 and stride == 1 for taps, stride in along[: self.axes]):
+            return f"it needs 3 or more taps and stride 1 along {('the last axis', 'two axes')[self.axes - 1]}"
+        return needs_one_float_matrix(layer)
 
     def per_axis(self, rank: int, along: int) -> tuple[int, ...]:
         return (1,) * (rank - self.axes) + (along,) * self.axes
@@ -104,23 +119,24 @@ class Form:
         each = zip(extents, self.per_axis(len(extents), self.tile), window.dilations, strict=True)
         return tuple(n if tile == 1 else sizes.ceildiv(n, tile * gap) * gap for n, tile, gap in each)
 
-    def cost(self, out: Shape, channels: int, window: Window, target: Target, share: float = 1) -> Size:
-        """In multiply-adds of the plain register tile, of whose time its own tile takes `share`."""
-        tiles = out[0] * sizes.product(self.grid(out[2:], window))
-        depth, padded = sizes.product(self.pieces(window)) * channels, sizes.round_up(out[1], target.isa.lanes)
-        transforms = tiles * TRANSFORM_COST * (depth + padded) if self.axes else 0
-        return self.points * (
-            sizes.maximum(tiles * round(100 * share) // 100, FETCH_COST) * depth * padded + transforms
-        )
+    def depth(self, layer: Layer) -> int:
+        return cast(int, sizes.product(self.pieces(layer.window)) * layer.channels)
+
+    def cost(self, layer: Layer, isa: InstructionSet) -> Size:
+        tiles, depth = layer.batch * sizes.product(self.grid(layer.extents, layer.window)), self.depth(layer)
+        transforms = tiles * TRANSFORM_COST * (depth + sizes.round_up(layer.columns, isa.lanes))
+        return self.points * (tile_cost(tiles, depth, layer.columns, isa) + transforms)
+
+    def weights(self, layer: Layer, isa: InstructionSet) -> tuple[Buffer, ...]:
+        panels, steps = layer.panels(isa), self.points * self.depth(layer)
+        form = Weight(layer.known, _transformed, (self, layer.window.kernel, steps, panels))
+        return (Buffer(FLOAT32, (steps * panels.padded,), form),)
+
+    def generate(self, product: Product, weights: Sequence[Buffer], target: Target) -> Code:
+        return _Kernel(product, weights[0], self, target).generate()
 
 
-DIRECT = Form(1, 0)
-FORMS = (DIRECT, Form(4, 1), Form(2, 2), Form(4, 2))
-# Transforming one point of one channel, on its way in or out.
-TRANSFORM_COST = 10
-
-
-def _along_each(transform: Callable[[Line], Line], element: Callable[[int], Register], form: Form) -> Line:
+def _along_each(transform: Callable[[Line], Line], element: Callable[[int], Register], form: Winograd) -> Line:
     side = form.tile + 2
     if form.axes == 1:
         return transform([element(i) for i in range(side)])
@@ -129,7 +145,7 @@ def _along_each(transform: Callable[[Line], Line], element: Callable[[int], Regi
 
 
 @cache
-def _input_function(isa: InstructionSet, form: Form, ragged: bool) -> tuple[str, str]:
+def _input_function(isa: InstructionSet, form: Winograd, ragged: bool) -> tuple[str, str]:
     f = Function(4)
     pixels, channels, out, plane = f.parameters
     with f.loop(0, channels, isa.lanes) as c:
@@ -145,7 +161,7 @@ def _input_function(isa: InstructionSet, form: Form, ragged: bool) -> tuple[str,
 
 
 @cache
-def _output_function(isa: InstructionSet, form: Form) -> tuple[str, str]:
+def _output_function(isa: InstructionSet, form: Winograd) -> tuple[str, str]:
     f = Function(4)
     products, plane, width, out = f.parameters
     with f.loop(0, width, isa.lanes) as c:
@@ -159,32 +175,36 @@ def _output_function(isa: InstructionSet, form: Form) -> tuple[str, str]:
     return name, f.text(name)
 
 
-def _transformed_weights(weights: Array, form: Form, depth: int, panels: Panels) -> Buffer:
+def _transformed(
+    matrices: Array, form: Winograd, kernel: tuple[int, ...], steps: int, panels: Panels
+) -> Iterator[Array]:
     """(point, piece, channel) by filter."""
-    (filters, channels, *kernel), rank = weights.shape, weights.ndim - 2
     matrix, divisors = (reduce(np.kron, [part] * form.axes) for part in _WEIGHT_TRANSFORMS[form.tile])
-    cuts = list(zip(kernel, form.per_axis(rank, 3), strict=True))
+    cuts, ends = list(zip(kernel, form.per_axis(len(kernel), 3), strict=True)), 2 * len(kernel)
 
-    def contents() -> Array:
-        padded = np.pad(weights, [(0, 0), (0, 0), *((0, -taps % three) for taps, three in cuts)])
-        cut = padded.reshape(filters, channels, *(n for taps, three in cuts for n in (-(-taps // three), three)))
-        taps = cut.transpose(*range(3, cut.ndim, 2), *range(2, cut.ndim, 2), 1, 0).reshape(3**form.axes, -1)
+    def columns_of(some: slice) -> Array:
+        weights = matrices[..., some].reshape(*kernel, -1)
+        if any(taps % three for taps, three in cuts):
+            weights = np.pad(weights, [*((0, -taps % three) for taps, three in cuts), (0, 0)])
+        cut = weights.reshape(*(n for taps, three in cuts for n in (-(-taps // three), three)), -1)
+        taps = np.ascontiguousarray(cut.transpose(*range(1, ends, 2), *range(0, ends, 2), ends)).reshape(
+            3**form.axes, -1
+        )
         # einsum, because a BLAS call would leave its threads spinning while the model first runs.
-        points = np.einsum("pt,tw->pw", matrix, taps)
-        return panels.pack(np.divide(points, divisors, out=points).reshape(-1, filters))
+        points: Array = np.einsum("pt,tw->pw", matrix, taps)
+        points /= divisors
+        return points.reshape(steps, -1)
 
-    return Buffer(FLOAT32, (form.points * depth * panels.padded,), contents)
+    return panels.pack(steps, columns_of)
 
 
-class _Winograd:
-    def __init__(self, work: Tuned, x: View, weights: Array, window: Window, form: Form, target: Target) -> None:
-        self.work, self.x, self.window, self.form, self.k = work, x, window, form, Emitter(target)
-        k, (filters, self.channels), extents = self.k, weights.shape[:2], work.out.shape[2:]
-        self.depth = cast(int, sizes.product(form.pieces(window))) * self.channels
-        self.panels = Panels.of(filters, k.isa)
-        self.packed = _transformed_weights(weights, form, self.depth, self.panels)
+class _Kernel:
+    def __init__(self, p: Product, packed: Buffer, form: Winograd, target: Target) -> None:
+        self.work, self.x, self.window, self.form, self.k = p.work, p.x, p.window, form, Emitter(target)
+        self.microkernel, self.panels, self.packed, self.depth = p.microkernel, p.panels, packed, form.depth(p.layer)
+        k, self.channels, extents, window = self.k, cast(int, p.layer.channels), p.layer.extents, p.window
         self.tile = form.per_axis(len(extents), form.tile)
-        self.grid = (work.out.shape[0], *form.grid(extents, window))
+        self.grid = (p.layer.batch, *form.grid(extents, window))
         self.place = loop_variables(self.grid)
         each = zip(self.place[1:], self.tile, window.dilations, strict=True)
         self.corner = tuple(t if tile == 1 else t // gap * (tile * gap) + t % gap for t, tile, gap in each)
@@ -193,12 +213,12 @@ class _Winograd:
         self.most = 2 if cast(int, self.packed.bytes) < 0.6 * k.isa.cache else 6
         # A line of slack keeps the planes of the points out of each other's cache sets.
         self.length = cast(int, sizes.round_up(self.depth + -self.channels % k.isa.lanes, k.isa.lanes))
-        rows, slack = self.most * k.isa.tile_rows, CACHE_LINE // LANE
+        rows, slack = self.most * self.microkernel.rows, CACHE_LINE // LANE
         self.in_plane, self.out_plane = (rows * length + slack for length in (self.length, self.panels.width))
         self.inputs, self.products = k.scratch(form.points * self.in_plane), k.scratch(form.points * self.out_plane)
 
     def generate(self) -> Code:
-        k, height, count, total = self.k, self.k.isa.tile_rows, self.panels.count, sizes.product(self.grid)
+        k, height, count, total = self.k, self.microkernel.rows, self.panels.count, sizes.product(self.grid)
         row_tiles = sizes.ceildiv(total, height)
         blocks = sizes.round_up(sizes.ceildiv(row_tiles, self.most), sizes.ceildiv(threads, count))
         blocks = sizes.minimum(blocks, row_tiles)
@@ -217,7 +237,7 @@ class _Winograd:
                 self._finish(t - first, panel * self.panels.width, width, columns)
 
         self.panels.each_kind(k, panel, run)
-        return k.finish(blocks * count, f"Winograd F({self.form.tile},3)" + (" 1-D" if self.form.axes == 1 else ""))
+        return k.finish(blocks * count)
 
     def _transform_input(self, slot: Register) -> None:
         k, x, form, rank = self.k, self.x, self.form, len(self.tile)
@@ -237,16 +257,18 @@ class _Winograd:
             k.run(_input_function(k.isa, form, ragged), pixels, self.channels, out, self.in_plane)
 
     def _multiply(self, slots: Register, panel: Register, width: int) -> None:
-        k, height, depth, points = self.k, self.k.isa.tile_rows, self.depth, self.form.points
+        k, height, depth, points = self.k, self.microkernel.rows, self.depth, self.form.points
         starts, tiles = k.f.local(WORD, height), (slots + (height - 1)) // height
         weights = k.pointer(self.packed) + panel * (points * depth * self.panels.width)
         stretch = -(-depth // -(-depth // LONGEST_SUM))
         with k.loop(0, points) as point, k.loop(0, depth, stretch) as done, k.loop(0, slots, height) as r:
             b, steps = weights + (point * depth + done) * width, (done * -1 + depth).at_most(stretch)
-            point_at_rows(k, starts, self.inputs + (point * self.in_plane + r * self.length), self.length)
+            point_at_rows(
+                self.microkernel, starts, self.inputs + (point * self.in_plane + r * self.length), self.length
+            )
             stream = share_of_next(b + steps * width, steps, width, r // height, tiles)
             out = self.products + (point * self.out_plane + r * self.panels.width)
-            tile = Tile(starts, steps, b, width, shift=done, stream=stream)
+            tile = Tile(self.microkernel, starts, steps, b, width, shift=done, stream=stream)
             tile.into(k, (slots - r).at_most(height), out, self.panels.width, resume=done)
 
     def _finish(self, slot: Register, first_column: Register, width: int, columns: Register | int) -> None:
@@ -265,7 +287,3 @@ class _Winograd:
         with k.loops(pixel), k.when(k.holds(exists)):
             sums = results + k.size(sizes.flatten(pixel, self.tile) * k.isa.panel_width)
             finish_row(k, store, column, first_column, columns, sums)
-
-
-def kernel(work: Tuned, x: View, weights: Array, window: Window, form: Form, target: Target) -> Code:
-    return _Winograd(work, x, weights, window, form, target).generate()

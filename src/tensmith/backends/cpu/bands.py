@@ -7,21 +7,21 @@ only the rows that the next layer's window is over, and slides them along from o
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import cast
 
-from tensmith.backends.cpu import convolution
 from tensmith.backends.cpu.abi import Code, Target, threads
 from tensmith.backends.cpu.emitter import Emitter
 from tensmith.backends.cpu.language import WORD, Register
 from tensmith.backends.cpu.operands import Preparation
+from tensmith.backends.cpu.plan import Planned
+from tensmith.backends.cpu.product import copies_input, product_of
 from tensmith.graph import sizes
 from tensmith.graph.sizes import Size
 from tensmith.schedule.storage import channels_last, whole
-from tensmith.schedule.work import Binding, HostWork, Kernel, Tuned
+from tensmith.schedule.work import Kernel, Step
 
-Step = Kernel | HostWork | Binding
 # A thread's part of a tensor stays near anyway if it is less than this share of the cache.
 WORTH_CHAINING = 1 / 4
 # The shares for a band's rows, and for the weights that every band reads.
@@ -30,42 +30,53 @@ BAND, WEIGHTS = 1 / 3, 1 / 4
 FEWEST_ROWS = 4
 
 
-@dataclass(frozen=True)
-class Chain(Tuned):
+@dataclass(frozen=True, kw_only=True)
+class Chain(Planned):
     """A convolution, and those that lead up to it."""
 
-    earlier: tuple[Tuned, ...] = ()
+    earlier: tuple[Planned, ...]
 
 
-def _stages(work: Tuned) -> tuple[Tuned, ...]:
+def _stages(work: Planned) -> tuple[Planned, ...]:
     return (*work.earlier, work) if isinstance(work, Chain) else (work,)
 
 
-def _row_bytes(work: Tuned) -> Size:
+def _row_bytes(work: Planned) -> Size:
     return work.out.strides[2] * work.out.buffer.dtype.itemsize
 
 
-def _joins(first: Tuned, second: Tuned, target: Target) -> bool:
+def _runs_by_rows(work: Planned) -> bool:
+    (variant, *others), layer = work.plan.variants, work.plan.layer
+    is_image = len(layer.extents) > 1 and layer.is_constant
+    return (
+        is_image
+        and not others
+        and variant.method.runs_by_rows
+        and (layer.groups == 1 or variant.method.name == "depthwise")
+    )
+
+
+def _joins(first: Planned, second: Planned, target: Target) -> bool:
     stages = (*_stages(first), second)
-    if first.reader is not second.node or not all(convolution.runs_by_rows(stage, target) for stage in (first, second)):
+    if first.reader is not second.node or not (_runs_by_rows(first) and _runs_by_rows(second)):
         return False
     between = first.out
     stored = tuple(between.strides[axis] for axis in channels_last(len(between.shape)))
-    if stored != whole(between.buffer).strides or convolution.copies_input(second):
+    if stored != whole(between.buffer).strides or copies_input(second.plan.layer):
         return False
     weights = sum(cast(int, sizes.product(w.shape)) * w.dtype.itemsize for stage in stages if (w := stage.operands[1]))
     rows, passed = (target.typical(n // threads) for n in (second.out.shape[2], between.shape[2] * _row_bytes(first)))
     return rows >= FEWEST_ROWS and passed >= WORTH_CHAINING * target.isa.cache and weights <= WEIGHTS * target.isa.cache
 
 
-def chained(steps: Sequence[Step], target: Target) -> Iterator[Step]:
+def chained(steps: Iterable[Step], target: Target) -> Iterator[Step]:
     """The steps, with each run of convolutions that gains by it as one."""
     last: Step | None = None
     for step in steps:
         if isinstance(last, Kernel) and isinstance(step, Kernel):
             first, second = last.work, step.work
-            if isinstance(first, Tuned) and isinstance(second, Tuned) and _joins(first, second, target):
-                chain = Chain(second.node, second.operands, second.epilogue, second.out, second.reader, _stages(first))
+            if isinstance(first, Planned) and isinstance(second, Planned) and _joins(first, second, target):
+                chain = Chain(**vars(second), earlier=_stages(first))
                 origins = tuple(dict.fromkeys(last.origins + step.origins))
                 last = replace(step, work=chain, origins=origins, flops=last.flops + step.flops)
                 continue
@@ -76,12 +87,12 @@ def chained(steps: Sequence[Step], target: Target) -> Iterator[Step]:
         yield last
 
 
-def _rows_read(reader: Tuned, rows: Size) -> Size:
-    window = convolution.window_of(reader)
+def _rows_read(reader: Planned, rows: Size) -> Size:
+    window = reader.plan.layer.window
     return (rows - 1) * window.strides[0] + window.spans[0]
 
 
-def _rows_held(stages: Sequence[Tuned], band: Size) -> list[Size]:
+def _rows_held(stages: Sequence[Planned], band: Size) -> list[Size]:
     """Of each stage's output, for a band of the last one's."""
     held = [band]
     for reader in reversed(stages[1:]):
@@ -91,15 +102,15 @@ def _rows_held(stages: Sequence[Tuned], band: Size) -> list[Size]:
 
 def _slide(
     k: Emitter,
-    stage: Tuned,
-    reader: Tuned,
+    stage: Planned,
+    reader: Planned,
     capacity: Size,
     image: Register,
     rows: tuple[Register, Register],
     goes_on: Register,
 ) -> tuple[Register, Register]:
     """Makes room for what `reader` needs for its `rows`, keeps what is there already, and gives the rows to compute."""
-    window, height, length = convolution.window_of(reader), k.size(stage.out.shape[2]), stage.out.strides[2]
+    window, height, length = reader.plan.layer.window, k.size(stage.out.shape[2]), stage.out.strides[2]
     memory, held = k.scratch(capacity * length, stage.out.buffer.dtype), k.scratch(2, WORD)
     top = rows[0] * window.strides[0] - k.size(window.starts[0])
     first = top.at_least(0).at_most(height)
@@ -133,5 +144,6 @@ def chain_kernels(chain: Chain, target: Target) -> list[Code]:
     for stage, (first, end) in zip(stages, rows, strict=True):
         with k.scope():
             above = image * k.size(stage.out.shape[2])
-            convolution.run_image_rows(k, stage, before, above + first, above + end)
+            (variant,), product = stage.plan.variants, product_of(stage, stage.plan.layer, before)
+            variant.method.generate_rows(k, product, variant.weights, above + first, above + end)
     return before.then([k.finish(images * bands, "in bands")])

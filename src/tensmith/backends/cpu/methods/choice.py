@@ -1,0 +1,75 @@
+"""The one function that chooses how a layer runs. The search prices products with it too."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import cast
+
+from tensmith.backends.cpu.isa import InstructionSet
+from tensmith.backends.cpu.methods.depthwise import Depthwise
+from tensmith.backends.cpu.methods.direct import Direct, Repacked
+from tensmith.backends.cpu.methods.layer import Layer
+from tensmith.backends.cpu.methods.method import Method
+from tensmith.backends.cpu.methods.paired import Paired
+from tensmith.backends.cpu.methods.sparse import Sparse
+from tensmith.backends.cpu.methods.strassen import Strassen
+from tensmith.backends.cpu.methods.winograd import Winograd
+from tensmith.graph import sizes
+from tensmith.graph.sizes import Size
+
+# The plain methods: just one of them applies to any layer, and it cannot be ruled out.
+PLAIN = (Direct(), Repacked(), Depthwise())
+# Of methods that cost the same, the earlier is taken.
+METHODS: tuple[Method, ...] = (*PLAIN, Paired(), Strassen(), Winograd(4, 1), Winograd(2, 2), Winograd(4, 2), Sparse())
+# Costs are also compared at this multiple of the typical batch. Each method needs its own copy of the weights, so a
+# second one is kept only if it then takes at most this share of the first one's time.
+LARGE_BATCH, WORTH_A_COPY = 16, 0.8
+
+
+@dataclass(frozen=True)
+class Choice:
+    method: Method
+    cost: int
+    declined: Mapping[str, str]  # The reason of each other method.
+    at_large_batch: Method | None = None
+
+
+def choose(
+    layer: Layer, isa: InstructionSet, typical: Callable[[Size], int], ruled_out: Mapping[str, str] | None = None
+) -> Choice:
+    """The cheapest method at the typical sizes. `ruled_out` gives the caller's own reasons against some."""
+    usual = _cheapest(layer.at(typical), isa, ruled_out or {})
+    if isinstance(layer.batch, int) or layer.weights is None:
+        return usual
+    larger = replace(layer, batch=layer.batch * LARGE_BATCH).at(typical)
+    other = _cheapest(larger, isa, ruled_out or {})
+    pays = other.cost < WORTH_A_COPY * cast(int, usual.method.cost(larger, isa))
+    return replace(usual, at_large_batch=other.method) if pays else usual
+
+
+def _cheapest(layer: Layer, isa: InstructionSet, ruled_out: Mapping[str, str]) -> Choice:
+    declined = {
+        method.name: reason
+        for method in METHODS
+        if (reason := method.declines(layer, isa) or (method not in PLAIN and ruled_out.get(method.name)))
+    }
+    costs = {method: cast(int, method.cost(layer, isa)) for method in METHODS if method.name not in declined}
+    best = None
+    for method in sorted(costs, key=costs.__getitem__):
+        if best:
+            declined[method.name] = f"it would take {costs[method] / max(costs[best], 1):.2f} times as long"
+        elif layer.weights and (reason := method.inaccurate(layer)):
+            declined[method.name] = reason
+        else:
+            best = method
+    assert best
+    return Choice(best, costs[best], declined)
+
+
+def conditions(choice: Choice, layer: Layer, isa: InstructionSet) -> list[tuple[Method, Size]]:
+    """The methods that the program holds, each with the condition on the sizes under which it runs."""
+    if choice.at_large_batch is None:
+        return [(choice.method, 1)]
+    usual = sizes.at_least(choice.at_large_batch.cost(layer, isa), choice.method.cost(layer, isa))
+    return [(choice.method, usual), (choice.at_large_batch, 1 - usual)]

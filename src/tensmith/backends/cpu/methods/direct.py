@@ -1,0 +1,110 @@
+"""The plain sums: on weights that are packed beforehand, or on a right side that each task packs for itself."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tensmith.backends.cpu.abi import Code, Target
+from tensmith.backends.cpu.driver import Driver, Packed, pass_depth, product_kernel
+from tensmith.backends.cpu.emitter import Emitter
+from tensmith.backends.cpu.isa import InstructionSet
+from tensmith.backends.cpu.language import Register
+from tensmith.backends.cpu.methods.layer import Layer
+from tensmith.backends.cpu.methods.method import Method, tile_cost
+from tensmith.backends.cpu.microkernels import Microkernel
+from tensmith.backends.cpu.product import Product
+from tensmith.graph import expr, sizes
+from tensmith.graph.dtypes import INT32, Array
+from tensmith.graph.sizes import Shape, Size
+from tensmith.schedule.storage import Buffer, Store, whole
+from tensmith.schedule.weights import Weight
+
+_NARROW = "its groups would leave most of the tile's lanes idle"
+
+
+def _in_passes(matrices: Array, microkernel: Microkernel, taps: int, block: int) -> Iterator[Array]:
+    """Each panel holds its steps in the order in which the passes read them: `block` steps of every tap at a time."""
+    steps = matrices.shape[1] * matrices.shape[2] // microkernel.step.per_lane
+
+    def columns_of(some: slice) -> Array:
+        words = microkernel.words(matrix[..., some].reshape(steps * microkernel.step.per_lane, some.stop - some.start))
+        if taps == 1 or block >= steps // taps:
+            return words
+        by_tap = words.reshape(taps, steps // taps, -1)
+        return np.concatenate(
+            [by_tap[:, d : d + block].reshape(-1, words.shape[1]) for d in range(0, steps // taps, block)]
+        )
+
+    for matrix in matrices:  # noqa: B007  (`columns_of` reads it)
+        yield from microkernel.panels(matrices.shape[-1]).pack(steps, columns_of)
+
+
+def _column_totals(matrices: Array, factor: int) -> Iterator[Array]:
+    yield matrices.sum((1, 2), dtype=INT32) * factor
+
+
+class Direct(Method):
+    name = "direct"
+    runs_by_rows = True
+
+    def declines(self, layer: Layer, isa: InstructionSet) -> str | None:
+        if not layer.is_constant:
+            return "its weights are compressed or computed at run time"
+        return _NARROW if layer.is_depthwise(isa) else None
+
+    def cost(self, layer: Layer, isa: InstructionSet) -> Size:
+        return layer.groups * tile_cost(layer.rows, layer.depth, layer.columns, isa)
+
+    def weights(self, layer: Layer, isa: InstructionSet) -> tuple[Buffer, ...]:
+        microkernel, panels, count = layer.microkernel(isa), layer.panels(isa), len(layer.known.array)
+        taps = layer.pieces
+        steps = layer.depth // microkernel.step.per_lane
+        block = pass_depth(taps, steps // taps, panels, isa) if taps != 1 else 0
+        form = Weight(layer.known, _in_passes, (microkernel, taps, block))
+        packed = Buffer(microkernel.step.dtype, (count, steps * panels.padded), form)
+        if not microkernel.step.activation_offset:
+            return (packed,)
+        totals = Weight(layer.known, _column_totals, (microkernel.step.activation_offset,))
+        return packed, Buffer(INT32, (count, layer.columns), totals)
+
+    def operands(self, p: Product, weights: Sequence[Buffer]) -> tuple[Product, Packed]:
+        packed, *owed = weights
+
+        def store(stack: Shape, row: Shape, column: Size) -> Store:
+            plain, due = p.store(stack, row, column), whole(owed[0]).tensor[p.matrix(stack), column]
+            value = expr.rewrite(plain.value, lambda _: None, lambda e: e + due if e.op == "computed" else e)
+            return replace(plain, value=value)
+
+        return replace(p, store=store) if owed else p, Packed(packed, lambda stack: p.matrix(stack) * packed.shape[1])
+
+    def generate(self, product: Product, weights: Sequence[Buffer], target: Target) -> Code:
+        return product_kernel(*self.operands(product, weights), target)
+
+    def generate_rows(
+        self, k: Emitter, product: Product, weights: Sequence[Buffer], first: Register, end: Register
+    ) -> None:
+        pixels = k.size(sizes.product(product.rows[2:]))
+        Driver(*self.operands(product, weights), k).run_rows(first * pixels, end * pixels)
+
+
+class Repacked(Method):
+    """For the product of two activations, and for compressed weights, which are expanded only a panel at a time."""
+
+    name = "repacked"
+
+    def declines(self, layer: Layer, isa: InstructionSet) -> str | None:
+        if layer.is_constant:
+            return "its weights can be packed once, beforehand"
+        return _NARROW if layer.is_depthwise(isa) else None
+
+    def cost(self, layer: Layer, isa: InstructionSet) -> Size:
+        return layer.groups * layer.rows * layer.depth * sizes.round_up(layer.columns, isa.lanes)
+
+    def weights(self, layer: Layer, isa: InstructionSet) -> tuple[Buffer, ...]:
+        return ()
+
+    def generate(self, product: Product, weights: Sequence[Buffer], target: Target) -> Code:
+        return product_kernel(product, None, target)

@@ -1,0 +1,77 @@
+"""What a method is. To add one, write its class and list it in `choice.py`."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from tensmith.backends.cpu.abi import Code, Target
+from tensmith.backends.cpu.emitter import Emitter
+from tensmith.backends.cpu.isa import InstructionSet
+from tensmith.backends.cpu.language import Register
+from tensmith.backends.cpu.methods.layer import FEW_CHANNELS, Layer, may_mix
+from tensmith.backends.cpu.product import Product
+from tensmith.graph import sizes
+from tensmith.graph.dtypes import FLOAT32
+from tensmith.graph.sizes import Size
+from tensmith.schedule.storage import Buffer
+
+# Fetching a weight from memory takes as long as this many multiply-adds with it, and overlaps with them.
+FETCH_COST = 14
+
+
+class Method(ABC):
+    """One way to run a layer. Costs count the time of one multiply-add in the plain register tile."""
+
+    name: str
+    runs_by_rows = False  # Whether it has `generate_rows`.
+
+    @abstractmethod
+    def declines(self, layer: Layer, isa: InstructionSet) -> str | None:
+        """Why it cannot run the layer, whose sizes are numbers here."""
+
+    def inaccurate(self, layer: Layer) -> str | None:
+        """Why it would be less accurate than plain sums. This may read every weight, so only a winner is asked."""
+        return None
+
+    @abstractmethod
+    def cost(self, layer: Layer, isa: InstructionSet) -> Size: ...
+
+    @abstractmethod
+    def weights(self, layer: Layer, isa: InstructionSet) -> tuple[Buffer, ...]:
+        """The layer's weights in the forms that it needs. They are only described here, and packed later."""
+
+    @abstractmethod
+    def generate(self, product: Product, weights: Sequence[Buffer], target: Target) -> Code:
+        """It must not look at the values of the weights: the code also serves other layers of the same shape."""
+
+    def generate_rows(
+        self, k: Emitter, product: Product, weights: Sequence[Buffer], first: Register, end: Register
+    ) -> None:
+        """Some rows of a convolution's images, counted on through the batch, inside a larger kernel."""
+        raise NotImplementedError
+
+
+def tile_cost(rows: Size, depth: Size, columns: Size, isa: InstructionSet) -> Size:
+    """Columns fill whole vectors, used or not."""
+    return sizes.maximum(rows, FETCH_COST) * depth * sizes.round_up(columns, isa.lanes)
+
+
+def needs_one_float_matrix(layer: Layer, fewest_channels: int = FEW_CHANNELS) -> str | None:
+    """What the methods that transform their weights have in common."""
+    if not layer.is_constant:
+        return "its weights are compressed or computed at run time"
+    if layer.dtype != FLOAT32:
+        return "its weights are integers"
+    if layer.groups != 1:
+        return "it has several groups or matrices"
+    if layer.depth == 0 or layer.columns == 0:
+        return "it is empty"
+    if layer.window.kernel and sizes.bounds(layer.channels)[0] < fewest_channels:
+        return f"it has fewer than {fewest_channels} input channels"
+    return None
+
+
+def needs_ordinary_weights(layer: Layer) -> str | None:
+    """For methods whose rounding mixes inputs that the layer itself might keep apart."""
+    return None if layer.known.examined(may_mix) else "its weights are whole numbers, not finite, or zero in a pattern"

@@ -1,0 +1,118 @@
+"""Settles how each layer runs and which weights it needs, as plain data, before any code is made."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import cast
+
+from tensmith.backends.cpu.abi import Target
+from tensmith.backends.cpu.methods.choice import METHODS, Choice, choose, conditions
+from tensmith.backends.cpu.methods.layer import Layer
+from tensmith.backends.cpu.methods.method import Method
+from tensmith.backends.cpu.microkernels import Microkernel
+from tensmith.backends.cpu.product import joins_taps
+from tensmith.backends.cpu.tied import Tables
+from tensmith.graph.sizes import Size
+from tensmith.schedule.lowering import PRODUCTS
+from tensmith.schedule.storage import Buffer
+from tensmith.schedule.weights import Constant
+from tensmith.schedule.work import Kernel, Schedule, Tuned
+
+# Fast methods store more than the weights themselves. A model gets this much more, where each byte gains the most.
+MOST_GROWTH = 192 << 20
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A kernel of a layer. It runs for the shapes at which `condition` holds."""
+
+    method: Method
+    weights: tuple[Buffer, ...]
+    condition: Size
+
+
+@dataclass(frozen=True)
+class LayerPlan:
+    layer: Layer
+    choice: Choice
+    microkernel: Microkernel
+    variants: tuple[Variant, ...]
+
+    @property
+    def bytes(self) -> int:
+        return sum(cast(int, weight.bytes) for variant in self.variants for weight in variant.weights)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Planned(Tuned):
+    plan: LayerPlan
+
+
+def _all_but_plain(reason: str) -> dict[str, str]:
+    return {method.name: reason for method in METHODS}
+
+
+def _layers(schedule: Schedule) -> dict[int, Layer]:
+    """By the `id` of their work."""
+    seen: dict[Constant | None, Constant | None] = {}
+
+    def layer_in(kernel: Kernel) -> tuple[int, Layer] | None:
+        if not isinstance(work := kernel.work, Tuned) or work.node.op not in PRODUCTS:
+            return None
+        right, weights = work.operands[1], work.node.operands[1].array
+        assert right
+        layer = Layer.of(work.node, right.shape, work.out.shape, weights is not None)
+        layer = layer if weights is None else layer.with_weights(weights)
+        # Equal weights become one object, so that what is found out about them is found once.
+        known = seen.setdefault(layer.weights, layer.weights)
+        return id(work), replace(layer, weights=known, joins_taps=joins_taps(work, layer))
+
+    return dict(filter(None, schedule.each_kernel(layer_in)))
+
+
+def _plan(layer: Layer, target: Target, ruled_out: Mapping[str, str]) -> LayerPlan:
+    choice = choose(layer, target.isa, target.typical, ruled_out)
+    kept = conditions(choice, layer, target.isa)
+    variants = tuple(Variant(method, method.weights(layer, target.isa), condition) for method, condition in kept)
+    return LayerPlan(layer, choice, layer.microkernel(target.isa), variants)
+
+
+def _within_allowance(plans: dict[Layer, LayerPlan], uses: list[Layer], target: Target) -> dict[Layer, LayerPlan]:
+    """Decides weight by weight, since the layers that share one share its packed forms too."""
+    plain = _all_but_plain(f"faster methods have already enlarged the model's weights by {MOST_GROWTH >> 20} MiB")
+    lean = {layer: _plan(layer, target, plain) for layer in plans}
+    growth: dict[Constant | None, int] = {}
+    gains: dict[Constant | None, int] = {}
+    for layer in uses:
+        growth[layer.weights] = max(growth.get(layer.weights, 0), plans[layer].bytes - lean[layer].bytes)
+        gains[layer.weights] = gains.get(layer.weights, 0) + lean[layer].choice.cost - plans[layer].choice.cost
+    left, refused = MOST_GROWTH, set()
+    for weights in sorted(growth, key=lambda each: -gains[each] / max(growth[each], 1)):
+        if growth[weights] > left:
+            refused.add(weights)
+        else:
+            left -= growth[weights]
+    return {layer: lean[layer] if layer.weights in refused else plan for layer, plan in plans.items()}
+
+
+def planned(schedule: Schedule, target: Target) -> Schedule:
+    """The schedule with a plan in each product."""
+    layers, tables = _layers(schedule), Tables(schedule)
+    tied = _all_but_plain("a lookup reads the same weights, which are stored once")
+    off = dict.fromkeys(target.without, "it is switched off")
+    plans = {
+        layer: _plan(layer, target, tied if tables.shares(layer) else off) for layer in dict.fromkeys(layers.values())
+    }
+    plans = _within_allowance(plans, list(layers.values()), target)
+    for layer, plan in plans.items():
+        if tables.shares(layer):
+            tables.serve_from(layer, plan.variants[0].weights[0], layer.panels(target.isa))
+
+    def with_plan(kernel: Kernel) -> Kernel:
+        work = tables.redirected(kernel.work)
+        if layer := layers.get(id(kernel.work)):
+            work = Planned(**vars(work), plan=plans[layer])
+        return replace(kernel, work=work)
+
+    return schedule.with_steps(lambda steps: (with_plan(s) if isinstance(s, Kernel) else s for s in steps))
