@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left, bisect_right, insort
 from collections.abc import Callable, Sequence
 from functools import reduce
+from operator import itemgetter
 
 from tensmith.graph import sizes
 from tensmith.graph.sizes import Size
@@ -21,22 +23,23 @@ def plan_arena(
     last = {buffer: place for place, touched in enumerate(uses) for buffer in touched}
     cells: dict[Buffer, int] = {}
     tenants: list[dict[Size, int]] = []
-    free: list[int] = []
+    # By size, and of equal cells the one freed last comes last: it is the likeliest to be in cache.
+    free: list[tuple[int, int]] = []
+    by_size = itemgetter(0)
 
-    def misfit(cell: int, needed: int) -> tuple[int, int]:
+    def take(needed: int) -> int:
         """Growing a cell costs memory. Among those that are large enough, a tight fit leaves the big ones free."""
-        size = max(tenants[cell].values())
-        return max(needed - size, 0), size
+        if not free:
+            tenants.append({0: 0})
+            return len(tenants) - 1
+        size, _ = free[min(bisect_left(free, needed, key=by_size), len(free) - 1)]
+        return free.pop(bisect_right(free, size, key=by_size) - 1)[1]
 
     for place, touched in enumerate(uses):
         for buffer in (b for b in touched if b not in cells):
             needed = typical(buffer.bytes)
-            if not free:
-                free.append(len(tenants))
-                tenants.append({0: 0})
-            # Of equal cells, the one freed last is the likeliest to be in cache.
-            cells[buffer] = cell = min(reversed(free), key=lambda cell: misfit(cell, needed))
-            free.remove(cell)
+            cells[buffer] = cell = take(needed)
             tenants[cell][buffer.bytes] = needed
-        free += [cells[buffer] for buffer in dict.fromkeys(touched) if last[buffer] == place]
+        for cell in (cells[buffer] for buffer in dict.fromkeys(touched) if last[buffer] == place):
+            insort(free, (max(tenants[cell].values()), cell), key=by_size)
     return cells, [sizes.round_up(reduce(sizes.maximum, cell), ALIGNMENT) for cell in tenants]

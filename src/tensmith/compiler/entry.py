@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -94,10 +96,7 @@ def compile_model(
         snapshot.hold()
         if compiler.cached and cache.capacity():
             cache.evict()
-    model = _model(options, program, compiler if program.may_need_another else None)
-    del compiler, snapshot
-    release_freed_memory()
-    return model
+    return _model(options, program, compiler if program.may_need_another else None)
 
 
 def programs_for_file(source: Source, options: Options, progress: Progress = silently) -> list[Program]:
@@ -126,6 +125,24 @@ def _model(options: Options, program: Program, compiler: Compiler | None) -> Mod
     from tensmith.runtime.device.model import DeviceModel
 
     return DeviceModel(options.device, program, options.threads, compiler)
+
+
+@contextmanager
+def _freeing_afterwards() -> Iterator[None]:
+    """Graphs are full of cycles, so only the garbage collector frees them, and the weights that they hold.
+
+    It is paused meanwhile, as it would take a fifth of the time. All that the compiler made is then still young, and
+    is collected without a walk over the rest of the process.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.collect(1)
+        release_freed_memory()
+        if was_enabled:
+            gc.enable()
 
 
 @dataclass(frozen=True)
@@ -167,7 +184,9 @@ class Compiler:
             copied.result()
         source = StoredSource(snapshot)
         spool = cache.spool(cache.weights_key(key()) if cached else None)
-        program = build_program(source, self.options, progress, supplied, example, beside, spool)
+        with _freeing_afterwards():
+            program = build_program(source, self.options, progress, supplied, example, beside, spool)
+            del source
         if cached:
             for copy in () if program.may_need_another or supplied or example else snapshot.copies:
                 copy.discard()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Collection, Mapping
 from contextlib import closing
 from dataclasses import asdict, replace
@@ -48,6 +49,8 @@ def build_program(
     graph = rewritten(graph, typical, options, progress).graph
     work, typical = scheduled(graph, typical, options)
     work = with_methods(work, typical, options)
+    del graph
+    gc.collect(0)  # The earlier graphs may hold weights that were only a step on the way.
     program = generated(work, typical, options, progress, spool, beside)
 
     inputs, outputs = ports(source, supplied)

@@ -87,6 +87,7 @@ class FileCopy(Copy):
         self.size, self._data, self._unchecked = self._stamp[0], None, False
         if self.size < SMALLEST_MAPPED:
             self._data = self.chunk(0)
+            self.size = len(self._data)
 
     def chunk(self, start: int) -> Array:
         if self._data is not None:
@@ -94,14 +95,18 @@ class FileCopy(Copy):
         try:
             with self.path.open("rb") as file:
                 file.seek(start)
-                data = file.read(min(_CHUNK, self.size - start))
-        except FileNotFoundError:
-            raise ModelError(f"{self.name} vanished while it was being read") from None
+                data = file.read(_CHUNK)
         except OSError as error:
+            self._check()
             raise ModelError(f"cannot read {self.name}: {error.strerror}") from error
-        if stamp_of(self.path, self.name) != self._stamp or len(data) != min(_CHUNK, self.size - start):
-            raise ModelError(f"{self.name} changed while it was being read; try again once it is written")
+        self._check()
         return np.frombuffer(data, np.uint8)
+
+    def _check(self) -> None:
+        if not self.path.exists():
+            raise ModelError(f"{self.name} vanished while it was being read")
+        if stamp_of(self.path, self.name) != self._stamp:
+            raise ModelError(f"{self.name} changed while it was being read; try again once it is written")
 
     @property
     def _key(self) -> str | None:
@@ -118,7 +123,9 @@ class FileCopy(Copy):
 
     def _copy(self) -> None:
         with closing(cache.spool(self._key)) as spool:
-            _each_chunk(lambda start: spool.write(start, self.chunk(start)), self.size)
+            if not spool.copy(self.path):
+                _each_chunk(lambda start: spool.write(start, self.chunk(start)), self.size)
+            self._check()
             self._data = spool.finish(self.size)
 
     def data(self) -> Array:

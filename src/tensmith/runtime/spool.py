@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import os
+import shutil
 import tempfile
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
 import numpy as np
 
-from tensmith.files import partial_file
+from tensmith.files import PARTIAL_PATTERN, partial_file
 from tensmith.graph.arrays import Array
 from tensmith.runtime.memory import SMALLEST_MAPPED, aligned_bytes, contents_of
+
+# Linux maps a file with huge pages where it was first written in whole blocks of this size. That is worth 1 to 4%.
+_BLOCK = np.zeros(1 << 21, np.uint8)
 
 
 class Spool:
@@ -28,7 +32,7 @@ class Spool:
         self._folder, self._keep = folder, keep
         self._file: BinaryIO | None = None
         self._held: list[tuple[int, Array]] = []
-        self._refused = False
+        self._length, self._refused = 0, False
         self._lock = threading.Lock()
 
     def write(self, start: int, piece: Array) -> None:
@@ -38,24 +42,42 @@ class Spool:
             if not self._refused and start + len(raw) >= SMALLEST_MAPPED:
                 self._flush()
 
+    def copy(self, path: Path) -> bool:
+        """Fills it with a file in one system call, during which other threads run. Says whether that worked."""
+        with suppress(OSError):
+            shutil.copyfile(path, self._opened().name)
+            return True
+        return False
+
     def _flush(self) -> None:
         try:
-            self._file = self._file or self._open()
             while self._held:
                 start, raw = self._held[-1]
-                self._file.seek(start)
-                while len(raw):
-                    raw = raw[self._file.write(raw.data) :]
+                while self._length < start + len(raw):
+                    self._write_at(self._length, _BLOCK)
+                    self._length += len(_BLOCK)
+                self._write_at(start, raw)
                 self._held.pop()
         except OSError:
             self._refused = True
 
-    def _open(self) -> BinaryIO:
-        if self._folder:
-            self._folder.mkdir(0o700, parents=True, exist_ok=True)
-        if self._folder and self._keep:
-            return partial_file(self._folder).open("x+b", buffering=0)
-        return tempfile.TemporaryFile(dir=self._folder, buffering=0)
+    def _write_at(self, start: int, raw: Array) -> None:
+        file = self._opened()
+        file.seek(start)
+        while len(raw):
+            raw = raw[file.write(raw.data) :]
+
+    def _opened(self) -> BinaryIO:
+        if self._file is None:
+            if self._folder:
+                self._folder.mkdir(0o700, parents=True, exist_ok=True)
+            if self._folder and self._keep:
+                self._file = partial_file(self._folder).open("x+b", buffering=0)
+            else:
+                prefix, suffix = PARTIAL_PATTERN.split("*")
+                temporary = tempfile.NamedTemporaryFile(buffering=0, suffix=suffix, prefix=prefix, dir=self._folder)  # noqa: SIM115
+                self._file = cast(BinaryIO, temporary)
+        return self._file
 
     def finish(self, size: int) -> Array:
         """The read-only bytes. What was not written is zero."""

@@ -28,6 +28,7 @@ class Constant:
         if array.size > _RUNS * _RUN_LENGTH:
             starts = (_STARTS * (array.size - _RUN_LENGTH)).astype(np.intp)
             self.sample = array.flat[(starts[:, None] + np.arange(_RUN_LENGTH)).ravel()]
+            release_pages(array)
         self._summary = array.dtype, array.shape, self.sample.tobytes()
         self._findings: dict[Hashable, Any] = {}
 

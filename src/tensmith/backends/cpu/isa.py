@@ -18,6 +18,7 @@ class InstructionSet:
     cache: int  # Bytes of a core's own cache that block sizes count on: the smallest level 2 among such processors.
     byte_step: str  # How it multiplies bytes: one of `microkernels.STEPS`.
     pairs: bool = False  # Whether it can add while it multiplies at full rate: see `pairing.py`.
+    strassen_fetch: int = 0  # The multiply-adds, for each weight, that fetching Strassen's larger weights delays.
 
     @property
     def panel_width(self) -> int:
@@ -33,6 +34,8 @@ class InstructionSet:
 
 
 _AVX2 = ("avx2", "fma", "bmi", "bmi2")
+# As measured on Sapphire Rapids, where Strassen loses below about 500 rows. On Zen 3 it gains from 64.
+_WIDE_FETCH = 40
 _AVX512 = (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq")
 
 # Best first. A tile needs rows x vectors sums, a row of weights and a broadcast: 29 of 32 registers at 6x4, and
@@ -42,8 +45,10 @@ INSTRUCTION_SETS = {
     for row in (
         # Only AMD has SSE4a.
         InstructionSet("zen4", "x86_64", (*_AVX512, "avx512vnni", "sse4a"), 16, 6, 4, 1 << 20, "vnni", pairs=True),
-        InstructionSet("avx512vnni", "x86_64", (*_AVX512, "avx512vnni"), 16, 6, 4, 1 << 20, "vnni"),
-        InstructionSet("avx512", "x86_64", _AVX512, 16, 6, 4, 1 << 20, "words"),
+        InstructionSet(
+            "avx512vnni", "x86_64", (*_AVX512, "avx512vnni"), 16, 6, 4, 1 << 20, "vnni", strassen_fetch=_WIDE_FETCH
+        ),
+        InstructionSet("avx512", "x86_64", _AVX512, 16, 6, 4, 1 << 20, "words", strassen_fetch=_WIDE_FETCH),
         InstructionSet("avxvnni", "x86_64", (*_AVX2, "avxvnni"), 8, 6, 2, 1 << 20, "vnni"),
         InstructionSet("avx2", "x86_64", _AVX2, 8, 6, 2, 1 << 18, "words"),
         InstructionSet("neondot", "aarch64", ("dotprod",), 4, 6, 4, 1 << 19, "sdot"),

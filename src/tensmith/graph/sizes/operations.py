@@ -65,7 +65,7 @@ def less(a: Size, b: Size) -> Size:
 
 
 def equal(a: Size, b: Size) -> Size:
-    gap = a - b
+    gap = 0 if a is b else a - b
     if isinstance(gap, int) or not gap.bounds[0] <= 0 <= gap.bounds[1]:
         return int(gap == 0)
     return make_atom("zero", (gap if gap.terms[-1][1] > 0 else -gap,), (0, 1))

@@ -35,7 +35,7 @@ from tensmith.graph.dtypes import FLOAT32, INT32, Array
 from tensmith.graph.sizes import Size
 from tensmith.ops.tensor import loop_variables
 from tensmith.schedule.storage import Buffer, plain_weight
-from tensmith.schedule.weights import Weight
+from tensmith.schedule.weights import Constant, Weight
 
 # With fewer rows, fetching 7/4 as many weights takes longer than the multiplications that are saved.
 FEWEST_ROWS = 64
@@ -44,8 +44,8 @@ MOST_PAIRS, FEWEST_PAIRS = 24, 16
 # Rows pair up if their largest elements are within this many powers of two.
 MAGNITUDE_GAP = 5
 PRODUCTS, PRODUCTS_ALONE = 7, 4
-# The cost of the additions for each input and each output, and of the extra weights for each weight and lane.
-ADDING_ROWS, ADDING_SUMS, EXTRA_FETCH = 15, 12, 0
+# The cost of the additions, for each input and each output. It is twice their time, so that a slight gain is forgone.
+ADDING_ROWS, ADDING_SUMS = 15, 13
 
 
 def _column_scales(matrices: Array) -> Array:
@@ -57,17 +57,23 @@ def _column_scales(matrices: Array) -> Array:
     return np.where(np.isfinite(largest), np.ldexp(np.sign(largest), np.frexp(largest)[1] - 1), np.nan)
 
 
-def _right_factors(matrices: Array, taps: int, panels: Panels) -> Iterator[Array]:
+def _right_factors(matrices: Array, scales: Constant, taps: int, panels: Panels) -> Iterator[Array]:
     half, depth = cast(int, panels.columns), matrices.shape[1] * matrices.shape[2]
+    divisors = np.where(scales.array, scales.array, 1)
 
     def quarters(some: slice) -> Array:
-        scales = _column_scales(matrices[..., some])
-        even = np.divide(matrices[..., some], np.where(scales, scales, 1), order="C")
+        even = np.divide(matrices[..., some], divisors[some], order="C")
         return even.reshape(taps, 2, depth // taps // 2, -1).swapaxes(0, 1)
 
     def sums(some: slice) -> Array:
         (b11, b21), (b12, b22) = quarters(some), quarters(slice(some.start + half, some.stop + half))
-        return np.stack([b11, b21 - b11, b12 - b22, b22, b11 + b22, b11 + b12, b21 + b22]).reshape(-1, b11.shape[-1])
+        factors = np.empty((PRODUCTS, *b11.shape), FLOAT32)
+        factors[0], factors[3] = b11, b22
+        for n, x, y in (1, b21, b11), (2, b12, b22):
+            np.subtract(x, y, out=factors[n])
+        for n, x, y in (4, b11, b22), (5, b11, b12), (6, b21, b22):
+            np.add(x, y, out=factors[n])
+        return factors.reshape(-1, b11.shape[-1])
 
     return panels.pack(PRODUCTS * depth // 2, sums)
 
@@ -88,13 +94,13 @@ class Strassen(Method):
 
     def cost(self, layer: Layer, isa: InstructionSet) -> Size:
         additions = layer.rows * (ADDING_ROWS * layer.depth + ADDING_SUMS * layer.columns)
-        fetching = EXTRA_FETCH * isa.lanes * layer.depth * layer.columns
+        fetching = isa.strassen_fetch * layer.depth * layer.columns
         return tile_cost(layer.rows, layer.depth, layer.columns, isa) * PRODUCTS // 8 + additions + fetching
 
     def weights(self, layer: Layer, isa: InstructionSet) -> tuple[Buffer, ...]:
-        form = Weight(layer.known, _right_factors, (layer.pieces, layer.microkernel(isa).panels(layer.columns // 2)))
-        factors = Buffer(FLOAT32, (PRODUCTS * layer.depth * layer.columns // 4,), form)
-        return factors, plain_weight(layer.known.examined(_column_scales))
+        scales, panels = layer.known.examined(_column_scales), layer.microkernel(isa).panels(layer.columns // 2)
+        form = Weight(layer.known, _right_factors, (Constant(scales), layer.pieces, panels))
+        return Buffer(FLOAT32, (PRODUCTS * layer.depth * layer.columns // 4,), form), plain_weight(scales)
 
     def generate(self, product: Product, weights: Sequence[Buffer], target: Target) -> Code:
         return _Kernel(product, weights, target).generate()
