@@ -1,14 +1,20 @@
 """What the benchmarks share: the folder of models, and how results are printed."""
 
 import argparse
+import os
 import platform
 import subprocess
 import sys
 from collections.abc import Iterable
 from importlib.metadata import version
 from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
+
+from tensmith.tools.measure.engines import Job
+from tensmith.tools.measure.worker import Worker
 
 ROOT = Path(__file__).parent.parent
 
@@ -29,6 +35,23 @@ def model_and_feeds(folder: Path, name: str, batch: int | None = None) -> tuple[
     with np.load(folder / f"{name}.npz") as file:
         feeds = {key: np.resize(array, (batch, *array.shape[1:])) if batch else array for key, array in file.items()}
     return folder / f"{name}.onnx", feeds
+
+
+def cache_in(folder: str):
+    """For a `with` block, in this process and those that it starts."""
+    return mock.patch.dict(os.environ, TENSMITH_CACHE=folder, TENSMITH_CACHE_MB="10000")
+
+
+class FirstAnswer(NamedTuple):
+    seconds: float
+    peak_megabytes: float
+    outputs: dict
+
+
+def first_answer(job: Job) -> FirstAnswer:
+    """From the start of a fresh process."""
+    with Worker(job) as worker:
+        return FirstAnswer(worker.startup_seconds, (worker.peak_memory() or 0) / 1e6, worker.started.outputs)
 
 
 def print_header(*titles: str) -> None:

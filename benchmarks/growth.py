@@ -10,18 +10,16 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from benchmarks.common import model_and_feeds, parser_with_models, print_header, print_machine, print_row
+from benchmarks.common import first_answer, model_and_feeds, parser_with_models, print_header, print_machine, print_row
 from tensmith.tools.measure.engines import TENSMITH, Job
-from tensmith.tools.measure.worker import Worker
 
 
 def write_chained(source: Path, copies: int, path: Path) -> int:
     """Each copy takes the input plus the mean of the last one's output. Gives the number of nodes.
 
-    The copies read one file of external data, but under their own names, so each packs its own weights.
+    Each copy's weights are scaled a little, since equal ones would be stored once.
     """
     model = onnx.load(source)
-    onnx.save(model, path, save_as_external_data=True, location=f"{path.stem}.data")
     graph = model.graph
     first = next(port for port in graph.input if port.type.tensor_type.elem_type == onnx.TensorProto.FLOAT)
     nodes, tensors = [], [numpy_helper.from_array(np.float32(0), "mean0")]
@@ -30,7 +28,14 @@ def write_chained(source: Path, copies: int, path: Path) -> int:
         nodes.append(helper.make_node("Add", [first.name, f"mean{n}"], [f"{n}/{first.name}"]))
         nodes += [helper.make_node("Identity", [p.name], [f"{n}/{p.name}"]) for p in graph.input if p != first]
         nodes += [*copy.node, helper.make_node("ReduceMean", [copy.output[0].name], [f"mean{n + 1}"], keepdims=0)]
-        tensors += copy.initializer
+        for tensor in copy.initializer:
+            if tensor.data_type == onnx.TensorProto.FLOAT and len(tensor.dims) > 1:
+                scaled = numpy_helper.to_array(tensor) * np.float32(1 + n / 1000)
+                tensor.CopyFrom(numpy_helper.from_array(scaled, tensor.name))
+                onnx.external_data_helper.set_external_data(tensor, f"{path.stem}.data")
+                onnx.external_data_helper.save_external_data(tensor, str(path.parent))
+                tensor.ClearField("raw_data")
+            tensors.append(onnx.TensorProto.FromString(tensor.SerializeToString()))  # Without what it once held.
     graph.CopyFrom(helper.make_graph(nodes, "chained", graph.input, copy.output[:1], tensors))
     path.write_bytes(model.SerializeToString())
     return len(nodes)
@@ -46,8 +51,7 @@ def main(argv: list[str] | None = None) -> int:
     for copies in arguments.copies:
         with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, TENSMITH_CACHE_MB="0"):
             nodes = write_chained(source, copies, path := Path(folder) / "chained.onnx")
-            with Worker(Job(TENSMITH, str(path), feeds)) as worker:
-                seconds, peak = worker.startup_seconds, (worker.peak_memory() or 0) / 1e6
+            seconds, peak, _ = first_answer(Job(TENSMITH, str(path), feeds))
         figures = f"{seconds:.1f}", f"{seconds / copies:.2f}", f"{peak:,.0f}", f"{peak / copies:,.0f}"
         print_row(f"{arguments.name} x {copies}", f"{nodes:,}", *figures)
     print_machine([TENSMITH])

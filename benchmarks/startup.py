@@ -1,54 +1,58 @@
-"""From process start to first answer: a built file and a cached compile, against ONNX Runtime on the ONNX file."""
+"""From process start to first answer, with an empty cache, a warm one and a built file, against ONNX Runtime."""
 
-import os
 import sys
 import tempfile
 from pathlib import Path
-from statistics import median
-from unittest import mock
+from statistics import geometric_mean, median
 
 import tensmith
-from benchmarks.common import model_and_feeds, parser_with_models, print_header, print_machine, print_row
+from benchmarks.common import (
+    cache_in,
+    first_answer,
+    model_and_feeds,
+    parser_with_models,
+    print_header,
+    print_machine,
+    print_row,
+)
+from tensmith.runtime.pool import thread_count
 from tensmith.tools.measure.compare import compare_outputs
 from tensmith.tools.measure.engines import TENSMITH, Job
-from tensmith.tools.measure.worker import Worker
+
+# Those of 100 MB or more.
+MODELS = ["resnet50", "vit", "distilbert", "wav2vec2", "convnext"]
+STARTS, PEER = ("empty cache", "cached compile", "built file"), "ONNX Runtime"
 
 
-def first_answer(job: Job) -> tuple[float, float, dict]:
-    """The seconds, the peak megabytes and the outputs."""
-    with Worker(job) as worker:
-        return worker.startup_seconds, (worker.peak_memory() or 0) / 1e6, worker.started.outputs
+def one_round(path: Path, feeds: dict) -> dict:
+    threads = thread_count(None)
+    path.read_bytes()  # Neither engine should be the one that waits for the disk.
+    with tempfile.TemporaryDirectory() as folder, cache_in(folder):
+        found = {start: first_answer(Job(TENSMITH, str(path), feeds, threads)) for start in STARTS[:2]}
+        tensmith.compile(path).save(built := Path(folder) / "model.tsm")
+        found["built file"] = first_answer(Job(TENSMITH, str(built), feeds, threads))
+    return found | {PEER: first_answer(Job("onnxruntime", str(path), feeds, threads))}
 
 
 def main(argv: list[str] | None = None) -> int:
     parser = parser_with_models(__doc__)
-    parser.add_argument("names", nargs="*", default=["resnet50"], metavar="MODEL")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("names", nargs="*", default=MODELS, metavar="MODEL")
+    parser.add_argument("--repeats", type=int, default=5)
     arguments = parser.parse_args(argv)
-    print_header("Model", "Start", "Seconds", "Against ONNX Runtime", "Peak MB", "Against ONNX Runtime")
+    print_header("Model", "Start", "Seconds", f"Against {PEER}", "Peak MB", f"Against {PEER}")
+    ratios = {start: [] for start in (*STARTS, PEER)}
     for name in arguments.names:
-        path, feeds = model_and_feeds(arguments.models, name)
-        with (
-            tempfile.TemporaryDirectory() as folder,
-            mock.patch.dict(os.environ, TENSMITH_CACHE=folder, TENSMITH_CACHE_MB="10000"),
-        ):
-            model, built = tensmith.compile(path), Path(folder) / "model.tsm"
-            model.save(built)
-            jobs = {
-                "built file": Job(TENSMITH, str(built), feeds, model.threads),
-                "cached compile": Job(TENSMITH, str(path), feeds, model.threads),
-                "ONNX Runtime": Job("onnxruntime", str(path), feeds, model.threads),
-            }
-            del model
-            rounds = [{label: first_answer(job) for label, job in jobs.items()} for _ in range(arguments.repeats)]
-        figures = {label: [median(each[label][n] for each in rounds) for n in (0, 1)] for label in jobs}
-        their_seconds, their_peak = figures["ONNX Runtime"]
-        for label, (seconds, peak) in figures.items():
-            if not compare_outputs(rounds[0][label][2], rounds[0]["ONNX Runtime"][2]).ok:
-                print(f"{name}: the outputs of the {label} differ", file=sys.stderr)
+        rounds = [one_round(*model_and_feeds(arguments.models, name)) for _ in range(arguments.repeats)]
+        figures = {start: [median(each[start][n] for each in rounds) for n in (0, 1)] for start in ratios}
+        for start, (seconds, peak) in figures.items():
+            if not compare_outputs(rounds[0][start].outputs, rounds[0][PEER].outputs).ok:
+                print(f"{name}: the outputs with the {start} differ", file=sys.stderr)
                 return 1
-            ratios = f"{seconds / their_seconds:.2f}x", f"{peak / (their_peak or 1):.2f}x"
-            print_row(name, label, f"{seconds:.2f}", ratios[0], f"{peak:.0f}", ratios[1])
+            ratios[start].append(own := (seconds / figures[PEER][0], (peak or 1) / (figures[PEER][1] or 1)))
+            print_row(name, start, f"{seconds:.2f}", f"{own[0]:.2f}x", f"{peak:.0f}", f"{own[1]:.2f}x")
+    for start in STARTS:
+        time, memory = (f"{geometric_mean(column):.2f}x" for column in zip(*ratios[start], strict=True))
+        print_row("geometric mean", start, "", time, "", memory)
     print_machine((TENSMITH, "onnxruntime"))
     return 0
 

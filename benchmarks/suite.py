@@ -1,15 +1,21 @@
 """Tensmith beside ONNX Runtime and OpenVINO on the suite's models, as a Markdown table."""
 
-import os
 import sys
 import tempfile
 from pathlib import Path
 from statistics import geometric_mean
-from unittest import mock
 
 import tensmith
 from benchmarks.chart import ratio_chart
-from benchmarks.common import milliseconds, model_and_feeds, parser_with_models, print_header, print_machine, print_row
+from benchmarks.common import (
+    cache_in,
+    milliseconds,
+    model_and_feeds,
+    parser_with_models,
+    print_header,
+    print_machine,
+    print_row,
+)
 from tensmith.backends.cpu.peak import measure_peak
 from tensmith.files import atomic_write
 from tensmith.tools.measure.engines import PEERS
@@ -17,8 +23,8 @@ from tensmith.tools.measure.flops import count_flops
 
 # MODEL, or MODEL@BATCH.
 ROWS = ("resnet50", "resnet50@32", "mobilenetv2", "vit", "distilbert", "minilm", "whisper", "unet", "widedeep")
-# So small that it measures the cost of a call, and would carry the mean.
-LEFT_OUT_OF_MEAN = "widedeep"
+# The mean counts each real model once. These two are toys, and would carry it.
+LEFT_OUT_OF_MEAN = ("unet", "widedeep")
 TITLES = ("Tensmith, ms", "ONNX Runtime, ms", "OpenVINO, ms", "Ratio", "Error", "Of peak", "Peak MB", "Compile, s")
 
 
@@ -55,7 +61,7 @@ def main(argv: list[str] | None = None) -> int:
     all_problems, ratios, peak = [], {}, None
     for label, (path, feeds) in jobs.items():
         try:
-            with tempfile.TemporaryDirectory() as empty, mock.patch.dict(os.environ, TENSMITH_CACHE=empty):
+            with tempfile.TemporaryDirectory() as empty, cache_in(empty):
                 result = tensmith.benchmark(
                     path, inputs=feeds, against=PEERS, threads=arguments.threads, seconds=arguments.seconds, strict=True
                 )
@@ -67,7 +73,8 @@ def main(argv: list[str] | None = None) -> int:
             figures, problems = ["-"] * len(TITLES), [str(error)]
         print_row(label, *figures)
         all_problems += [f"{label}: {problem}" for problem in problems]
-    if peak and (counted := [ratio for label, ratio in ratios.items() if label != LEFT_OUT_OF_MEAN]):
+    counted = [ratio for label, ratio in ratios.items() if label not in LEFT_OUT_OF_MEAN and "batch" not in label]
+    if peak and counted:
         print(f"\nGeometric mean of {len(counted)}: {geometric_mean(counted):.2f}x.", end=" ")
         print(f"Peak on {result.tensmith.threads} threads: {peak.flops_per_second / 1e9:.0f} GFLOP/s.")
     print_machine(("tensmith", *PEERS))

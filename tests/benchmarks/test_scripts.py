@@ -6,7 +6,7 @@ import onnx
 import pytest
 from PIL import Image
 
-from benchmarks import compile_time, cross, growth, optimized_files, photos, scaling, search, serving, startup, suite
+from benchmarks import cross, growth, optimized_files, photos, scaling, search, serving, startup, suite, weights
 from tests.tools.measure.models import parse
 
 
@@ -26,7 +26,7 @@ def models(tmp_path):
         (optimized_files, ["tiny", "--seconds", "0", "--starts", "1"], "tiny"),
         (scaling, ["tiny", "--seconds", "0"], "tiny"),
         (search, ["tiny", "--seconds", "0"], "tiny"),
-        (compile_time, ["tiny", "--repeats", "1"], "tiny"),
+        (weights, ["tiny", "--scale", "0.01"], "Peak memory up to the first answer, with 0 MB of inline weights"),
         (startup, ["tiny", "--repeats", "1"], "tiny"),
         (growth, ["tiny", "--copies", "3"], "tiny x 3"),
         (cross, ["tiny", "--cpu", "plain", "--python", shlex.quote(sys.executable)], "tiny"),

@@ -8,6 +8,8 @@ import onnx
 import pytest
 
 from tensmith.cli.main import main
+from tensmith.tools.measure.listings import STAGES
+from tests.runtime.models import eventful
 from tests.tools.measure.models import WEIGHT, dense, parse
 
 X = np.random.default_rng(1).standard_normal((3, 7), dtype=np.float32)
@@ -50,6 +52,27 @@ def test_inspect_counts_without_compiling(tensmith):
     assert (report["operators"], report["parameters"], report["megabytes"]) == ({"MatMul": 1}, 35, 140e-6)
     assert report["flops"] == 2 * 3 * 7 * 5
     assert "(n, 7)" in tensmith("inspect product.onnx").out
+
+
+def test_inspect_and_profile_name_each_layers_method_and_why(tensmith):
+    assert "MatMul for make_p: direct" in (plain := tensmith("inspect m.onnx").out) and "not sparse" not in plain
+    assert "MatMul direct" in tensmith("profile m.onnx --runs 1").out
+    assert "not sparse: no more than half" in tensmith("inspect m.onnx --why").out
+    (layer,) = json.loads(tensmith("profile m.onnx --runs 1 --why --json").out)["layers"]
+    assert layer["method"] == "direct" and "Strassen" in layer["declined"]
+    tensmith("build m.onnx -o m.tsm")
+    assert "MatMul direct for make_p" in tensmith("inspect m.tsm").out
+    assert all("ONNX model" in tensmith(f"{command} m.tsm --why").err for command in ("inspect", "profile"))
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_inspect_shows_every_stage_of_any_model_as_text(tensmith, stage):
+    model = eventful()
+    for node in model.graph.node:
+        node.name = f"\x1b[31m{node.output[0]}"
+    onnx.save(model, "eventful.onnx")
+    result = tensmith(f"inspect eventful.onnx --stage {stage}")
+    assert result.status == 0 and "MatMul" in result.out and "\x1b" not in result.out
 
 
 def test_inspect_shows_a_model_that_cannot_run(tensmith):

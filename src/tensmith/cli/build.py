@@ -7,7 +7,6 @@ import typer
 
 from tensmith.cli import options as o
 from tensmith.cli.output import print_json, progress_bar, say
-from tensmith.errors import InputError, quoted
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -18,9 +17,7 @@ if TYPE_CHECKING:
 def build(
     model: o.ModelPath,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The .tsm file to write.")],
-    cpu: Annotated[
-        str, typer.Option(help="The instruction set to build for, such as avx512, avx2 or neon.")
-    ] = "native",
+    cpu: o.Cpu = "native",
     shape: Annotated[
         list[str] | None, typer.Option(metavar="NAME=SIZES", help="An input's typical shape; repeatable.")
     ] = None,
@@ -32,15 +29,13 @@ def build(
     """Compile a model to one file that starts at once, with no compiler and no ONNX."""
     from dataclasses import replace
 
-    from tensmith.backends.cpu.isa import INSTRUCTION_SETS, best_for_host
+    from tensmith.backends.cpu.isa import named
     from tensmith.compiler.entry import programs_for_file
     from tensmith.frontend.source import load_source
     from tensmith.options import Options
     from tensmith.runtime import built
 
-    isa = best_for_host() if cpu == "native" else INSTRUCTION_SETS.get(cpu.lower())
-    if isa is None:
-        raise InputError(f"unknown --cpu {quoted(cpu)}; choose from native, {', '.join(INSTRUCTION_SETS)}")
+    isa = named(cpu)
     source = load_source(model)
     o.check_destination(output, *source.paths)
     shapes = o.parse_shapes(shape, source)

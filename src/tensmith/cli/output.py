@@ -47,6 +47,11 @@ def say(text: str = "", style: str = "") -> None:
     Console().print(Text(plain(text, limit=2000), style), soft_wrap=True)
 
 
+def say_each(lines: Iterable[str]) -> None:
+    for line in lines:
+        print(plain(line, limit=2000))
+
+
 def print_table(header: Sequence[object], rows: Iterable[Sequence[object]], left: Sequence[int] = (0,)) -> None:
     """Columns are set to the right, as numbers are, except those listed in `left`."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))

@@ -8,7 +8,7 @@ from typing import Any
 
 import onnx
 
-from tensmith.errors import CheckError, InputError, ModelError, quoted
+from tensmith.errors import CheckError, InputError, ModelError, needing_memory, quoted
 from tensmith.frontend import pytorch
 from tensmith.frontend.source import is_module
 from tensmith.frontend.write.saving import save_model
@@ -19,6 +19,7 @@ from tensmith.tools.optimize.checking import loadable
 DynamicAxes = Mapping[str, Mapping[int, str] | Sequence[int]]
 
 
+@needing_memory("export this model")
 def export(
     module: Any,
     example_inputs: Any,

@@ -10,7 +10,7 @@ from functools import partial
 
 from tensmith.backends.assembly import Assembler
 from tensmith.backends.cpu.abi import Code, Target
-from tensmith.backends.cpu.bands import Chain, chain_kernels
+from tensmith.backends.cpu.bands import Chain
 from tensmith.backends.cpu.generate import generate
 from tensmith.backends.cpu.isa import INSTRUCTION_SETS
 from tensmith.backends.cpu.objects import object_code, processor_of
@@ -34,7 +34,7 @@ class _Assembler(Assembler[Code]):
 
     def generate(self, work: Loops | Tuned) -> list[Code]:
         reuse = self._reuse.setdefault(id(facts.current()), Reuse(partial(generate, target=self.target)))
-        codes = chain_kernels(work, self.target) if isinstance(work, Chain) else reuse(work)
+        codes = generate(work, self.target) if isinstance(work, Chain) else reuse(work)
         for code in (code for code in codes if code.tasks != 0 and code.text not in self._names):
             name = self._names[code.text] = "kernel_" + hashlib.blake2b(code.text.encode(), digest_size=10).hexdigest()
             for function, text in {**code.callees, name: code.text.replace("@kernel(", f"@{name}(")}.items():

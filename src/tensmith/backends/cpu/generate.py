@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from tensmith.backends.cpu.abi import Code, Target
 from tensmith.backends.cpu.attention import attention_kernels
+from tensmith.backends.cpu.bands import Chain, chain_kernels
 from tensmith.backends.cpu.loops import loop_kernel
 from tensmith.backends.cpu.operands import Preparation
 from tensmith.backends.cpu.plan import Planned
@@ -17,6 +18,8 @@ _TUNED = {"FusedAttention": attention_kernels, "Recurrence": recurrence_kernels}
 def generate(work: Loops | Tuned, target: Target) -> list[Code]:
     if isinstance(work, Loops):
         return [loop_kernel(work, target)]
+    if isinstance(work, Chain):
+        return chain_kernels(work, target)
     if not isinstance(work, Planned):
         return _TUNED[work.node.op](work, target)
     before, codes = Preparation(target), []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from tensmith.errors import InputError, quoted
 from tensmith.runtime.system import host_architecture, host_features
 
 
@@ -60,3 +61,9 @@ INSTRUCTION_SETS = {
 
 def best_for_host() -> InstructionSet:
     return next(row for row in INSTRUCTION_SETS.values() if row.runs_here())
+
+
+def named(cpu: str) -> InstructionSet:
+    if cpu != "native" and cpu.lower() not in INSTRUCTION_SETS:
+        raise InputError(f"unknown --cpu {quoted(cpu)}; choose from native, {', '.join(INSTRUCTION_SETS)}")
+    return best_for_host() if cpu == "native" else INSTRUCTION_SETS[cpu.lower()]

@@ -10,7 +10,7 @@ from typing import Unpack
 
 import onnx
 
-from tensmith.errors import CheckError, InputError, UnsupportedError
+from tensmith.errors import CheckError, InputError, UnsupportedError, needing_memory
 from tensmith.frontend.source import SourceLike
 from tensmith.frontend.write.saving import size_on_disk
 from tensmith.tiling.run.limits import in_bytes
@@ -66,6 +66,7 @@ class NoFitError(CheckError):
         self.tried = tuple(tried)
 
 
+@needing_memory("compress this model")
 def fit(
     source: SourceLike,
     max_size: int | str | None = None,

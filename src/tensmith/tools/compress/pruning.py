@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Unpack
 
-from tensmith.errors import InputError, quoted
+from tensmith.errors import InputError, needing_memory, quoted
 from tensmith.frontend.source import SourceLike
 from tensmith.tools.compress.channel_pruning import without_channels
 from tensmith.tools.compress.evaluation import Baseline, CommonArguments, Summary, check_choice, is_number
@@ -34,6 +34,7 @@ class Report(Summary):
     layers: tuple[LayerRow, ...]
 
 
+@needing_memory("prune this model")
 def prune(
     source: SourceLike,
     amount: float = 0.2,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Unpack
 
-from tensmith.errors import InputError
+from tensmith.errors import InputError, needing_memory
 from tensmith.frontend.source import SourceLike
 from tensmith.tools.compress.evaluation import Baseline, CommonArguments, Summary, check_choice
 from tensmith.tools.compress.guard import Guarded, guarded, harms_of
@@ -41,6 +41,7 @@ class Report(Summary):
     kept: dict[str, str]
 
 
+@needing_memory("quantize this model")
 def quantize(
     source: SourceLike,
     mode: str = "static",

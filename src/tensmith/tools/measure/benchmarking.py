@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tensmith.errors import InputError, quoted
+from tensmith.errors import InputError, needing_memory, quoted
 from tensmith.frontend.source import SourceLike
 from tensmith.progress import Progress, silently
 from tensmith.runtime.device.vendors import TOLERANCES
@@ -65,6 +65,7 @@ class Benchmark:
         return self.speedup is not None or not (self.peers or self.failures)
 
 
+@needing_memory("time this model")
 def benchmark(
     source: "SourceLike | Built",
     *,

@@ -1,4 +1,4 @@
-"""What is in a model, found without compiling it."""
+"""What is in a model, found without generating any code."""
 
 import math
 from collections import Counter
@@ -11,9 +11,11 @@ from tensmith.frontend.external_data import all_tensors, bits_per_element
 from tensmith.frontend.read.model import ports
 from tensmith.frontend.source import SourceLike, load_source
 from tensmith.frontend.structure import all_nodes, domain_of
+from tensmith.options import Options
 from tensmith.runtime.program import Port
-from tensmith.tools.measure.feeds import Shapes, choose_shapes
+from tensmith.tools.measure.feeds import choose_shapes
 from tensmith.tools.measure.flops import count_flops
+from tensmith.tools.measure.listings import LayerRow, Listing
 
 
 @dataclass(frozen=True)
@@ -30,15 +32,18 @@ class Inspection:
     shapes: dict[str, tuple[int, ...]]
     flops: int | None
     note: str | None
+    layers: tuple[LayerRow, ...]
 
 
-def inspect(source: SourceLike, shapes: Shapes | None = None, batch: int | None = None) -> Inspection:
+def inspect(source: SourceLike, options: Options, batch: int | None = None) -> Inspection:
+    """The layers get the methods that compiling with the `options` would give them."""
     model = load_source(source)
-    proto = model.proto
+    proto = model.outline.proto
     inputs, outputs = ports(model)
-    chosen = choose_shapes(inputs, shapes, batch)
-    flops, note = None, None
+    chosen = choose_shapes(inputs, options.shapes, batch)
+    flops, note, layers = None, None, tuple[LayerRow, ...]()
     try:
+        layers = Listing(model, options).layers()
         flops = count_flops(model, chosen)
     except (UnsupportedError, InputError) as error:  # a model that cannot be run is well worth a look
         note = str(error)
@@ -54,6 +59,7 @@ def inspect(source: SourceLike, shapes: Shapes | None = None, batch: int | None 
         shapes=chosen,
         flops=flops,
         note=note,
+        layers=layers,
     )
 
 

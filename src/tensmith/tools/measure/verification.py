@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from tensmith.errors import InputError, TensmithError, quoted
+from tensmith.errors import InputError, TensmithError, needing_memory, quoted
 from tensmith.frontend.source import Source, SourceLike, is_module, load_source
 from tensmith.frontend.structure import needed_in_order
 from tensmith.runtime.model import Model
@@ -51,6 +51,7 @@ class Verification:
         return "\n".join([*lines, self.note] if self.note else lines)
 
 
+@needing_memory("verify this model")
 def verify(
     source: "SourceLike | Built",
     other: "SourceLike | None" = None,

@@ -10,7 +10,7 @@ from typing import Any
 
 import onnx
 
-from tensmith.errors import InputError, quoted
+from tensmith.errors import InputError, needing_memory, quoted
 from tensmith.frontend.read.model import ports
 from tensmith.frontend.source import SourceLike, load_source
 from tensmith.frontend.write.model import self_contained
@@ -45,6 +45,7 @@ class Report:
     notes: tuple[str, ...]
 
 
+@needing_memory("optimize this model")
 def optimize(
     source: SourceLike,
     *,

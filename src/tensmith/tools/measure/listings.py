@@ -1,0 +1,160 @@
+"""What a model looks like after each stage of the compiler, and how each of its layers will run."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
+
+from tensmith.backends.cpu.bands import Chain
+from tensmith.backends.cpu.generate import generate
+from tensmith.backends.cpu.methods.choice import METHODS
+from tensmith.backends.cpu.plan import Planned
+from tensmith.backends.loop_nests import loads_under
+from tensmith.compiler import stages
+from tensmith.frontend.read.model import import_graph, ports
+from tensmith.frontend.source import Source
+from tensmith.graph.nodes import Graph, Value
+from tensmith.graph.sizes import Shape
+from tensmith.ops.tensor import loop_variables
+from tensmith.options import Options, typical_sizes
+from tensmith.rewrite.search import Outcome
+from tensmith.runtime.program import HostCall, Segment
+from tensmith.schedule.storage import Buffer
+from tensmith.schedule.work import HostWork, Kernel, Loops, Schedule
+
+
+@dataclass(frozen=True)
+class LayerRow:
+    """A MatMul or convolution. `declined` gives the reason of each method that it does not use."""
+
+    op: str
+    nodes: tuple[str, ...]
+    method: str
+    declined: dict[str, str]
+
+
+def _tensor_text(dtype: object, shape: Shape | None) -> str:
+    return f"{dtype or 'sequence'}[{'...' if shape is None else ', '.join(map(str, shape))}]"
+
+
+def _graph_lines(graph: Graph) -> Iterator[str]:
+    names = {value: value.name for value in graph.inputs}
+
+    def name(value: Value | None) -> str:
+        if value is None or value.data is None:
+            return "-" if value is None else names.setdefault(value, f"%{len(names)}")
+        return str(value.data.tolist()) if value.data.size == 1 else f"weight {_tensor_text(value.dtype, value.shape)}"
+
+    for node in graph.nodes:
+        attrs = {key: a for key, a in node.attrs.items() if isinstance(a, int | float | str | tuple)}
+        given = ", ".join([*map(name, node.inputs), *(f"{key}={a}" for key, a in attrs.items())])
+        made = ", ".join(f"{name(v)}: {_tensor_text(v.type.dtype, v.type.shape)}" for v in node.outputs)
+        yield f"{made} = {node.op}({given})"
+        for body in (a for a in node.attrs.values() if isinstance(a, Graph)):
+            yield from (f"    {line}" for line in _graph_lines(body))
+    yield f"return {', '.join(map(name, graph.outputs))}"
+
+
+def _schedule_lines(schedule: Schedule) -> Iterator[str]:
+    names: dict[Buffer, str] = {}
+
+    def text(buffer: Buffer) -> str:
+        name = "weight" if buffer.contents else names.setdefault(buffer, f"b{len(names)}")
+        return f"{name} {_tensor_text(buffer.dtype, buffer.shape)}"
+
+    for step in schedule.steps:
+        if isinstance(step, HostWork):
+            yield f"{step.node.op}, in Python"
+            yield from (f"    {line}" for body in step.bodies.values() for line in _schedule_lines(body))
+        elif isinstance(step, Kernel):
+            if isinstance(work := step.work, Loops):
+                values, out = [store.value for store in work.stores], work.stores[0].buffer
+            else:
+                with schedule.facts.active():
+                    values = [x[loop_variables(x.shape)] for x in (*work.operands, work.epilogue) if x]
+                out = work.out.buffer
+            read = dict.fromkeys(text(load.label) for value in values for load in loads_under(value))
+            yield f"{step.kind} kernel for {', '.join(step.origins) or 'a copy'}"
+            yield f"    reads {', '.join(read) or 'nothing'}"
+            yield f"    writes {text(out)}"
+
+
+def _rows_of(kernel: Kernel) -> Iterator[LayerRow]:
+    if isinstance(last := kernel.work, Planned):
+        for work in (*last.earlier, last) if isinstance(last, Chain) else (last,):
+            choice, banded = work.plan.choice, ", in bands" * isinstance(last, Chain)
+            larger = f", or {choice.at_large_batch.name} for a large batch" if choice.at_large_batch else ""
+            declined = {m.name: choice.declined[m.name] for m in METHODS if m.name in choice.declined}
+            yield LayerRow(work.node.op, work.node.origins, choice.method.name + larger + banded, declined)
+
+
+def layer_lines(layers: tuple[LayerRow, ...], why: bool) -> Iterator[str]:
+    for layer in layers:
+        yield f"{layer.op} for {', '.join(layer.nodes)}: {layer.method}"
+        yield from (f"    not {method}: {reason}" for method, reason in layer.declined.items() if why)
+
+
+class Listing:
+    """Runs the compiler's stages, each when it is first asked for. Each of the `STAGES` gives lines of text."""
+
+    def __init__(self, source: Source, options: Options, why: bool = False) -> None:
+        self._source, self._options, self._why = source, options, why
+        self._typical: stages.Typical = typical_sizes(ports(source)[0], options.shapes)
+
+    @cached_property
+    def _rewritten(self) -> Outcome:
+        return stages.rewritten(import_graph(self._source), self._typical, self._options)
+
+    @cached_property
+    def _scheduled(self) -> Schedule:
+        work, self._typical = stages.scheduled(self._rewritten.graph, self._typical, self._options)
+        return work
+
+    @cached_property
+    def _planned(self) -> Schedule:
+        return stages.with_methods(self._scheduled, self._typical, self._options)
+
+    def layers(self) -> tuple[LayerRow, ...]:
+        return tuple(chain(*self._planned.each_kernel(_rows_of)))
+
+    def read(self) -> Iterator[str]:
+        return _graph_lines(import_graph(self._source))
+
+    def rewrite(self) -> Iterator[str]:
+        yield from _graph_lines(self._rewritten.graph)
+        yield f"rules: {', '.join(f'{n} {rule}' for rule, n in self._rewritten.fired.items()) or 'none'}"
+
+    def schedule(self) -> Iterator[str]:
+        return _schedule_lines(self._scheduled)
+
+    def methods(self) -> Iterator[str]:
+        return layer_lines(self.layers(), self._why)
+
+    def code(self) -> Iterator[str]:
+        work, target = self._planned, stages.cpu_target(self._typical, self._options)
+        codes = work.each_kernel(lambda kernel: [(kernel, code) for code in generate(kernel.work, target)])
+        for text, (kernel, code) in {code.text: (kernel, code) for kernel, code in chain(*codes)}.items():
+            yield f"; {kernel.kind} {code.detail}".strip()
+            yield from text.splitlines()
+
+    def program(self) -> Iterator[str]:
+        program = stages.generated(self._planned, self._typical, self._options)
+        for step in program.main.all_steps():
+            if isinstance(step, HostCall):
+                yield f"{step.op}, in Python"
+            elif isinstance(step, Segment):
+                checks = Counter("assumption" if guard.message is None else "requirement" for guard in step.guards)
+                yield f"segment for the sizes {', '.join(step.tape.symbols) or 'that are fixed'}"
+                yield f"    {len(step.tape.operations)} operations on them"
+                yield f"    {checks['requirement']} requirement(s), {checks['assumption']} assumption(s)"
+                yield from (f"    launch {launch.kind}" for launch in step.launches)
+        yield f"{len(program.objects)} functions; {len(program.extents)} weights in {len(program.weights):,} bytes"
+
+
+STAGES: dict[str, Callable[[Listing], Iterator[str]]] = {
+    stage.__name__: stage
+    for stage in (Listing.read, Listing.rewrite, Listing.schedule, Listing.methods, Listing.code, Listing.program)
+}
