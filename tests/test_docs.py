@@ -9,7 +9,9 @@ import onnx
 import pytest
 import typer
 
+from docs.small_model import small_model
 from tensmith.cli.main import app, main
+from tensmith.tools.measure.listings import STAGES
 from tests.runtime.models import python
 from tests.support import parse, random
 
@@ -89,6 +91,18 @@ def test_the_commands_on_a_page_run(page, provide):
             with pytest.raises(SystemExit) as stop:
                 main([name, *arguments])
             assert stop.value.code == 0, arguments
+
+
+def test_the_stages_shown_are_the_real_output(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(small_model(), "small.onnx")
+    shown = blocks(PAGES["architecture.md"], "console")
+    assert len(shown) == len(STAGES)
+    for command, output in (block.split("\n", 1) for block in shown):
+        with pytest.raises(SystemExit):
+            main(command.split()[2:])
+        printed = capsys.readouterr().out
+        assert printed.startswith(output.removesuffix("...\n")) if output.endswith("...\n") else printed == output
 
 
 @pytest.mark.parametrize("page", sorted(PAGES))
