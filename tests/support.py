@@ -1,5 +1,8 @@
 """Small models and oracles for tests."""
 
+import cProfile
+import pstats
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -84,3 +87,10 @@ def check(model, *feed_sets, oracle=onnxruntime_outputs, rtol=1e-4, atol=1e-5, *
         for actual, expected in zip(compiled.run(feeds).values(), oracle(model, feeds), strict=True):
             assert_same(actual, expected, rtol, atol)
     return compiled
+
+
+def calls_made(function, *arguments):
+    """A measure of work that does not depend on the machine's load."""
+    profile = cProfile.Profile()
+    profile.runcall(function, *arguments)
+    return pstats.Stats(profile).total_calls

@@ -1,7 +1,10 @@
 import numpy as np
 import pytest
 
-from tests.support import check, one_node, random, reference_outputs
+from tensmith.graph.dtypes import FLOAT32
+from tensmith.graph.nodes import Type, Value, constant
+from tensmith.ops.build import apply
+from tests.support import calls_made, check, one_node, random, reference_outputs
 
 Q, K, V = random(2, 4, 5, 8), random(2, 2, 7, 8), random(2, 2, 7, 3)
 PAST = [random(2, 2, 3, 8), random(2, 2, 3, 3)]
@@ -64,3 +67,13 @@ def test_dropout_changes_nothing_outside_training():
 def test_cross_entropy_skips_the_ignored_label(reduction):
     inputs = [random(4, 5), np.array([4, -100, 0, 2]), abs(random(5))]
     check(*one_node("SoftmaxCrossEntropyLoss", inputs, fed=2, ignore_index=-100, reduction=reduction))
+
+
+def test_an_instance_norm_takes_no_longer_to_make_deep_in_a_network():
+    def calls(depth):
+        x, gain = Value(Type(FLOAT32, (1, 3, 5, 5))), constant(random(3))
+        for _ in range(depth):
+            x = apply("Relu", x)
+        return calls_made(apply, "InstanceNormalization", x, gain, gain)
+
+    assert calls(4000) < 1.2 * calls(500)

@@ -1,6 +1,11 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 
+from tensmith.graph.dtypes import FLOAT32
+from tensmith.graph.nodes import Type, Value, constant
+from tensmith.ops.build import apply
 from tests.support import check, one_node, random
 
 
@@ -70,3 +75,14 @@ def test_deformable_convolution_samples_between_and_beyond_pixels():
     inputs = [random(2, 4, 5, 6), random(6, 2, 3, 2), 2 * random(2, 24, 3, 5), random(6), random(2, 12, 3, 5)]
     window = {"strides": [2, 1], "pads": [1, 0, 1, 0], "group": 2, "offset_group": 2}
     check(*one_node("DeformConv", inputs, fed=5, opset=19, **window))
+
+
+@pytest.mark.parametrize("side", [3, 4])
+def test_inferring_a_transposed_convolutions_type_copies_no_weights(side):
+    x, w = Value(Type(FLOAT32, (1, 256, 5, 5))), constant(random(256, 256, side, side))
+    tracemalloc.start()
+    y = apply("ConvTranspose", x, w, strides=(2, 2), dilations=(1, 1), pads=(0, 0, 0, 0), output_padding=(0, 0))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert y.shape == (1, 256, 8 + side, 8 + side) and y.node.inputs == (x, w)
+    assert peak < w.data.nbytes / 4

@@ -16,11 +16,12 @@ from benchmarks.blocks import block_and_feeds
 from tensmith.frontend.read.model import import_graph
 from tensmith.frontend.source import load_source
 from tensmith.rewrite.search import superoptimize
+from tensmith.rewrite.settings import Settings
 from tests.support import assert_same, check, onnxruntime_outputs, parse, random
 
 
 def rewritten(model, target="kernels", **options):
-    return superoptimize(import_graph(load_source(model)), target=target, typical={}, **options)
+    return superoptimize(import_graph(load_source(model)), Settings(**options), target=target, typical={})
 
 
 def operators(graph):

@@ -15,6 +15,7 @@ from tensmith.graph import sizes
 from tensmith.graph.dtypes import FLOAT64, INT64
 from tensmith.graph.nodes import Definition, Graph, Node, Type, Value, constant
 from tensmith.ops.build import apply, narrow, reshape, standing_for
+from tensmith.progress import silently
 from tensmith.rewrite import constants
 from tensmith.rewrite.checker import agree, evaluate
 from tensmith.rewrite.costs import KernelCosts
@@ -22,15 +23,16 @@ from tensmith.rewrite.examples import instantiate
 from tensmith.rewrite.rewriter import MERGE
 from tensmith.rewrite.rule import RULES
 from tensmith.rewrite.search import NOT_FASTER, superoptimize
+from tensmith.rewrite.settings import Settings
 
 EXAMPLES = list(dict.fromkeys(text for rule in RULES.values() for text in (*rule.examples, *rule.near_misses)))
 LORA = "(y := x(n, 256)) @ w(256, 256) + (y @ w(256, 16)) @ w(16, 256)"
 SIBLINGS = "FusedAttention((y := x(n, 96)) @ w(96, 96), y @ w(96, 96), y @ w(96, 96), scale=0.1)"
 
 
-def optimized(example, target="kernels", **options):
+def optimized(example, target="kernels", progress=silently, **options):
     instance = instantiate(example, 0)
-    outcome = superoptimize(instance.graph, target=target, typical={"n": 200}, **options)
+    outcome = superoptimize(instance.graph, Settings(**options), target=target, typical={"n": 200}, progress=progress)
     assert agree(evaluate(outcome.graph, instance), evaluate(instance.graph, instance)), example
     assert [v.type for v in outcome.graph.outputs] == [v.type for v in instance.graph.outputs]
     return outcome
@@ -48,8 +50,8 @@ def test_any_chain_of_moves_keeps_the_outputs(target):
 
 def test_the_fixed_point_is_one():
     for example in EXAMPLES:
-        once = superoptimize(instantiate(example, 1).graph, target="kernels", typical={}, budget=0)
-        assert superoptimize(once.graph, target="kernels", typical={}, budget=0).fired == {}, example
+        once = superoptimize(instantiate(example, 1).graph, Settings(budget=0), target="kernels", typical={})
+        assert superoptimize(once.graph, Settings(budget=0), target="kernels", typical={}).fired == {}, example
 
 
 def test_search_goes_uphill_where_greed_stops():
@@ -83,7 +85,7 @@ def test_other_costs_can_be_given():
 @pytest.mark.parametrize("budget", [0, 1, 2])
 def test_the_budget_bounds_the_candidates_and_each_is_reported(budget):
     seen = []
-    assert optimized(LORA, budget=budget, progress=lambda *step: seen.append(step)).candidates == budget
+    assert optimized(LORA, budget=budget, progress=lambda stage, *step: seen.append(step)).candidates == budget
     assert seen == [(done + 1, budget) for done in range(budget)]
 
 
@@ -106,7 +108,7 @@ def test_common_subexpressions_merge_in_either_order_but_not_across_attributes()
 def test_nodes_that_python_runs_are_never_merged():
     x = Value(Type(FLOAT64, (3,)))
     noise = [Node("Fallback", [x], {"op": "RandomNormalLike"}, [x.type]).outputs[0] for _ in range(2)]
-    outcome = superoptimize(Graph((x,), (apply("Sub", *noise),)), target="kernels", typical={})
+    outcome = superoptimize(Graph((x,), (apply("Sub", *noise),)), Settings(), target="kernels", typical={})
     assert operators(outcome.graph)["Fallback"] == 2
 
 
@@ -114,7 +116,7 @@ def test_subgraphs_are_rewritten_and_the_original_is_untouched():
     body = instantiate(LORA, 0).graph
     before = [(node, node.inputs) for node in body.nodes]
     loop = Node("Loop", [], {"body": body}, [Type(FLOAT64, (1,))])
-    outcome = superoptimize(Graph((), loop.outputs), target="kernels", typical={"n": 200})
+    outcome = superoptimize(Graph((), loop.outputs), Settings(), target="kernels", typical={"n": 200})
     assert operators(outcome.graph.nodes[0].attrs["body"]) == {"MatMul": 1}
     assert loop.attrs["body"] is body and all(node.inputs == inputs for node, inputs in before)
 
@@ -124,7 +126,7 @@ def test_a_value_that_defines_a_symbol_is_followed():
     count = sizes.clamp(sizes.symbol("count", signed=True), 0, 9)
     graph = Graph((x, given), (narrow(apply("Exp", x), 0, 0, count),))
     graph = replace(graph, definitions=(Definition(apply("Add", given, 0), ("count",), from_elements=True),))
-    outcome = superoptimize(graph, target="kernels", typical={"count": 1})
+    outcome = superoptimize(graph, Settings(), target="kernels", typical={"count": 1})
     assert outcome.graph.definitions == (Definition(given, ("count",), from_elements=True),)
 
 
@@ -135,7 +137,7 @@ def test_new_nodes_stand_for_those_they_replace():
         with standing_for([name]):
             x = apply(op, x, operand)
     graph = Graph(instance.graph.inputs, (narrow(x, 0, 0, 1),))
-    nodes = superoptimize(graph, target="kernels", typical={"n": 99}).graph.nodes
+    nodes = superoptimize(graph, Settings(), target="kernels", typical={"n": 99}).graph.nodes
     assert {node.op: node.origins for node in nodes} == {"Slice": (), "MatMul": ("dense", "scale"), "Relu": ("gate",)}
 
 
@@ -150,7 +152,7 @@ def test_repeated_layers_cost_no_more_candidates_where_the_first_gained_nothing(
         y = "x(n, 96)"
         for _ in range(layers):
             y = f"((y := {y}) @ w(96, 96) * Tanh(y @ w(96, 96)))"
-        return superoptimize(instantiate(y, 0).graph, target="onnx", typical={"n": 200}).candidates
+        return superoptimize(instantiate(y, 0).graph, Settings(), target="onnx", typical={"n": 200}).candidates
 
     assert 0 < candidates(30) == candidates(5)
 
@@ -159,7 +161,7 @@ def test_a_long_graph_needs_no_deep_recursion():
     y = x = Value(Type(FLOAT64, (50, 8)))
     for _ in range(1100):
         y = apply("Tanh", apply("Mul", y, 1))
-    outcome = superoptimize(Graph((x,), (narrow(y, 0, 0, 1),)), target="kernels", typical={})
+    outcome = superoptimize(Graph((x,), (narrow(y, 0, 0, 1),)), Settings(), target="kernels", typical={})
     assert outcome.fired == {"drop_neutral_operand": 1100, "slice_first": 1100}
     assert outcome.graph.nodes[0].op == "Slice"
 
@@ -179,7 +181,7 @@ def unrolled(steps):
 def test_the_work_grows_in_step_with_an_unrolled_loop():
     def calls(steps):
         profile = cProfile.Profile()
-        outcome = profile.runcall(superoptimize, unrolled(steps), target="kernels", typical={})
+        outcome = profile.runcall(superoptimize, unrolled(steps), Settings(), target="kernels", typical={})
         assert outcome.fired["gather_as_slice"] == steps and outcome.candidates >= steps
         return pstats.Stats(profile).total_calls
 
@@ -189,8 +191,8 @@ def test_the_work_grows_in_step_with_an_unrolled_loop():
 def test_the_result_is_the_same_in_every_process():
     script = f"""
 from tensmith.rewrite.examples import instantiate
-from tensmith.rewrite.search import superoptimize
-outcome = superoptimize(instantiate("{LORA}, {SIBLINGS}", 0).graph, target="kernels", typical={{"n": 200}})
+from tensmith.rewrite.search import Settings, superoptimize
+outcome = superoptimize(instantiate("{LORA}, {SIBLINGS}", 0).graph, Settings(), target="kernels", typical={{"n": 200}})
 print(outcome.candidates, outcome.fired, [(node.op, node.attrs) for node in outcome.graph.nodes])
 """
     environments = ({**os.environ, "PYTHONHASHSEED": seed} for seed in "12")

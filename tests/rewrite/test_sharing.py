@@ -9,6 +9,7 @@ from tensmith.rewrite.checker import agree, evaluate
 from tensmith.rewrite.examples import instantiate
 from tensmith.rewrite.rule import RULES
 from tensmith.rewrite.search import superoptimize
+from tensmith.rewrite.settings import Settings
 
 
 def held(*graphs):
@@ -41,14 +42,14 @@ SHARING = {
 @pytest.mark.parametrize("name", SHARING)
 def test_a_shared_weight_is_held_once(name, target):
     instance = instantiate(SHARING[name], 0)
-    outcome = superoptimize(instance.graph, target=target, typical={"n": 200}, favoured=RULES)
+    outcome = superoptimize(instance.graph, Settings(favoured=tuple(RULES)), target=target, typical={"n": 200})
     assert held(outcome.graph) == held(instance.graph)
     assert agree(evaluate(outcome.graph, instance), evaluate(instance.graph, instance))
 
 
 def test_the_report_says_why_and_other_weights_are_still_changed():
     example = "x(n, 300) @ (k := w(300, 300)) * w(300), x(n, 300) @ k, x(n, 300) @ w(300, 300) * w(300)"
-    outcome = superoptimize(instantiate(example, 0).graph, target="kernels", typical={})
+    outcome = superoptimize(instantiate(example, 0).graph, Settings(), target="kernels", typical={})
     assert "bloat" in str(outcome.declined["scale_into_weights"])
     assert outcome.fired == {"scale_into_weights": 1}
 
@@ -57,7 +58,7 @@ def test_a_weight_that_two_branches_read_is_held_once():
     both = instantiate(repeated("x(n, 300) @ k * w(300)", "w(300, 300)", 2), 0).graph
     branches = {f"branch{n}": Graph((both.inputs[n],), (both.outputs[n],)) for n in range(2)}
     choice = Node("If", [], branches, [both.outputs[0].type])
-    (node,) = superoptimize(Graph((), choice.outputs), target="kernels", typical={}).graph.nodes
+    (node,) = superoptimize(Graph((), choice.outputs), Settings(), target="kernels", typical={}).graph.nodes
     assert held(*node.attrs.values()) == held(both)
 
 
@@ -79,7 +80,7 @@ def test_weights_are_not_copied_to_be_looked_at(example):
 
     graph = instantiate(example, 0).graph
     tracemalloc.start()
-    outcome = superoptimize(graph, target="kernels", typical={}, price=Flat())
+    outcome = superoptimize(graph, Settings(), target="kernels", typical={}, price=Flat())
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert not outcome.fired and peak < held(graph) / 16

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
 
+from tensmith.backends.abi import BaseCode
 from tensmith.backends.arena import plan_arena
 from tensmith.backends.tape import record
 from tensmith.backends.weight_store import WeightStore
@@ -23,25 +24,7 @@ from tensmith.runtime.program import Bind, Guard, HostCall, Launch, Passed, Rout
 from tensmith.schedule.storage import Buffer
 from tensmith.schedule.work import Binding, Held, HostWork, Kernel, Loops, Opaque, Schedule, Tuned
 
-
-class Generated(Protocol):
-    """A kernel, and what to launch it with."""
-
-    @property
-    def arguments(self) -> tuple[Size | Buffer, ...]: ...
-    @property
-    def shifts(self) -> Mapping[Buffer, Size]: ...
-    @property
-    def tasks(self) -> Size: ...
-    @property
-    def scratch(self) -> Size: ...
-    @property
-    def blamed(self) -> tuple[str, ...]: ...
-    @property
-    def detail(self) -> str: ...
-
-
-Code = TypeVar("Code", bound=Generated)
+Code = TypeVar("Code", bound=BaseCode)
 
 
 @dataclass
@@ -50,10 +33,6 @@ class _Stretch(Generic[Code]):
 
     checks: list[Check]
     codes: list[tuple[Kernel, Code]] = field(default_factory=list)
-
-
-def _buffers(code: Generated) -> list[Buffer]:
-    return [a for a in code.arguments if isinstance(a, Buffer)]
 
 
 def _symbols(check: Check) -> set[str]:
@@ -74,7 +53,7 @@ class Assembler(ABC, Generic[Code]):
 
     def _generated(self, kernel: Kernel) -> Iterator[tuple[Kernel, Code]]:
         for code in (code for code in self.generate(kernel.work) if code.tasks != 0):
-            for weight in (b for b in _buffers(code) if b.contents and b not in self._weights):
+            for weight in (b for b in code.buffers if b.contents and b not in self._weights):
                 self._weights[weight] = self._store.place(weight)
             yield kernel, code
 
@@ -107,9 +86,7 @@ class Assembler(ABC, Generic[Code]):
             return slots.setdefault(held, len(slots))
 
         touched = {
-            n: {b: None for _, c in p.codes for b in _buffers(c)}
-            for n, p in enumerate(parts)
-            if isinstance(p, _Stretch)
+            n: {b: None for _, c in p.codes for b in c.buffers} for n, p in enumerate(parts) if isinstance(p, _Stretch)
         }
         crossing: set[Held] = {
             b for b, count in Counter(b for each in touched.values() for b in each).items() if count > 1
@@ -155,7 +132,7 @@ class Assembler(ABC, Generic[Code]):
 
     def _segment(self, stretch: _Stretch[Code], inputs: dict[Buffer, int], results: dict[Buffer, int]) -> Segment:
         passed = {buffer: layout.FIRST_ARRAY + n for n, buffer in enumerate((*inputs, *results))}
-        uses = [[b for b in _buffers(code) if b.contents is None and b not in passed] for _, code in stretch.codes]
+        uses = [[b for b in code.buffers if b.contents is None and b not in passed] for _, code in stretch.codes]
         cells, cell_bytes = plan_arena(uses, self.typical)
         starts = list(accumulate([0, *cell_bytes]))
 
@@ -171,7 +148,7 @@ class Assembler(ABC, Generic[Code]):
             (
                 code.tasks,
                 0 if code.detail == "copy" else kernel.flops,
-                sizes.total(b.bytes for b in _buffers(code)),
+                sizes.total(b.bytes for b in code.buffers),
                 *(w for a in code.arguments for w in words(a, code)),
             )
             for kernel, code in stretch.codes

@@ -47,6 +47,21 @@ def extent_of(variable: Size) -> Size:
     return atom_of(variable).args[0]
 
 
+def loops_of(variables: Sequence[Size]) -> tuple[Size, ...]:
+    """Without the variables of extent 1, which are the constant 0."""
+    return tuple(v for v in variables if not isinstance(v, int))
+
+
+def grouped_terms(size: Size) -> dict[tuple[Atom, ...], Size]:
+    """For each product of atoms that move within a kernel, its factor. That is worked out once for each shape."""
+    groups: dict[tuple[Atom, ...], Size] = {}
+    for monomial, scale in sizes.terms(size):
+        moving = tuple(a for a in monomial if not sizes.is_invariant(a))
+        fixed = sizes.product(sizes.of_atom(a) for a in monomial if a not in moving) * scale
+        groups[moving] = groups.get(moving, 0) + fixed
+    return groups
+
+
 def _indices(roots: Sequence[Expr]) -> list[Size]:
     return [i for e in expr.walk(*roots) if e.op != "reduce" for i in e.indices]
 
@@ -65,8 +80,7 @@ def _simplification(variables: Sequence[Size], indices: list[Size]) -> tuple[lis
         inner = division.args[1]
         for place, variable in enumerate(variables):
             atom = atom_of(variable)
-            fixed = all(v.op == "symbol" for v in sizes.variables(inner))
-            if fixed and division.args[0] == variable and extent_of(variable) % inner == 0:
+            if sizes.is_invariant(inner) and division.args[0] == variable and extent_of(variable) % inner == 0:
                 high = sizes.index(f"{atom.label}h", extent_of(variable) // inner)
                 low = sizes.index(f"{atom.label}l", inner)
                 return [*variables[:place], high, low, *variables[place + 1 :]], {atom: high * inner + low}
@@ -77,10 +91,6 @@ def _simplification(variables: Sequence[Size], indices: list[Size]) -> tuple[lis
             joined = sizes.index(f"{b.label}j", extent_of(outer) * extent_of(inner))
             return [*variables[:place], joined, *variables[place + 2 :]], {a: 0, b: joined}
     return None
-
-
-def _real(variables: Sequence[Size]) -> tuple[Size, ...]:
-    return tuple(v for v in variables if not isinstance(v, int))
 
 
 def _static_count(variables: Sequence[Size]) -> float:
@@ -105,12 +115,12 @@ def _tidy_reduction(e: Expr, typical: Callable[[Size], int]) -> Expr:
 
     def stride(variable: Size) -> int:
         steps = (sizes.coefficient(offset, atom_of(variable)) for offset in offsets)
-        fixed = [s for s in steps if s is not None and all(v.op == "symbol" for v in sizes.variables(s))]
+        fixed = [s for s in steps if s is not None and sizes.is_invariant(s)]
         return next((abs(typical(s)) for s in fixed if s != 0), 0)
 
     variables = tuple(sorted(variables, key=stride, reverse=True))
     while step := _simplification(variables, _indices([body])):
-        variables, body = _real(step[0]), expr.substitute(body, step[1])
+        variables, body = loops_of(step[0]), expr.substitute(body, step[1])
     return expr.make("reduce", e.dtype, (body,), variables, e.label) if variables else body
 
 
@@ -124,15 +134,14 @@ def reductions_in(stores: Sequence[Store]) -> list[Expr]:
 
 
 def tidy(loops: Loops, typical: Callable[[Size], int]) -> Loops:
-    variables = _real(loops.variables)
+    variables = loops_of(loops.variables)
     if loops.ordered:
         return Loops(variables, loops.stores, ordered=True)
     stores = tuple(
-        Store(s.buffer, s.offset, expr.rewrite(s.value, lambda atom: None, lambda e: _tidy_reduction(e, typical)))
-        for s in loops.stores
+        Store(s.buffer, s.offset, expr.rewrite(s.value, lambda e: _tidy_reduction(e, typical))) for s in loops.stores
     )
     while step := _simplification(variables, [*(s.offset for s in stores), *_indices([s.value for s in stores])]):
-        variables, stores = _real(step[0]), _substituted(stores, step[1])
+        variables, stores = loops_of(step[0]), _substituted(stores, step[1])
     # A short axis becomes several stores: if it is innermost, or if it picks among results that share reductions.
     reductions = reductions_in(stores)
     for variable in reversed(variables):

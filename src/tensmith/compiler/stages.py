@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 from collections.abc import Collection, Mapping
 from contextlib import closing
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 
 from tensmith.backends.cpu.abi import Target
@@ -67,10 +67,7 @@ def build_program(
 
 def rewritten(graph: Graph, typical: Typical, options: Options, progress: Progress = silently) -> Outcome:
     price = KernelCosts(typical) if options.device else KernelCosts(typical, options.isa, options.without_methods)
-    searching = partial(progress, "searching")
-    return superoptimize(
-        graph, target="kernels", typical=typical, price=price, progress=searching, **asdict(options.search)
-    )
+    return superoptimize(graph, options.search, target="kernels", typical=typical, price=price, progress=progress)
 
 
 def scheduled(graph: Graph, typical: Typical, options: Options) -> tuple[Schedule, Typical]:
@@ -87,7 +84,7 @@ def scheduled(graph: Graph, typical: Typical, options: Options) -> tuple[Schedul
 
 
 def cpu_target(typical: Typical, options: Options) -> Target:
-    return Target(options.isa, {**typical, THREADS: options.threads}, options.without_methods)
+    return Target(options.isa, options.without_methods, symbols={**typical, THREADS: options.threads})
 
 
 def with_methods(work: Schedule, typical: Typical, options: Options) -> Schedule:
@@ -112,5 +109,5 @@ def generated(
             from tensmith.backends.triton.abi import Target as DeviceTarget
             from tensmith.backends.triton.assemble import assemble as assemble_for_device
 
-            return assemble_for_device(work, DeviceTarget(device.hardware, device.precision, typical), store)
+            return assemble_for_device(work, DeviceTarget(device.hardware, device.precision, symbols=typical), store)
         return assemble(work, cpu_target(typical, options), store, workers)

@@ -219,17 +219,15 @@ def walk(*roots: Expr) -> Iterator[Expr]:
                 stack.append(child)
 
 
-def rewrite(
-    root: Expr, on_atom: Callable[[Atom], Size | None], on_expr: Callable[[Expr], Expr] = lambda expr: expr
-) -> Expr:
-    """Rebuilds `root` from the leaves up, through the two hooks."""
+def rewrite(root: Expr, on_expr: Callable[[Expr], Expr], values: Mapping[Atom, Size] | None = None) -> Expr:
+    """Rebuilds `root` from the leaves up, through `on_expr`, and with `values` for atoms."""
     done: dict[Expr, Expr] = {}
     atoms: dict[Atom, Size] = {}
 
     def replace(atom: Atom) -> Size | None:
         if atom.op == "data":
             return sizes.data_index(visit(atom.label), sizes.rewrite(atom.args[0], replace, atoms))
-        return on_atom(atom)
+        return values.get(atom) if values else None
 
     def visit(expr: Expr) -> Expr:
         if expr not in done:
@@ -248,4 +246,8 @@ def rewrite(
 
 
 def substitute(root: Expr, values: Mapping[Atom, Size]) -> Expr:
-    return root if root.variables.isdisjoint(values) else rewrite(root, values.get)
+    return root if root.variables.isdisjoint(values) else rewrite(root, lambda expr: expr, values)
+
+
+def replaced(root: Expr, old: Expr, new: Expr) -> Expr:
+    return rewrite(root, lambda expr: new if expr is old else expr)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -100,6 +100,16 @@ class Node:
         """The inputs that are present."""
         return tuple(filter(None, self.inputs))
 
+    @property
+    def bodies(self) -> dict[str, Graph]:
+        """The attributes that are graphs."""
+        return {name: a for name, a in self.attrs.items() if isinstance(a, Graph)}
+
+    def copy(self, inputs: Sequence[Value | None], **changed: Any) -> Node:
+        """On inputs of the same types, and with some attributes changed. Nothing is inferred or folded."""
+        attrs = {**self.attrs, **changed} if changed else self.attrs
+        return Node(self.op, inputs, attrs, [v.type for v in self.outputs], self.origins)
+
     def __repr__(self) -> str:
         return f"{self.op}{list(self.origins[:1])}"
 
@@ -127,6 +137,10 @@ class Graph:
     def roots(self) -> tuple[Value, ...]:
         return (*(d.value for d in self.definitions), *self.outputs)
 
+    def with_roots(self, roots: Sequence[Value]) -> Graph:
+        definitions = tuple(replace(d, value=v) for d, v in zip(self.definitions, roots, strict=False))
+        return replace(self, outputs=tuple(roots[len(definitions) :]), definitions=definitions)
+
     @cached_property
     def nodes(self) -> tuple[Node, ...]:
         """Those that the roots need, producers first."""
@@ -142,6 +156,10 @@ class Graph:
         for value in self.roots:
             found.setdefault(value, []).append(None)
         return found
+
+
+def origins_of(nodes: Iterable[Node]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(origin for node in nodes for origin in node.origins))
 
 
 def ancestors(values: Iterable[Value], stop: Container[Value] = ()) -> Iterator[Node]:

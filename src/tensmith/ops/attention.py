@@ -4,9 +4,10 @@ from typing import Any
 
 from tensmith.graph import sizes
 from tensmith.graph.nodes import Value
-from tensmith.graph.sizes import Size
+from tensmith.graph.sizes import Shape, Size
 from tensmith.ops.build import apply, reshape, transpose
 from tensmith.ops.registry import composite
+from tensmith.ops.tensor import follow
 
 
 def _flops(y: Value, q: Value, k: Value, *others: Value | None, **attrs: Any) -> Size:
@@ -41,12 +42,21 @@ def attention(
     return apply("MatMul", weights, v)
 
 
+def _shares_heads(own: Shape, stack: Shape) -> bool:
+    return bool(own) and isinstance(own[-1], int) and isinstance(stack[-1], int) and 1 < own[-1] < stack[-1]
+
+
+def head_in(own: Shape, stack: Shape, head: Shape) -> Shape:
+    """Where a head of the result's `stack` is among an operand's `own` leading axes, which may broadcast or share."""
+    if _shares_heads(own, stack):
+        head, stack = (*head[:-1], head[-1] // (stack[-1] // own[-1])), (*stack[:-1], own[-1])
+    return follow(own, stack, head)
+
+
 def repeat_heads(x: Value, q: Value) -> Value:
     """Keys or values of grouped heads, with one head for each of the queries'."""
-    if x.rank < 3:
+    if not _shares_heads(x.shape[:-2], q.shape[:-2]):
         return x
     (*batch, own, keys, width), heads = x.shape, q.shape[-3]
-    if not (isinstance(own, int) and isinstance(heads, int) and 1 < own < heads):
-        return x
     spread = apply("Expand", reshape(x, *batch, own, 1, keys, width), shape=(*batch, own, heads // own, keys, width))
     return reshape(spread, *batch, heads, keys, width)

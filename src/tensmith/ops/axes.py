@@ -12,7 +12,7 @@ from tensmith.graph.expr import Expr
 from tensmith.graph.nodes import Node, Type, Value, ancestors
 from tensmith.graph.sizes import Atom, Shape, Size
 from tensmith.ops.build import apply, expand, index_map
-from tensmith.ops.registry import OPERATORS, Kind
+from tensmith.ops.registry import OPERATORS, Kind, kind_of
 from tensmith.ops.tensor import NotNative, Tensor, loop_variables, replaced
 
 # For each input of a node, the axis that one axis of its result follows. None where the input is the same all along.
@@ -99,7 +99,7 @@ def _composite_flows(node: Node) -> list[AxisFlow]:
 
 def axis_flows(node: Node) -> list[AxisFlow]:
     """One for each axis of the result. Nothing is known of an update in place, or of a node that Python runs."""
-    kind = OPERATORS[node.op].kind if node.op in OPERATORS else None
+    kind = kind_of(node)
     if kind in (None, Kind.UPDATE) or len(node.outputs) > 1:
         return [AxisFlow(is_kept=False) for _ in node.outputs[0].shape]
     return _composite_flows(node) if kind is Kind.COMPOSITE else _primitive_flows(node)

@@ -42,9 +42,8 @@ def apply_all(op: str, *operands: Value | float | None, **attrs: Any) -> tuple[V
         inputs.pop()
     attrs = operator.defaults | {key: tuple(a) if isinstance(a, list) else a for key, a in attrs.items()}
     if operator.kind in (Kind.COMPOSITE, Kind.ALIAS):
-        first = inputs[0] if inputs else None
-        is_hidden = first and operator.unfolded and operator.unfolded(first)
-        results = expand(op, [Value(first.type), *inputs[1:]] if first and is_hidden else inputs, attrs)
+        hidden = operator.unfolded(*inputs) if operator.unfolded else None
+        results = expand(op, [Value(v.type) if v and v is hidden else v for v in inputs], attrs)
         if operator.kind is Kind.ALIAS or all(v.data is not None or v in inputs for v in results):
             return results
         return Node(op, inputs, attrs, [v.type for v in results], _origins.get()).outputs

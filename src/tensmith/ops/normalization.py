@@ -1,19 +1,23 @@
 """Softmax and the norms. Variances are taken about the mean, so a mean of thousands costs no accuracy."""
 
 from collections.abc import Callable
+from itertools import islice
 from typing import Any
 
 from tensmith.errors import ModelError
 from tensmith.graph import facts, sizes
 from tensmith.graph.dtypes import FLOATS, arithmetic_type
 from tensmith.graph.expr import Expr, call, exp, reduce, sqrt, when, where
-from tensmith.graph.nodes import Value, ancestors
+from tensmith.graph.nodes import Value
 from tensmith.graph.sizes import Shape, Size
 from tensmith.ops.build import apply, cast, per_channel, reshape
 from tensmith.ops.movement import inside
 from tensmith.ops.reductions import Term, mean
 from tensmith.ops.registry import Kind, alias, composite, operator
 from tensmith.ops.tensor import NotNative, Tensor, replaced, resolve_axis
+
+# In search of what decides a norm's layout. Without a limit, a chain of norms would take quadratic time.
+_VALUES_LOOKED_BACK = 256
 
 # Spread over a kernel's lanes, a sum this short has too few steps to gather rounding errors.
 SHORT_ROW = 1024
@@ -155,10 +159,21 @@ def group_norm(
     return apply("Add", apply("Mul", y, per_channel(scale, x.rank)), per_channel(bias, x.rank))
 
 
+def _may_be_channels_last(x: Value) -> bool:
+    nearest, seen = [x], {x}
+    for value in islice(nearest, _VALUES_LOOKED_BACK):
+        if node := value.node:
+            if "Conv" in node.op or node.op == "Transpose":
+                return True
+            nearest += [v for v in node.operands if v.node and v not in seen]
+            seen.update(node.operands)
+    return False
+
+
 @composite("InstanceNormalization")
 def instance_norm(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
     """Where planes are contiguous, one kernel handles each while it is in cache. Convolutions store channels last."""
-    if x.rank > 2 and not any("Conv" in node.op or node.op == "Transpose" for node in ancestors([x])):
+    if x.rank > 2 and not _may_be_channels_last(x):
         y = apply("Standardize", x, axis=2, epsilon=epsilon, centred=True)
         return apply("Add", apply("Mul", y, per_channel(scale, x.rank)), per_channel(bias, x.rank))
     return group_norm(x, scale, bias, num_groups=x.shape[1] if x.rank > 1 else 0, epsilon=epsilon)

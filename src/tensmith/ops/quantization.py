@@ -72,7 +72,7 @@ def quantize(
 
 
 # Quantized weights are not folded into floats, so that they can be run and written back as they are.
-@composite("DequantizeLinear", unfolded=lambda x: x.rank > 1)
+@composite("DequantizeLinear", unfolded=lambda x, *others: x if x.rank > 1 else None)
 def dequantize(
     x: Value,
     x_scale: Value,

@@ -1,7 +1,6 @@
 """Makes a new graph from an old one, node by node."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
 
 from tensmith.graph.nodes import Graph, Node, Value, ancestors
 from tensmith.ops.build import apply_all, standing_for
@@ -17,7 +16,7 @@ def with_inputs(node: Node, inputs: Sequence[Value | None]) -> Sequence[Value]:
     same_types = all(new and old and new.type == old.type for new, old in zip(inputs, node.inputs, strict=True) if old)
     if node.op in OPERATORS and (not same_types or all(v is None or v.data is not None for v in inputs)):
         return apply_all(node.op, *inputs, **node.attrs)
-    return Node(node.op, inputs, node.attrs, [v.type for v in node.outputs], node.origins).outputs
+    return node.copy(inputs).outputs
 
 
 def rebuild(graph: Graph, change: Change, stop: Collection[Value] = ()) -> Graph:
@@ -32,5 +31,4 @@ def rebuild(graph: Graph, change: Change, stop: Collection[Value] = ()) -> Graph
                 outputs = with_inputs(node, [v and new.get(v, v) for v in node.inputs])
                 changed = change(outputs[0].node) if outputs[0].node and outputs[0].op == node.op else None
             new.update(zip(node.outputs, changed or outputs, strict=True))
-    definitions = tuple(replace(d, value=new.get(d.value, d.value)) for d in graph.definitions)
-    return replace(graph, outputs=tuple(new.get(v, v) for v in graph.outputs), definitions=definitions)
+    return graph.with_roots([new.get(v, v) for v in graph.roots])

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 from tensmith.errors import ModelError
 from tensmith.graph.dtypes import FLOAT32, FLOATS, HALVES
 from tensmith.graph.expr import Expr
-from tensmith.graph.nodes import Value
+from tensmith.graph.nodes import Node, Value
 from tensmith.graph.sizes import Size
 from tensmith.ops.tensor import Tensor, broadcast_shapes
 
@@ -41,7 +41,7 @@ class Operator:
     declared: Callable[..., Any]  # The function as written, for its signature.
     numpy: Callable[..., Any] | None = None  # A quicker way to fold constants than interpreting `define`.
     flops: Callable[..., Size] | None = None  # Of the result and the operands, if not one for each element.
-    unfolded: Callable[[Value], bool] | None = None  # Whether a constant first operand is kept from being folded.
+    unfolded: Callable[..., Value | None] | None = None  # Of the operands: one not to fold while the type is inferred.
 
     @cached_property
     def parameters(self) -> list[inspect.Parameter]:
@@ -53,6 +53,11 @@ class Operator:
 
 
 OPERATORS: dict[str, Operator] = {}
+
+
+def kind_of(node: Node | None) -> Kind | None:
+    """None for a node that Python runs, and for the producer that an input or a constant lacks."""
+    return OPERATORS[node.op].kind if node is not None and node.op in OPERATORS else None
 
 
 def operator(name: str, kind: Kind, **optional: Callable[..., Any] | None) -> Callable[[F], F]:

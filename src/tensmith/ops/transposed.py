@@ -65,7 +65,7 @@ def col2im(x: Value, *, image_shape: Shape, block_shape: Shape, **geometry: Unpa
     return apply("OverlapAdd", patches, extents=image_shape, **geometry)
 
 
-@composite("ConvTranspose")
+@composite("ConvTranspose", unfolded=lambda x, w: w if x.data is None else None)
 def conv_transpose(x: Value, w: Value, *, output_padding: Steps, group: int = 1, **geometry: Unpack[Geometry]) -> Value:
     """Padding is explicit, and a bias is an Add of its own."""
     if x.rank != w.rank or x.rank < 3 or group < 1:

@@ -17,7 +17,7 @@ from tensmith.graph.dtypes import FLOAT32
 from tensmith.graph.nodes import Node, Value
 from tensmith.graph.sizes import Size
 from tensmith.ops.build import flops_of
-from tensmith.ops.registry import OPERATORS, Kind
+from tensmith.ops.registry import OPERATORS, Kind, kind_of
 from tensmith.rewrite.constants import is_constant
 from tensmith.rewrite.rule import Target
 from tensmith.rewrite.settings import TYPICAL_LENGTH
@@ -34,10 +34,6 @@ _WORK |= dict.fromkeys(["Exp", "Log", "Erf", "Tanh", "Sigmoid", "Gelu", "Softplu
 _WORK |= dict.fromkeys(["LayerNormalization", "RMSNormalization", "GroupNormalization", "InstanceNormalization"], 5)
 
 Users = Mapping[Value, Collection[Node]]
-
-
-def kind_of(node: Node | None) -> Kind | None:
-    return OPERATORS[node.op].kind if node is not None and node.op in OPERATORS else None
 
 
 def _ends_kernel(value: Value, users: Users, depth: int = 3) -> bool:

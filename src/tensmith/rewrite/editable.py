@@ -8,10 +8,9 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
-from tensmith.graph.nodes import Graph, Node, Value, ancestors
+from tensmith.graph.nodes import Graph, Node, Value, ancestors, origins_of
 from tensmith.ops.build import standing_for
 from tensmith.ops.rebuild import with_inputs
 from tensmith.ops.registry import OPERATORS
@@ -61,8 +60,7 @@ class EditableGraph:
         self._constants: dict[Hashable, Value] = {}
         copies: dict[Value, Value] = {}
         for node in graph.nodes:
-            inputs = [v and self._interned(copies.get(v, v)) for v in node.inputs]
-            copy = Node(node.op, inputs, node.attrs, [v.type for v in node.outputs], node.origins)
+            copy = node.copy([v and self._interned(copies.get(v, v)) for v in node.inputs])
             copies.update(zip(node.outputs, copy.outputs, strict=True))
             self._wire(copy, copy.inputs)
         self.root = Node("Roots", [copies.get(v, v) for v in graph.roots], {}, [])
@@ -117,9 +115,7 @@ class EditableGraph:
                 unread[value] -= 1
                 if not unread[value]:
                     new.pop(value, None)
-        roots = [new.get(v, v) for v in self.root.operands]
-        definitions = tuple(replace(d, value=v) for d, v in zip(self.graph.definitions, roots, strict=False))
-        return replace(self.graph, outputs=tuple(roots[len(definitions) :]), definitions=definitions)
+        return self.graph.with_roots([new.get(v, v) for v in self.root.operands])
 
     def _adopt(self, values: Iterable[Value]) -> dict[Value, Value]:
         """Takes in the nodes that a rule has built. Gives the existing values that stand for some of them."""
@@ -210,4 +206,4 @@ def _pass_on_origins(edits: Sequence[Edit]) -> None:
     for node in added:
         alike = [old for old in dropped if old.op == node.op]
         orphans = [old for old in dropped if old.op not in succeeded] if node is added[-1] else []
-        node.origins = tuple(dict.fromkeys(name for old in alike + orphans or dropped[-1:] for name in old.origins))
+        node.origins = origins_of(alike + orphans or dropped[-1:])

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import heapq
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from tensmith.graph.nodes import Graph, Node
+from tensmith.progress import Progress, silently
 from tensmith.rewrite import rules  # noqa: F401  (fills RULES)
 from tensmith.rewrite.costs import COSTS, Costs
 from tensmith.rewrite.editable import Edit, EditableGraph, missing
@@ -33,8 +34,6 @@ WORTHWHILE = 0.002
 DOUBT = 0.15
 NOT_FASTER = "it would not be faster"
 
-Progress = Callable[[int, int], None]
-
 
 @dataclass(frozen=True)
 class Outcome:
@@ -48,26 +47,16 @@ class Outcome:
 
 def superoptimize(
     graph: Graph,
+    settings: Settings,
     *,
     target: Target,
     typical: Mapping[str, int],
-    budget: int | None = None,
-    progress: Progress | None = None,
+    progress: Progress = silently,
     price: Costs | None = None,
-    disabled: Collection[str] = (),
-    favoured: Collection[str] = (),
-    uphill: bool = True,
 ) -> Outcome:
-    """`typical` gives symbols the values at which candidates are priced, and `budget` bounds their number.
-
-    `progress(candidates, budget)` is called as they are tried. `price` replaces the target's costs. Without `uphill`,
-    the same rules are used greedily: a move is taken if it costs no more, and never looked behind otherwise.
-    `favoured` rules win close calls, which gives a tuner the runners-up to time.
-    """
+    """`typical` gives symbols the values at which candidates are priced. `price` replaces the target's costs."""
     nodes = list(_all_nodes(graph))
-    if budget is None:
-        budget = max(CANDIDATES_PER_NODE * len(nodes), FEWEST_CANDIDATES)
-    settings = Settings(budget, tuple(disabled), tuple(favoured), uphill)
+    budget = max(CANDIDATES_PER_NODE * len(nodes), FEWEST_CANDIDATES) if settings.budget is None else settings.budget
     job = _Job(target, price or COSTS[target](typical), settings, progress, count_weight_uses(nodes), budget)
     result = job.optimize(graph)
     declined = {name: dict(reasons) for name, reasons in sorted(job.declined.items())}
@@ -77,12 +66,8 @@ def superoptimize(
 def _all_nodes(graph: Graph) -> Iterator[Node]:
     for node in graph.nodes:
         yield node
-        for body in _bodies(node).values():
+        for body in node.bodies.values():
             yield from _all_nodes(body)
-
-
-def _bodies(node: Node) -> dict[str, Graph]:
-    return {name: a for name, a in node.attrs.items() if isinstance(a, Graph)}
 
 
 @dataclass
@@ -92,7 +77,7 @@ class _Job:
     target: Target
     costs: Costs
     settings: Settings
-    progress: Progress | None
+    progress: Progress
     weight_uses: WeightUses
     budget: int
     fired: Counter[str] = field(default_factory=Counter)
@@ -105,7 +90,7 @@ class _Job:
         with replace(graph.facts, closed=True).active():
             editable = EditableGraph(graph, self.weight_uses)
             for node in editable.live:
-                if inner := {name: self.optimize(body) for name, body in _bodies(node).items()}:
+                if inner := {name: self.optimize(body) for name, body in node.bodies.items()}:
                     node.attrs = {**node.attrs, **inner}
             rewriter = Rewriter(editable, self.target, self.settings.disabled)
             self.cost_before += self._cost(editable)
@@ -220,8 +205,7 @@ class _Search:
                     self.editable.undo(state.edits)
                     self.rewriter.declined[node, rule.name] = NOT_FASTER
                     self.job.candidates += 1
-                    if self.job.progress:
-                        self.job.progress(self.job.candidates, self.job.budget)
+                    self.job.progress("searching", self.job.candidates, self.job.budget)
                     yield state
 
     def _priced(self, parent: _State, fired: Sequence[str], edits: Sequence[Edit]) -> _State:

@@ -8,9 +8,9 @@ TYPICAL_LENGTH = 128
 
 @dataclass(frozen=True)
 class Settings:
-    """The arguments of `superoptimize` that make one search differ from another."""
+    """What makes one search differ from another."""
 
-    budget: int | None = None
+    budget: int | None = None  # The most candidates to try. By default it grows with the graph.
     disabled: tuple[str, ...] = ()
-    favoured: tuple[str, ...] = ()
-    uphill: bool = True
+    favoured: tuple[str, ...] = ()  # These rules win close calls, which gives a tuner the runners-up to time.
+    uphill: bool = True  # Otherwise it is greedy: a move is taken if it costs no more, and never looked behind.

@@ -24,6 +24,7 @@ KEPT_PLANS = 256
 # Task numbers share a word in pairs. No tensor that fits in memory needs this many.
 MOST_TASKS = 2**31 - 1
 MOST_BYTES = 2**46
+TOO_LARGE = "these inputs make a tensor too large for any memory"
 # Python sees Ctrl-C only between foreign calls, so a long plan takes several. Each gives a thread about this many
 # FLOPs, a tenth of a second's worth, with a byte of traffic counted as the FLOPs that take as long.
 PIECE_WORK, WORK_OF_A_BYTE = 1 << 33, 8
@@ -32,6 +33,10 @@ _MOST_PARTS = 1024  # Of one launch.
 
 class BrokenAssumption(Exception):
     """These sizes are valid, but need a program compiled for them. The argument is the node that assumed."""
+
+
+def out_of_range(node: str, index: int, extent: int) -> InputError:
+    return InputError(f"node {quoted(node)}: index {index} is out of range for an axis of size {extent}")
 
 
 Layouts = list[tuple[tuple[int, ...], DType]]
@@ -145,7 +150,7 @@ class LoadedSegment:
         shared, own = values[segment.arena], max([values[n] for n in segment.scratch], default=0) + ALIGNMENT
         arena, numbers = shared + own * self.engine.threads, [values[n] for n in self._used.tolist()]
         if arena > MOST_BYTES or any(values[n] > MOST_TASKS for n in self._tasks):
-            raise InputError("these inputs make a tensor too large for any memory")
+            raise InputError(TOO_LARGE)
         table = self._template.copy()
         # An extreme step or bound, which kernels only multiply by 0, may wrap round.
         table[self._places] = np.array([n & (2**64 - 1) for n in numbers], np.uint64).view(np.int64)[self._sources]
@@ -206,8 +211,7 @@ class LoadedSegment:
             engine.pool.run(frame.address, plan.address, tuple(arrays))
         if frame.words[layout.FAULT_CHECK]:
             check, value, extent, launch = frame.words[: layout.FAULT_LAUNCH + 1]
-            node = self.segment.launches[launch].blamed[check - 1]
-            raise InputError(f"node {quoted(node)}: index {value} is out of range for an axis of size {extent}")
+            raise out_of_range(self.segment.launches[launch].blamed[check - 1], value, extent)
         if arena is not None:
             frame.reserve(0)
         engine.idle.append(frame)

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from tensmith.graph import sizes
 from tensmith.graph.nodes import Graph, Node, Value
-from tensmith.ops.registry import Kind
-from tensmith.schedule.lowering import is_tuned, kind_of
+from tensmith.ops.registry import Kind, kind_of
+from tensmith.schedule.lowering import is_tuned
 
 # Longer chains gain nothing more, and would strain the registers and Python's stack.
 LONGEST_CHAIN = 32

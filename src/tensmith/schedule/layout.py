@@ -1,8 +1,8 @@
 """Chooses each value's order of axes in memory. Convolutions want channels last; what follows them keeps that."""
 
 from tensmith.graph.nodes import Graph, Node, Value
-from tensmith.ops.registry import Kind
-from tensmith.schedule.lowering import CONVOLUTIONS, is_tuned, kind_of
+from tensmith.ops.registry import Kind, kind_of
+from tensmith.schedule.lowering import CONVOLUTIONS, is_tuned
 from tensmith.schedule.storage import Order, channels_last
 
 

@@ -6,17 +6,12 @@ from tensmith.graph.dtypes import FLOAT32, HALVES
 from tensmith.graph.nodes import Graph, Node, Value
 from tensmith.ops.build import apply, cast, expand
 from tensmith.ops.rebuild import rebuild
-from tensmith.ops.registry import OPERATORS, Kind
+from tensmith.ops.registry import Kind, kind_of
 from tensmith.schedule.quantized import lower_quantized
 
 _FLOAT_PRODUCTS = ("Conv", "MatMul")
 CONVOLUTIONS = ("Conv", "ByteConv")
 PRODUCTS = (*CONVOLUTIONS, "MatMul", "ByteMatMul")
-
-
-def kind_of(node: Node) -> Kind | None:
-    """None for a node that Python runs."""
-    return OPERATORS[node.op].kind if node.op in OPERATORS else None
 
 
 def is_tuned(node: Node) -> bool:

@@ -3,24 +3,47 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 
 from tensmith.graph import sizes
-from tensmith.graph.nodes import Graph, Node, Value, ancestors
+from tensmith.graph.nodes import Graph, Node, Value, ancestors, origins_of
 from tensmith.ops.build import flops_of, index_map
-from tensmith.ops.registry import Kind, Update
-from tensmith.ops.tensor import Tensor, loop_variables
+from tensmith.ops.registry import Kind, Update, kind_of
+from tensmith.ops.tensor import Tensor
 from tensmith.schedule.fusion import fusion_groups
 from tensmith.schedule.layout import choose_orders
-from tensmith.schedule.lowering import is_tuned, kind_of, lower
+from tensmith.schedule.lowering import is_tuned, lower
 from tensmith.schedule.storage import Buffer, Order, View, allocate, constant_tensor, whole
-from tensmith.schedule.work import Binding, Held, HostWork, Kernel, Loops, Opaque, Schedule, Tuned, computed, filling
+from tensmith.schedule.work import (
+    Binding,
+    Held,
+    HostWork,
+    Kernel,
+    Loops,
+    Opaque,
+    Schedule,
+    Tuned,
+    computed,
+    filling,
+    updating,
+)
 
 
 def schedule(graph: Graph) -> Schedule:
     with graph.facts.active():
         return _Scheduler(lower(graph)).run()
+
+
+def result_of(node: Node, tensor: Callable[[Value], Tensor]) -> Tensor | Update:
+    """A node's result as its readers see it, given the tensor of each operand."""
+    out = node.outputs[0]
+    if is_tuned(node):
+        return Tensor(out.shape, out.dtype, lambda *i: computed(out.dtype))
+    result = index_map(node, [tensor(value) if value else None for value in node.inputs])
+    # Without the cache, a chain that uses each value twice would take exponential time to read.
+    return replace(result, at=cache(result.at)) if isinstance(result, Tensor) else result
 
 
 class _Scheduler:
@@ -79,23 +102,16 @@ class _Scheduler:
             self.tensors[value] = constant_tensor(value)
         return self.tensors[value]
 
-    def _operands(self, node: Node) -> tuple[Tensor | None, ...]:
-        return tuple(self._tensor(value) if value else None for value in node.inputs)
-
     def _add(self, node: Node) -> None:
         if kind_of(node) is None:
             inputs = tuple(self._exposed(value) if value else None for value in node.inputs)
-            bodies = {key: schedule(a) for key, a in node.attrs.items() if isinstance(a, Graph)}
+            bodies = {name: schedule(body) for name, body in node.bodies.items()}
             self.steps.append(HostWork(node, inputs, tuple(map(self._received, node.outputs)), bodies))
             return
         out = node.outputs[0]
-        if is_tuned(node):
-            result: Tensor | Update = Tensor(out.shape, out.dtype, lambda *i: computed(out.dtype))
-        else:
-            result = index_map(node, self._operands(node))
+        result = result_of(node, self._tensor)
         if isinstance(result, Tensor):
-            # Without the cache, a chain that uses each value twice would take exponential time to read.
-            self.tensors[out] = replace(result, at=cache(result.at))
+            self.tensors[out] = result
         if out in self.fusion.stored:
             self._store(node, result)
 
@@ -115,11 +131,7 @@ class _Scheduler:
         if joined not in self.views:
             self.views[joined] = allocate(joined.dtype, joined.shape, self.orders.get(joined))
         axis = concat.attrs["axis"] % joined.rank
-        parts, start = [], sizes.total([])
-        for part in concat.operands:
-            parts.append(self.views[joined].narrowed(axis, start, part.shape[axis]))
-            start += part.shape[axis]
-        return parts
+        return self.views[joined].split(axis, [part.shape[axis] for part in concat.operands])
 
     def _store(self, node: Node, result: Tensor | Update) -> None:
         out = node.outputs[0]
@@ -131,16 +143,17 @@ class _Scheduler:
         view, order = self._destination(out)
         members, anchor = self._inlined(out), self.fusion.anchors.get(out)
         if isinstance(result, Update):
-            step = loop_variables(result.steps)
-            self._emit(filling(view, result.initial), members)
-            self._emit(Loops(step, (view.store(*result.write(view.tensor, *step)),), ordered=True), [node])
+            initial, changes = updating(view, result)
+            self._emit(initial, members)
+            self._emit(changes, [node])
         elif anchor and is_tuned(anchor):
             computed_order = self.orders.get(anchor.outputs[0])
             if (order or (out.rank - 1,))[-1] != (computed_order or (out.rank - 1,))[-1]:
                 view = allocate(out.dtype, out.shape, computed_order)  # A tile stores along its own fastest axis.
             readers = self.graph.consumers[out]
             reader = readers[0] if len(readers) == 1 else None
-            self._emit(Tuned(anchor, self._operands(anchor), self.tensors[out], view, reader), members)
+            operands = tuple(self._tensor(value) if value else None for value in anchor.inputs)
+            self._emit(Tuned(anchor, operands, self.tensors[out], view, reader), members)
         else:
             self._emit(filling(view, self.tensors[out], order), members)
         self.views[out] = view
@@ -151,5 +164,4 @@ class _Scheduler:
 
     def _emit(self, work: Loops | Tuned, members: list[Node]) -> None:
         main = next((n for n in members if is_tuned(n) or kind_of(n) is Kind.REDUCTION), members[-1])
-        origins = tuple(dict.fromkeys(origin for node in members for origin in node.origins))
-        self.steps.append(Kernel(work, main.op, origins, sizes.total(map(flops_of, members))))
+        self.steps.append(Kernel(work, main.op, origins_of(members), sizes.total(map(flops_of, members))))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 
 from tensmith.graph import expr, sizes
 from tensmith.graph.dtypes import Array, DType
@@ -59,6 +60,11 @@ class View:
             self.buffer, replaced(self.shape, axis, count), self.strides, self.start + first * self.strides[axis]
         )
 
+    def split(self, axis: int, counts: Sequence[Size]) -> list[View]:
+        """Consecutive parts of these lengths."""
+        firsts = accumulate(counts, initial=0)
+        return [self.narrowed(axis, first, count) for first, count in zip(firsts, counts, strict=False)]
+
     @property
     def tensor(self) -> Tensor:
         return Tensor(
@@ -105,6 +111,6 @@ def as_view(tensor: Tensor, unit_axis: int) -> View | None:
     if len(strides) < len(steps) or (strides[unit_axis] != 1 and tensor.shape[unit_axis] != 1):
         return None
     start = offset - sizes.total(i * s for i, s in zip(position, strides, strict=True))
-    if any(v.op != "symbol" for size in (start, *strides) for v in sizes.variables(size)):
+    if not all(map(sizes.is_invariant, (start, *strides))):
         return None
     return View(element.label, tensor.shape, strides, start)

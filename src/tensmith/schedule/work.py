@@ -11,6 +11,7 @@ from tensmith.graph.dtypes import FLOAT32, Array, DType
 from tensmith.graph.facts import Facts
 from tensmith.graph.nodes import Node
 from tensmith.graph.sizes import Shape, Size
+from tensmith.ops.registry import Update
 from tensmith.ops.tensor import Tensor, loop_variables
 from tensmith.schedule.storage import Buffer, Order, Store, View
 
@@ -36,6 +37,12 @@ def filling(view: View, tensor: Tensor, order: Order | None = None) -> Loops:
     position = loop_variables(view.shape)
     variables = position if order is None else tuple(position[axis] for axis in order)
     return Loops(variables, (view.store(position, tensor[position]),))
+
+
+def updating(view: View, update: Update) -> tuple[Loops, Loops]:
+    """The loops that write its initial value, and those that then change it."""
+    step = loop_variables(update.steps)
+    return filling(view, update.initial), Loops(step, (view.store(*update.write(view.tensor, *step)),), ordered=True)
 
 
 @dataclass(frozen=True)

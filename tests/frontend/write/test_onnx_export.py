@@ -9,13 +9,15 @@ import pytest
 from onnx import helper, numpy_helper
 
 from tensmith.frontend.source import Source
+from tensmith.frontend.write.builder import Writer
 from tensmith.frontend.write.model import export_graph
+from tensmith.frontend.write.operators.table import write_node
 from tensmith.frontend.write.round_trip import read_for_export
 from tensmith.graph import sizes
 from tensmith.graph.dtypes import INT64
-from tensmith.graph.nodes import constant, size_constant
+from tensmith.graph.nodes import Graph, Type, Value, constant, size_constant
 from tensmith.ops.build import apply, narrow, reshape
-from tests.support import assert_same, onnxruntime_outputs, parse, random
+from tests.support import assert_same, calls_made, onnxruntime_outputs, parse, random
 
 
 def operators(model):
@@ -269,3 +271,15 @@ def test_names_metadata_and_shapes_are_there():
     model.graph.initializer[0].CopyFrom(numpy_helper.from_array(random(7, 5), "weight"))
     assert onnx.printer.to_text(written) == onnx.printer.to_text(model)
     assert (written.graph.doc_string, written.graph.value_info) == ("inner", model.graph.value_info)
+
+
+def test_slices_that_form_no_split_are_written_in_linear_time():
+    def calls(count):
+        x = Value(Type(INT64, (count + 1,)), name="x")
+        windows = tuple(narrow(x, 0, start, 2) for start in range(count))
+        writer = Writer(Graph((x,), windows), 17, write_node, ["x"])
+        made = calls_made(list, map(writer.name, windows))
+        assert [node.op_type for node in writer.nodes] == ["Slice"] * count
+        return made
+
+    assert calls(400) < 2.05 * calls(200)

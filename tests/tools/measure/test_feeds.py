@@ -61,3 +61,11 @@ def test_given_inputs_become_arrays_and_exclude_shapes():
     assert given_or_made_up(ports, {"x": np.zeros(2)})["x"].dtype == np.float64
     with pytest.raises(InputError, match="either"):
         given_or_made_up(ports, {"x": [1]}, batch=2)
+
+
+@pytest.mark.parametrize(
+    ("given", "message"), [([[1.5, 2]], "is float64; the model expects int64"), ([[1, 2], [3]], "is not an array")]
+)
+def test_given_lists_are_neither_truncated_nor_ragged(given, message):
+    with pytest.raises(InputError, match=f'input "ids" {message}'):
+        given_or_made_up([port("ids", "int64", "n", 2)], {"ids": given})

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
+from tensmith.backends.abi import BaseCode, BaseTarget
 from tensmith.backends.cpu.isa import InstructionSet
 from tensmith.graph import sizes
-from tensmith.graph.sizes import Size
 from tensmith.runtime.program import THREADS
-from tensmith.schedule.storage import Buffer
 
 threads = sizes.symbol(THREADS)
 CACHE_LINE = 64
@@ -20,17 +19,13 @@ TASKS_PER_THREAD = 8
 
 
 @dataclass(frozen=True)
-class Target:
+class Target(BaseTarget):
     isa: InstructionSet
-    symbols: Mapping[str, int] = field(default_factory=dict)  # Typical values. They guide choices and restrict nothing.
     without: tuple[str, ...] = ()  # The names of methods that may not be used.
-
-    def typical(self, size: Size) -> int:
-        return sizes.evaluate(size, lambda name: self.symbols.get(name, 64))
 
 
 @dataclass(frozen=True)
-class Code:
+class Code(BaseCode):
     """A function `(arguments, call, task, previous task, scratch)`, and what to call it with.
 
     The pool calls it once for each task. `previous task` is the one that this thread ran just before in the same
@@ -39,9 +34,3 @@ class Code:
 
     text: str  # LLVM IR, with the function named `kernel`.
     callees: Mapping[str, str]  # The IR of the shared functions that it calls, by name.
-    arguments: tuple[Size | Buffer, ...]  # A buffer takes two words: which base address, and the offset from it.
-    tasks: Size
-    scratch: Size
-    blamed: tuple[str, ...]
-    detail: str = ""
-    shifts: Mapping[Buffer, Size] = field(default_factory=dict)  # Elements by which a buffer's address is moved.

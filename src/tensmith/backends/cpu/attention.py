@@ -17,7 +17,8 @@ from tensmith.backends.cpu.tile import Tile, point_at_rows, share_of_next
 from tensmith.graph import expr, sizes
 from tensmith.graph.dtypes import FLOAT32
 from tensmith.graph.expr import Expr
-from tensmith.ops.tensor import Tensor, follow, loop_variables
+from tensmith.ops.attention import head_in
+from tensmith.ops.tensor import Tensor, loop_variables
 from tensmith.schedule.storage import View
 from tensmith.schedule.work import COMPUTED, Tuned
 
@@ -67,10 +68,7 @@ class _Attention:
 
     def _matrix(self, view: View) -> tuple[Pointer, Register]:
         """Where this head's matrix starts, allowing for heads that share keys, and the stride of its rows."""
-        shape, stack, position = view.shape[:-2], self.stack, self.head
-        if shape and isinstance(shape[-1], int) and isinstance(stack[-1], int) and 1 < shape[-1] < stack[-1]:
-            position, shape = (*position[:-1], position[-1] // (stack[-1] // shape[-1])), (*shape[:-1], stack[-1])
-        start = view.offset((*follow(shape, stack, position), 0, 0))
+        start = view.offset((*head_in(view.shape[:-2], self.stack, self.head), 0, 0))
         return self.k.pointer(view.buffer) + self.k.size(start), self.k.size(view.strides[-2])
 
     def _pack_keys(self) -> None:

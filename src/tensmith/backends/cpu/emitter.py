@@ -13,7 +13,7 @@ from tensmith.backends.cpu.abi import CACHE_LINE, Code, Target
 from tensmith.backends.cpu.approximations import SINE_RANGE, sine_within_range, spelled_out
 from tensmith.backends.cpu.language import WORD, Function, Number, Pointer, Register, Variable
 from tensmith.backends.cpu.primitives import across_lanes, floor_division, primitive
-from tensmith.backends.loop_nests import atom_of, hoistable, loads_under
+from tensmith.backends.loop_nests import atom_of, extent_of, grouped_terms, hoistable, loads_under, loops_of
 from tensmith.graph import expr, sizes
 from tensmith.graph.dtypes import BOOL, FLOAT32, FLOATS, HALVES, INT32, DType
 from tensmith.graph.expr import Expr
@@ -63,10 +63,8 @@ class Emitter:
         self.kept_terms: dict[Expr, Store] = {}  # Where a reduction is to leave its terms.
 
     def finish(self, tasks: Size, detail: str = "") -> Code:
-        arguments = tuple(self._arguments)
-        return Code(
-            self.f.text("kernel"), self._callees, arguments, tasks, self._scratch_bytes, tuple(self._blamed), detail
-        )
+        arguments, blamed, text = tuple(self._arguments), tuple(self._blamed), self.f.text("kernel")
+        return Code(arguments, tasks, blamed, detail, text, self._callees, scratch=self._scratch_bytes)
 
     def run(self, callee: tuple[str, str], *arguments: Register | Pointer | int) -> None:
         """Calls a shared function, given as its name and its IR."""
@@ -123,12 +121,12 @@ class Emitter:
 
     def bind_all(self, variables: Sequence[Size], offset: Register) -> None:
         """Gives loop variables the position at a row-major offset."""
-        real = [v for v in variables if sizes.as_atom(v)]
-        for variable in reversed(real[1:]):
-            extent = self.size(atom_of(variable).args[0])
+        variables = loops_of(variables)
+        for variable in reversed(variables[1:]):
+            extent = self.size(extent_of(variable))
             self.bind(variable, offset % extent)
             offset = offset // extent
-        for variable in real[:1]:
+        for variable in variables[:1]:
             self.bind(variable, offset)
 
     def bind_computed(self, value: Register) -> None:
@@ -151,8 +149,8 @@ class Emitter:
     def loops(self, variables: Sequence[Size]) -> Iterator[None]:
         """A nest over the whole extents of loop variables."""
         with ExitStack() as nest:
-            for variable in (v for v in variables if not isinstance(v, int)):
-                nest.enter_context(self.loop(0, self.size(atom_of(variable).args[0]), variable=variable))
+            for variable in loops_of(variables):
+                nest.enter_context(self.loop(0, self.size(extent_of(variable)), variable=variable))
             yield
 
     def vector_loop(
@@ -198,15 +196,9 @@ class Emitter:
 
     def size(self, size: Size, across: bool = False) -> Register:
         """The value in the first lane, or with `across` in every lane if they differ."""
-        groups: dict[tuple[Atom, ...], Size] = {}
-        for monomial, scale in sizes.terms(size):
-            # What depends on symbols alone is worked out once for each shape, outside the kernel.
-            moving = tuple(a for a in monomial if any(v.op != "symbol" for v in a.variables))
-            fixed = sizes.product(sizes.of_atom(a) for a in monomial if a not in moving) * scale
-            groups[moving] = groups.get(moving, 0) + fixed
         parts = [
             reduce(Register.__mul__, (self._atom(a, across) for a in moving), self._argument(fixed))
-            for moving, fixed in groups.items()
+            for moving, fixed in grouped_terms(size).items()
         ]
         return reduce(Register.__add__, sorted(parts, key=lambda part: part.lanes))
 
@@ -384,7 +376,7 @@ class Emitter:
         def nest(variables: Sequence[Size]) -> Register:
             self.hoist([body])
             total = Variable(start.spread(self.lanes.count if self.varies(e) else 1))
-            extent, block = self.extent(atom_of(variables[0]).args[0]), SUM_BLOCK * widest
+            extent, block = self.extent(extent_of(variables[0])), SUM_BLOCK * widest
             if len(variables) > 1:
                 with self.loop(0, extent, variable=variables[0]):
                     accumulate(total, nest(variables[1:]))

@@ -99,7 +99,7 @@ def _keeping_terms(loops: Loops, outer: Sequence[Size], inner: Size, k: Emitter)
     kept = expr.load(store.buffer, store.buffer.dtype, store.offset)
 
     def reading_back(term: expr.Expr) -> expr.Expr:
-        return expr.rewrite(store.value, lambda _: None, lambda e: kept if e is term else e)
+        return expr.replaced(store.value, term, kept)
 
     def sums_in(value: expr.Expr) -> list[expr.Expr]:
         return [e for e in hoistable([value], lambda e: e.op == "reduce") if e.args[0].op == "exp"]

@@ -59,7 +59,7 @@ class _Pattern:
             number = self._number(e.label, e.indices[0])
             return expr.load(number, e.dtype, e.indices[0] - self.origins[e.label])
 
-        return expr.rewrite(root, lambda _: None, numbered)
+        return expr.rewrite(root, numbered)
 
 
 class Reuse:

@@ -58,7 +58,7 @@ class Tables:
 
     def redirected(self, work: Loops | Tuned) -> Loops | Tuned:
         def rewritten(value: Expr) -> Expr:
-            return expr.rewrite(value, lambda _: None, self._redirected)
+            return expr.rewrite(value, self._redirected)
 
         if not self._packed or not any(load.label in self._packed for load in loads_under(*_values(work))):
             return work

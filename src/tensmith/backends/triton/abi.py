@@ -5,22 +5,17 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from tensmith.graph import sizes
+from tensmith.backends.abi import BaseCode, BaseTarget
 from tensmith.graph.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
-from tensmith.graph.sizes import Size
 from tensmith.runtime.device.vendors import Hardware
 from tensmith.schedule.storage import Buffer
 
 
 @dataclass(frozen=True)
-class Target:
+class Target(BaseTarget):
     hardware: Hardware
     precision: str = "fp32"
-    symbols: Mapping[str, int] = field(default_factory=dict)  # Typical values. They guide choices and restrict nothing.
     narrowed: Mapping[Buffer, Buffer] = field(default_factory=dict)  # Float32 buffers that are kept in 16 bits.
-
-    def typical(self, size: Size) -> int:
-        return sizes.evaluate(size, lambda name: self.symbols.get(name, 64))
 
     @property
     def factor_type(self) -> DType:
@@ -29,19 +24,15 @@ class Target:
 
 
 @dataclass(frozen=True)
-class Code:
-    """The body of a kernel. Each task is one Triton program."""
+class Code(BaseCode):
+    """The body of a kernel. Each task is one Triton program.
+
+    The first argument is for the runtime: a bound on the kernel's indices. The others are the parameters a1, a2...
+    """
 
     lines: tuple[str, ...]
-    # The first is for the runtime: a bound on the kernel's indices. The others are the parameters a1, a2...
-    arguments: tuple[Size | Buffer, ...]
-    tasks: Size
-    blamed: tuple[str, ...]
     warps: int
     stages: int
-    detail: str = ""
-    scratch: Size = 0
-    shifts: Mapping[Buffer, Size] = field(default_factory=dict)
 
 
 def power_of_two(count: int, least: int, most: int) -> int:

@@ -11,20 +11,13 @@ from tensmith.backends.triton.writer import COLUMNS, ROWS
 from tensmith.graph import expr, sizes
 from tensmith.graph.dtypes import FLOAT32
 from tensmith.graph.expr import Expr
-from tensmith.graph.sizes import Shape, Size
+from tensmith.graph.sizes import Size
+from tensmith.ops.attention import head_in
 from tensmith.ops.tensor import Tensor, loop_variables
 from tensmith.schedule.work import COMPUTED, Tuned
 
 # A block of wider heads does not fit the registers. Those run as two products and a softmax.
 WIDEST_HEAD = 128
-
-
-def _of_head(x: Tensor, stack: Shape, head: Shape, *position: Size) -> Expr:
-    """Allows for broadcasting, and for heads that share keys."""
-    own = x.shape[-3] if stack else 1
-    if stack and isinstance(own, int) and isinstance(stack[-1], int) and 1 < own < stack[-1]:
-        head, stack = (*head[:-1], head[-1] // (stack[-1] // own)), (*stack[:-1], own)
-    return x.broadcast_to((*stack, *x.shape[-2:]))[(*head, *position)]
 
 
 def _blocks(widest: int, target: Target) -> tuple[int, int, int]:
@@ -47,6 +40,9 @@ def attention_kernels(work: Tuned, target: Target) -> list[Code]:
     query, key, depth, column = loop_variables((queries, count, q.shape[-1], width), "a")
     key_block = sizes.index("key_block", sizes.ceildiv(count, length))
 
+    def of_head(x: Tensor, *position: Size) -> Expr:
+        return x[(*head_in(x.shape[:-2], stack, head), *position)]
+
     def at_score(x: Tensor) -> Expr:
         return x.broadcast_to((*stack, queries, count))[(*head, query, key)]
 
@@ -57,7 +53,7 @@ def attention_kernels(work: Tuned, target: Target) -> list[Code]:
     tasks = k.place(head, (query,), height)
     with k.scope():
         k.spread(COLUMNS, [depth], deep)
-        left = k.factor(_of_head(q, stack, head, query, depth), dtype)
+        left = k.factor(of_head(q, query, depth), dtype)
     w, lowest, rows = k.w, k.value(expr.neutral("max", FLOAT32)), frozenset([ROWS])
     top = w.variable(f"tl.broadcast_to({lowest}, ({height},))")
     total = w.variable(f"tl.full(({height},), 0, tl.float32)")
@@ -67,7 +63,7 @@ def attention_kernels(work: Tuned, target: Target) -> list[Code]:
             k.spread(COLUMNS, [key], length, key_block * length)
             with k.scope():
                 k.spread(ROWS, [depth], deep)
-                right = k.factor(_of_head(keys, stack, head, key, depth), dtype)
+                right = k.factor(of_head(keys, key, depth), dtype)
             k.known[COMPUTED] = w.variable(k.product(left, right, dtype), BOTH)
             scores = k.value(score)
             for mask in k.in_range([COLUMNS]):
@@ -80,7 +76,7 @@ def attention_kernels(work: Tuned, target: Target) -> list[Code]:
         with k.scope():
             k.spread(ROWS, [key], length, key_block * length)
             k.spread(COLUMNS, [column], wide)
-            right = k.factor(_of_head(values, stack, head, key, column), dtype)
+            right = k.factor(of_head(values, key, column), dtype)
             k.known[COMPUTED] = weights
             rounded = k.value(COMPUTED.to(dtype))
         w.line(f"{sums} = {k.product(rounded, right, dtype, w.variable(f'{sums} * {faded}[:, None]'))}")

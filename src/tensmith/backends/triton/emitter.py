@@ -41,7 +41,7 @@ class Emitter(Indexer):
 
     def finish(self, tasks: Size, warps: int, stages: int = 1, detail: str = "") -> Code:
         lines, arguments = (*self.w.entry, *self.w.lines), (self.reach, *self.parameters)
-        return Code(lines, arguments, tasks, tuple(self._blamed), warps, stages, detail)
+        return Code(arguments, tasks, tuple(self._blamed), detail, lines, warps, stages)
 
     def width_for(self, variables: Sequence[Size]) -> int:
         return power_of_two(self.target.typical(count_of(variables)), 16, self.widest)

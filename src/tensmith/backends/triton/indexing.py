@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from functools import reduce
 from typing import Any
 
-from tensmith.backends.loop_nests import atom_of, extent_of
+from tensmith.backends.loop_nests import atom_of, extent_of, grouped_terms, loops_of
 from tensmith.backends.triton.primitives import truncated_division
 from tensmith.backends.triton.writer import COLUMNS, ROWS, Term, Writer
 from tensmith.graph import sizes
@@ -23,13 +23,8 @@ from tensmith.schedule.storage import Buffer
 VISIBLE_MULTIPLE = 16
 
 
-def real(variables: Sequence[Size]) -> list[Size]:
-    """Without those of extent 1, which are the constant 0."""
-    return [v for v in variables if not isinstance(v, int)]
-
-
 def count_of(variables: Sequence[Size]) -> Size:
-    return sizes.product(map(extent_of, real(variables)))
+    return sizes.product(map(extent_of, loops_of(variables)))
 
 
 def _magnitude(size: Size) -> Size:
@@ -99,7 +94,7 @@ class Indexer(ABC):
 
     def bind(self, variables: Sequence[Size], offset: Term) -> None:
         """Gives loop variables the position at a row-major offset."""
-        variables = real(variables)
+        variables = loops_of(variables)
         for variable in reversed(variables[1:]):
             extent = self.size(extent_of(variable))
             self.known[atom_of(variable)] = self.w("{} % {}", offset, extent)
@@ -154,14 +149,9 @@ class Indexer(ABC):
         return tuple(self.spans[axis][0] if axis in axes else 1 for axis in (0, 1)) if axes else ()
 
     def size(self, size: Size) -> Term:
-        groups: dict[tuple[Atom, ...], Size] = {}
-        for monomial, scale in sizes.terms(size):
-            moving = tuple(a for a in monomial if not sizes.is_invariant(a))
-            fixed = sizes.product(sizes.of_atom(a) for a in monomial if a not in moving) * scale
-            groups[moving] = groups.get(moving, 0) + fixed
         # Terms along one axis are added first, so that only the last sum is as large as the tile.
         sums: dict[tuple[int, ...], list[Term]] = {}
-        for moving, fixed in groups.items():
+        for moving, fixed in grouped_terms(size).items():
             factors = [*map(self._atom, moving), *([self._fixed(fixed)] if fixed != 1 or not moving else [])]
             part = self.joined("*", factors)
             sums.setdefault(tuple(sorted(part.axes)), []).append(part)

@@ -13,9 +13,8 @@ from tensmith.schedule.lowering import lower
 def _lowered(node: Node) -> Sequence[Value] | None:
     if node.op == "FusedAttention" and any(sizes.bounds(v.shape[-1])[1] > WIDEST_HEAD for v in node.operands[:3]):
         return expand(node.op, node.inputs, node.attrs)
-    if bodies := {name: lower_for_device(a) for name, a in node.attrs.items() if isinstance(a, Graph)}:
-        types = [v.type for v in node.outputs]
-        return Node(node.op, node.inputs, {**node.attrs, **bodies}, types, node.origins).outputs
+    if bodies := {name: lower_for_device(body) for name, body in node.bodies.items()}:
+        return node.copy(node.inputs, **bodies).outputs
     return None
 
 

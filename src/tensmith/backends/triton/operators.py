@@ -38,7 +38,7 @@ def is_tiled(node: Node) -> bool:
 def _finished(work: Tuned, position: Shape, result: Expr) -> Store:
     """The epilogue at a position, applied to what the node computes there."""
     store = work.store(*position)
-    value = expr.rewrite(store.value, lambda atom: None, lambda e: result if e.op == "computed" else e)
+    value = expr.rewrite(store.value, lambda e: result if e.op == "computed" else e)
     return replace(store, value=value)
 
 

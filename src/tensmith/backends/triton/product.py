@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from tensmith.backends.loop_nests import loads_under
+from tensmith.backends.loop_nests import loads_under, loops_of
 from tensmith.backends.triton.abi import Code, Target, power_of_two, snug
 from tensmith.backends.triton.emitter import BOTH, Emitter
-from tensmith.backends.triton.indexing import count_of, real
+from tensmith.backends.triton.indexing import count_of
 from tensmith.backends.triton.writer import COLUMNS, ROWS
 from tensmith.graph import sizes
 from tensmith.graph.dtypes import FLOAT32, INT8, INT32, DType
@@ -77,7 +77,7 @@ def _depth_tiles(p: Product, tile: Tile, target: Target) -> tuple[Shape, Shape, 
     widest = max(dtype.itemsize for dtype in (*read, p.dtype if uses_tensor_cores(p.dtype, target) else FLOAT32))
     least = 32 if p.dtype == INT8 else 16
     most = max(tile.depth // widest, least)
-    taps, run = real(p.depth[:-1]), target.typical(count_of(p.depth[-1:]))
+    taps, run = loops_of(p.depth[:-1]), target.typical(count_of(p.depth[-1:]))
     # Given enough channels, a step stays within one tap of a window, whose bounds are then tested once a row.
     if not taps or (run >= least and not target.hardware.wide_tiles):
         return p.depth[:-1], p.depth[-1:], max(snug(run, most), least)

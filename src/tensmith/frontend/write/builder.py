@@ -62,6 +62,7 @@ class Writer:
         self._given = set(graph.inputs)
         self.sizes = SizeTensors(self)
         self.origins: dict[str, tuple[str, ...]] = {}  # What each node stands for, by the name of its first output.
+        self.splits: dict[tuple[Value, int], dict[Node, None]] = {}  # The Slices that share out an axis, once known.
         self._write, self._value_names = write, Names(taken)
         self._contents: dict[tuple[Any, ...], str] = {}
         self._origins: tuple[str, ...] = ()

@@ -26,7 +26,7 @@ from tensmith.runtime.device.kernels import (
     pointee,
 )
 from tensmith.runtime.program import ALIGNMENT, Launch, Program, Segment
-from tensmith.runtime.segment import MOST_BYTES, Arithmetic, Layouts
+from tensmith.runtime.segment import MOST_BYTES, TOO_LARGE, Arithmetic, Layouts, out_of_range
 
 # For each segment. The one used longest ago goes first, and its graph with it.
 KEPT_PLANS = 64
@@ -116,7 +116,7 @@ class LoadedSegment:
     def new_plan(self, symbols: tuple[int, ...]) -> Plan:
         values, inputs, results = self._arithmetic(symbols)
         if any(values[launch.bytes] > MOST_BYTES for launch in self.segment.launches):
-            raise InputError("these inputs make a tensor too large for any memory")
+            raise InputError(TOO_LARGE)
         busy = [n for n, launch in enumerate(self.segment.launches) if values[launch.tasks] > 0]
         return Plan(values, inputs, results, values[self.segment.arena], busy)
 
@@ -202,7 +202,7 @@ class LoadedSegment:
                 check = int(np.flatnonzero(faults[:, 0])[0])
                 node = [node for launch in self.segment.launches for node in launch.blamed][check]
                 extent, index = faults[check]
-                raise InputError(f"node {quoted(node)}: index {index} is out of range for an axis of size {extent - 1}")
+                raise out_of_range(node, index, extent - 1)
 
 
 def _launch(calls: Sequence[Call]) -> None:

@@ -10,8 +10,8 @@ from typing import TypeAlias
 from tensmith.graph import sizes
 from tensmith.graph.nodes import Node, Value
 from tensmith.ops.axes import AxisFlow, axis_flows
-from tensmith.ops.registry import Kind
-from tensmith.schedule.lowering import CONVOLUTIONS, is_tuned, kind_of
+from tensmith.ops.registry import Kind, kind_of
+from tensmith.schedule.lowering import CONVOLUTIONS, is_tuned
 from tensmith.tiling.compile.regions import RESAMPLERS
 
 Axis: TypeAlias = tuple[Value, int]

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from tensmith.graph.nodes import Graph, Node, Value, ancestors
+from tensmith.ops.registry import kind_of
 from tensmith.runtime.program import TILED
-from tensmith.schedule.lowering import kind_of, lower
+from tensmith.schedule.lowering import lower
 from tensmith.schedule.scheduler import schedule
 from tensmith.schedule.work import HostWork, Schedule
 from tensmith.tiling.compile.axes import tiled_axes
@@ -32,8 +33,7 @@ def _runs(graph: Graph) -> Iterator[list[Node]]:
 
 
 def _copied(node: Node, new: dict[Value, Value]) -> None:
-    inputs = [value and new.get(value, value) for value in node.inputs]
-    copy = Node(node.op, inputs, node.attrs, [value.type for value in node.outputs], node.origins)
+    copy = node.copy([value and new.get(value, value) for value in node.inputs])
     new.update(zip(node.outputs, copy.outputs, strict=True))
 
 
@@ -60,8 +60,7 @@ def tiled_schedule(graph: Graph, typical: Mapping[str, int]) -> tuple[Schedule, 
             new.update(zip(wanted, call.outputs, strict=True))
             bodies[id(attrs["stages"])] = stager.bodies
             usual |= {name: max(n, usual.get(name, 0)) for name, n in stager.typical.items()}
-    definitions = tuple(replace(d, value=new.get(d.value, d.value)) for d in graph.definitions)
-    outer = schedule(replace(graph, outputs=tuple(new.get(v, v) for v in graph.outputs), definitions=definitions))
+    outer = schedule(graph.with_roots([new.get(v, v) for v in graph.roots]))
     steps = tuple(
         replace(step, bodies=bodies[id(step.node.attrs["stages"])])
         if isinstance(step, HostWork) and step.node.op == TILED

@@ -10,10 +10,10 @@ from tensmith.graph import sizes
 from tensmith.graph.nodes import Node, Value
 from tensmith.graph.sizes import Atom, Shape, Size
 from tensmith.ops.axes import element_parts
-from tensmith.ops.registry import Kind
+from tensmith.ops.registry import Kind, kind_of
 from tensmith.ops.tensor import Tensor
 from tensmith.ops.window import Window
-from tensmith.schedule.lowering import CONVOLUTIONS, kind_of
+from tensmith.schedule.lowering import CONVOLUTIONS
 
 Span: TypeAlias = tuple[Size, Size]  # The first position, and the one after the last.
 Box: TypeAlias = tuple[Span, ...]
@@ -46,7 +46,7 @@ def _extremes(size: Size, moving: Mapping[Atom, Span]) -> tuple[Size, Size]:
         return reduce(sizes.minimum, corners), reduce(sizes.maximum, corners)
 
     def of_atom(atom: Atom) -> tuple[Size, Size]:
-        if all(v.op == "symbol" for v in atom.variables):
+        if sizes.is_invariant(atom):
             return sizes.of_atom(atom), sizes.of_atom(atom)
         if atom.op in ("index", "data"):
             first, end = moving.get(atom, (0, atom.args[0]))

@@ -7,24 +7,25 @@ are symbols, so edges, strides and dropout masks come out as they do untiled.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import cache
 
+from tensmith.backends.abi import BaseTarget
 from tensmith.backends.tape import record
 from tensmith.graph import sizes
 from tensmith.graph.facts import Facts
-from tensmith.graph.nodes import Graph, Node, Value, ancestors
+from tensmith.graph.nodes import Graph, Node, Value, ancestors, origins_of
 from tensmith.graph.sizes import Size
-from tensmith.ops.build import flops_of, index_map
+from tensmith.ops.build import flops_of
 from tensmith.ops.registry import Update
-from tensmith.ops.tensor import Tensor, loop_variables, placeholder
+from tensmith.ops.tensor import Tensor, placeholder
 from tensmith.runtime.program import Stage
 from tensmith.runtime.segment import WORK_OF_A_BYTE
 from tensmith.schedule.fusion import fusion_groups
 from tensmith.schedule.layout import choose_orders
 from tensmith.schedule.lowering import CONVOLUTIONS, is_tuned
+from tensmith.schedule.scheduler import result_of
 from tensmith.schedule.storage import View, allocate, constant_tensor
-from tensmith.schedule.work import Kernel, Loops, Schedule, Tuned, computed, filling
+from tensmith.schedule.work import Kernel, Loops, Schedule, Tuned, filling, updating
 from tensmith.tiling.compile.axes import tiled_axes
 from tensmith.tiling.compile.folds import FOLD, accumulating
 from tensmith.tiling.compile.regions import Box, Span, clamped, everything, reads, union, window, with_span
@@ -71,7 +72,7 @@ class Stager:
         return self.numbers[value]
 
     def _span(self, names: tuple[str, str], extent: Size) -> Span:
-        self.typical |= {names[0]: 0, names[1]: sizes.evaluate(extent, lambda name: self.typical.get(name, 64))}
+        self.typical |= {names[0]: 0, names[1]: BaseTarget(symbols=self.typical).typical(extent)}
         return sizes.symbol(names[0]), sizes.symbol(names[0]) + sizes.symbol(names[1])
 
     def _view(self, value: Value, number: int) -> View:
@@ -107,7 +108,7 @@ class Stager:
         works = self._works(value, box, self._reader(members, views), into)
 
         main = self.anchors.get(value, node)
-        origins = tuple(dict.fromkeys(origin for member in (main, *members) for origin in member.origins))
+        origins = origins_of([main, *members])
         kernels = tuple(Kernel(work, main.op, origins, 0) for work in works)
         self.bodies[str(number)] = Schedule((into.buffer, *(v.buffer for v in views.values())), kernels, (), self.facts)
         traffic = 2 * sizes.product(subject.shape) * subject.dtype.itemsize
@@ -133,11 +134,9 @@ class Stager:
                 return views[value].tensor
             if value.node is None or value.node not in members:  # Its reader's index map never reaches it.
                 return placeholder(value)
-            if is_tuned(value.node):
-                return Tensor(value.shape, value.dtype, lambda *i: computed(value.dtype))
-            result = index_map(value.node, [tensor(v) if v else None for v in value.node.inputs])
+            result = result_of(value.node, tensor)
             assert isinstance(result, Tensor)
-            return replace(result, at=cache(result.at))
+            return result
 
         return tensor
 
@@ -153,17 +152,12 @@ class Stager:
         if value in self.tuned:
             return [Tuned(*_on_windows(self.tuned[value], box, tensor), window(tensor(value), box), out)]
         if node.op == "Concat" and (axis := node.attrs["axis"] % value.rank) not in self.axes[value]:
-            parts, start = [], sizes.total([])
-            for part in node.operands:
-                read = window(tensor(part), with_span(box, axis, (0, part.shape[axis])))
-                parts.append(filling(out.narrowed(axis, start, part.shape[axis]), read, order))
-                start += part.shape[axis]
-            return parts
-        result = index_map(node, [tensor(v) if v else None for v in node.inputs])
+            parts = [window(tensor(part), with_span(box, axis, (0, part.shape[axis]))) for part in node.operands]
+            places = out.split(axis, [part.shape[axis] for part in node.operands])
+            return [filling(place, part, order) for place, part in zip(places, parts, strict=True)]
+        result = result_of(node, tensor)
         if isinstance(result, Update):
-            step = loop_variables(result.steps)
-            update = Loops(step, (out.store(*result.write(out.tensor, *step)),), ordered=True)
-            return [filling(out, result.initial), update]
+            return updating(out, result)
         return [filling(out, window(result, box), order)]
 
 
@@ -177,5 +171,5 @@ def _on_windows(node: Node, box: Box, tensor: Callable[[Value], Tensor]) -> tupl
             if pads[axis] != 0 or pads[axes + axis] != 0:
                 pads[axis], pads[axes + axis] = first - low, high - end
                 boxes[0] = with_span(boxes[0], 2 + axis, (first, end))
-        node = Node(node.op, node.inputs, {**node.attrs, "pads": tuple(pads)}, [node.outputs[0].type], node.origins)
+        node = node.copy(node.inputs, pads=tuple(pads))
     return node, tuple(window(tensor(v), boxes[place]) if v else None for place, v in enumerate(node.inputs))

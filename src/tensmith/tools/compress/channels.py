@@ -15,9 +15,8 @@ import numpy as np
 from tensmith.graph import sizes
 from tensmith.graph.dtypes import Array
 from tensmith.graph.nodes import Graph, Node, Value
-from tensmith.ops.registry import Kind
+from tensmith.ops.registry import Kind, kind_of
 from tensmith.rewrite.axes import cuts_of
-from tensmith.schedule.lowering import kind_of
 from tensmith.tools.compress.layers import Layer
 
 LOCKED = 0

@@ -13,8 +13,7 @@ from tensmith.graph.dtypes import FLOAT32, INTEGERS, Array
 from tensmith.graph.nodes import Graph, Node, Value, constant
 from tensmith.ops.build import apply, per_channel, standing_for
 from tensmith.ops.rebuild import with_inputs
-from tensmith.ops.registry import Kind
-from tensmith.schedule.lowering import kind_of
+from tensmith.ops.registry import Kind, kind_of
 
 # "other" is a weight that can be stored in fewer bits, but has no integer kernel.
 Role: TypeAlias = Literal["Conv", "MatMul", "table", "other"]
@@ -220,12 +219,8 @@ def rebuilt(graph: Graph, change: Change, swaps: Mapping[Value, Value] | None = 
         for node in graph.nodes:
             with standing_for(node.origins):
                 new.update(zip(node.outputs, change(node, current), strict=True))
-    return replace(
-        graph,
-        inputs=tuple(value for value in graph.inputs if value not in new),
-        outputs=tuple(map(current, graph.outputs)),
-        definitions=tuple(replace(d, value=current(d.value)) for d in graph.definitions),
-    )
+    inputs = tuple(value for value in graph.inputs if value not in new)
+    return replace(graph, inputs=inputs).with_roots([current(value) for value in graph.roots])
 
 
 def unchanged(node: Node, current: Current) -> Sequence[Value]:

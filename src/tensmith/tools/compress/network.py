@@ -25,6 +25,7 @@ from tensmith.graph.dtypes import Array
 from tensmith.graph.nodes import Graph, Value, constant
 from tensmith.options import Options, typical_sizes
 from tensmith.rewrite.search import superoptimize
+from tensmith.rewrite.settings import Settings
 from tensmith.runtime.model import Model
 from tensmith.tools.compress.layers import Layer, find_layers, rebuilt, unchanged
 from tensmith.tools.compress.samples import Samples
@@ -110,7 +111,7 @@ def open_network(source: Source, shapes: Shapes, opset: int = 0, search: bool = 
     if any(node.op_type in ("Conv", "MatMul", "Gemm") for body in bodies for node in all_nodes(body.node)):
         notes.append("the layers inside If, Loop and Scan were left as they are")
     typical = typical_sizes(ports(source)[0], shapes)
-    graph = superoptimize(original.graph, target="onnx", typical=typical, budget=None if search else 0).graph
+    graph = superoptimize(original.graph, Settings(budget=None if search else 0), target="onnx", typical=typical).graph
     return Network(original, _with_shared_weights(graph, original.source), shapes, tuple(notes))
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensmith.errors import InputError, quoted
-from tensmith.runtime.feeds import check_names, fits, shape_text
+from tensmith.runtime.feeds import check_names, conform, fits, shape_text
 from tensmith.runtime.program import Port
 
 Feeds: TypeAlias = Mapping[str, Any]
@@ -34,14 +34,11 @@ def given_or_made_up(
         raise InputError("a shape or a batch size is for made-up inputs; give either that or the inputs")
     if not hasattr(inputs, "keys"):
         raise InputError(f"inputs must be a dict from names to arrays, not {quoted(type(inputs).__name__)}")
-    dtypes = {port.name: port.dtype for port in ports}
+    feeds = dict(inputs)
     # Peers take only arrays, where Tensmith also takes nested lists, scalars and whatever has __array__.
-    return {
-        name: value
-        if dtypes.get(name) is None
-        else np.asarray(value, None if hasattr(value, "dtype") else dtypes[name])
-        for name, value in dict(inputs).items()
-    }
+    for port in (port for port in ports if port.name in feeds and port.dtype is not None):
+        feeds[port.name] = np.asarray(feeds[port.name] if hasattr(feeds[port.name], "dtype") else conform(port, feeds))
+    return feeds
 
 
 def make_feeds(

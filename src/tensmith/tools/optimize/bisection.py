@@ -14,6 +14,7 @@ from tensmith.frontend.write.round_trip import Original
 from tensmith.frontend.write.size_tensors import UnwritableError
 from tensmith.progress import Progress
 from tensmith.rewrite.search import superoptimize
+from tensmith.rewrite.settings import Settings
 from tensmith.tools.measure.check_inputs import symbol_values
 from tensmith.tools.measure.feeds import Shapes
 from tensmith.tools.optimize.checking import Check, Checker, loadable
@@ -59,10 +60,8 @@ def _rewrite(
     progress: Progress,
     disabled: Set[str],
 ) -> Rewrite:
-    searching = partial(progress, "searching")
-    outcome = superoptimize(
-        original.graph, target="onnx", typical=typical, budget=budget, progress=searching, disabled=disabled
-    )
+    settings = Settings(budget, tuple(disabled))
+    outcome = superoptimize(original.graph, settings, target="onnx", typical=typical, progress=progress)
     tally = outcome.fired, outcome.declined, outcome.candidates
     progress("checking", 0, 1)
     try:

@@ -75,7 +75,7 @@ class Direct(Method):
 
         def store(stack: Shape, row: Shape, column: Size) -> Store:
             plain, due = p.store(stack, row, column), whole(owed[0]).tensor[p.matrix(stack), column]
-            value = expr.rewrite(plain.value, lambda _: None, lambda e: e + due if e.op == "computed" else e)
+            value = expr.rewrite(plain.value, lambda e: e + due if e.op == "computed" else e)
             return replace(plain, value=value)
 
         return replace(p, store=store) if owed else p, Packed(packed, lambda stack: p.matrix(stack) * packed.shape[1])

@@ -12,7 +12,7 @@ from tensmith.graph.dtypes import Array
 from tensmith.graph.nodes import Graph, Node, Value
 from tensmith.graph.sizes import Shape
 from tensmith.ops.build import expand
-from tensmith.ops.registry import OPERATORS, Kind
+from tensmith.ops.registry import OPERATORS, Kind, kind_of
 
 F = TypeVar("F", bound=Callable[[Writer, Node], Written | None])
 
@@ -59,7 +59,7 @@ def write_node(writer: Writer, node: Node) -> Written:
             return written
     if writer.has(node.op):
         return writer.emit_all(node.op, node.inputs, changed_attributes(writer, node), len(node.outputs))
-    if node.op in OPERATORS and OPERATORS[node.op].kind is Kind.COMPOSITE:
+    if kind_of(node) is Kind.COMPOSITE:
         return expand(node.op, node.inputs, node.attrs)
     raise UnwritableError(f"opset {writer.opset} has no {node.op}")
 

@@ -9,7 +9,7 @@ from tensmith.frontend.write.operators.table import changed_attributes, writes
 from tensmith.frontend.write.size_tensors import UnwritableError
 from tensmith.graph import sizes
 from tensmith.graph.dtypes import FLOAT32, INT64
-from tensmith.graph.nodes import Node, Value
+from tensmith.graph.nodes import Graph, Node, Value
 from tensmith.graph.sizes import Shape, Size
 from tensmith.ops.build import apply, cast, reshape, transpose
 
@@ -85,21 +85,29 @@ def write_transpose(writer: Writer, node: Node) -> Written | None:
     return None
 
 
+def _partition(graph: Graph, x: Value, axis: int) -> dict[Node, None]:
+    """The Slices along an axis, in order, if they take each element once."""
+    readers = dict.fromkeys(n for n in graph.consumers.get(x, ()) if n and n.op == "Slice")
+    parts = [n for n in readers if n.attrs["axes"] == (axis,) and n.attrs["steps"] == (1,)]
+    if not all(isinstance(s, int) for n in parts for s in (*n.attrs["starts"], *n.attrs["counts"])):
+        return {}
+    parts.sort(key=lambda n: n.attrs["starts"])
+    edges = list(accumulate((n.attrs["counts"][0] for n in parts), initial=0))
+    return dict.fromkeys(parts) if [*(n.attrs["starts"][0] for n in parts), x.shape[axis]] == edges else {}
+
+
 @writes("Slice")
 def write_split(writer: Writer, node: Node) -> Written | None:
     """Slices that share out one axis between them are one Split."""
-    x, axes = node.operands[0], node.attrs["axes"]
-    readers = dict.fromkeys(n for n in writer.graph.consumers.get(x, ()) if n and n.op == "Slice")
-    parts = [n for n in readers if n.attrs["axes"] == axes and n.attrs["steps"] == (1,)]
-    if node not in parts or not all(
-        isinstance(s, int) for n in parts for s in (*n.attrs["starts"], *n.attrs["counts"])
-    ):
+    if node.attrs["steps"] != (1,):
         return None
-    parts.sort(key=lambda n: n.attrs["starts"])
+    x, axis = node.operands[0], node.attrs["axes"][0]
+    if (x, axis) not in writer.splits:
+        writer.splits[x, axis] = _partition(writer.graph, x, axis)
+    if node not in (parts := writer.splits[x, axis]):
+        return None
     counts = tuple(n.attrs["counts"][0] for n in parts)
-    if [*(n.attrs["starts"][0] for n in parts), x.shape[axes[0]]] != list(accumulate(counts, initial=0)):
-        return None
-    names = writer.emit_all("Split", [x], {"axis": axes[0], "split": counts}, len(parts))
+    names = writer.emit_all("Split", [x], {"axis": axis, "split": counts}, len(parts))
     writer.names.update((part.outputs[0], name) for part, name in zip(parts, names, strict=True))
     return node.outputs
 

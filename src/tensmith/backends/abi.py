@@ -1,0 +1,32 @@
+"""What the targets of all back ends have in common, and what their kernels have."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from tensmith.graph import sizes
+from tensmith.graph.sizes import Size
+from tensmith.schedule.storage import Buffer
+
+
+@dataclass(frozen=True, kw_only=True)
+class BaseTarget:
+    symbols: Mapping[str, int] = field(default_factory=dict)  # Typical values. They guide choices and restrict nothing.
+
+    def typical(self, size: Size) -> int:
+        return sizes.evaluate(size, lambda name: self.symbols.get(name, 64))
+
+
+@dataclass(frozen=True)
+class BaseCode:
+    """What a kernel is launched with."""
+
+    arguments: tuple[Size | Buffer, ...]  # A buffer takes two words: which base address, and the offset from it.
+    tasks: Size
+    blamed: tuple[str, ...]  # For each index that it checks, the node to name.
+    detail: str
+    scratch: Size = field(default=0, kw_only=True)
+    shifts: Mapping[Buffer, Size] = field(default_factory=dict, kw_only=True)  # Elements by which an address is moved.
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [a for a in self.arguments if isinstance(a, Buffer)]
