@@ -30,9 +30,11 @@ LORA = "(y := x(n, 256)) @ w(256, 256) + (y @ w(256, 16)) @ w(16, 256)"
 SIBLINGS = "FusedAttention((y := x(n, 96)) @ w(96, 96), y @ w(96, 96), y @ w(96, 96), scale=0.1)"
 
 
-def optimized(example, target="kernels", progress=silently, **options):
+def optimized(example, target="kernels", progress=silently, price=None, **options):
     instance = instantiate(example, 0)
-    outcome = superoptimize(instance.graph, Settings(**options), target=target, typical={"n": 200}, progress=progress)
+    outcome = superoptimize(
+        instance.graph, Settings(**options), target=target, typical={"n": 200}, progress=progress, price=price
+    )
     assert agree(evaluate(outcome.graph, instance), evaluate(instance.graph, instance)), example
     assert [v.type for v in outcome.graph.outputs] == [v.type for v in instance.graph.outputs]
     return outcome

@@ -47,6 +47,11 @@ def extent_of(variable: Size) -> Size:
     return atom_of(variable).args[0]
 
 
+def contiguous_loads(variable: Size, roots: Sequence[Expr]) -> int:
+    """How many of the loads under `roots` move on by one element with the variable."""
+    return sum(sizes.coefficient(load.indices[0], atom_of(variable)) == 1 for load in loads_under(*roots))
+
+
 def loops_of(variables: Sequence[Size]) -> tuple[Size, ...]:
     """Without the variables of extent 1, which are the constant 0."""
     return tuple(v for v in variables if not isinstance(v, int))

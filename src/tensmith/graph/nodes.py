@@ -137,6 +137,13 @@ class Graph:
     def roots(self) -> tuple[Value, ...]:
         return (*(d.value for d in self.definitions), *self.outputs)
 
+    def all_nodes(self) -> Iterator[Node]:
+        """Also those of the graphs inside it."""
+        for node in self.nodes:
+            yield node
+            for body in node.bodies.values():
+                yield from body.all_nodes()
+
     def with_roots(self, roots: Sequence[Value]) -> Graph:
         definitions = tuple(replace(d, value=v) for d, v in zip(self.definitions, roots, strict=False))
         return replace(self, outputs=tuple(roots[len(definitions) :]), definitions=definitions)

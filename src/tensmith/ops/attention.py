@@ -5,7 +5,7 @@ from typing import Any
 from tensmith.graph import sizes
 from tensmith.graph.nodes import Value
 from tensmith.graph.sizes import Shape, Size
-from tensmith.ops.build import apply, reshape, transpose
+from tensmith.ops.build import apply, matrix_transpose, reshape
 from tensmith.ops.registry import composite
 from tensmith.ops.tensor import follow
 
@@ -33,7 +33,7 @@ def attention(
     `nan_to_zero`, weights that are NaN, as in a row with every key masked, count as 0.
     """
     k, v = (repeat_heads(x, q) for x in (k, v))
-    scores = apply("Mul", apply("MatMul", q, transpose(k, *range(k.rank - 2), k.rank - 1, k.rank - 2)), scale)
+    scores = apply("Mul", apply("MatMul", q, matrix_transpose(k)), scale)
     if keep is not None:
         scores = apply("Where", keep, scores, fill)
     weights = apply("Softmax", scores if bias is None else apply("Add", scores, bias), axis=-1)

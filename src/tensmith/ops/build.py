@@ -88,6 +88,10 @@ def transpose(x: Value, *perm: int) -> Value:
     return x if perm == tuple(range(x.rank)) else apply("Transpose", x, perm=perm)
 
 
+def matrix_transpose(x: Value) -> Value:
+    return transpose(x, *range(x.rank - 2), x.rank - 1, x.rank - 2)
+
+
 def cast(x: Value, dtype: Any) -> Value:
     return x if x.dtype == dtype else apply("Cast", x, to=dtype)
 
@@ -106,3 +110,8 @@ def narrow(x: Value, axis: int, start: Size, count: Size, step: Size = 1) -> Val
 def per_channel(x: Value, rank: int, axis: int = 1) -> Value:
     """A vector, shaped to broadcast along one axis of a tensor of `rank`."""
     return reshape(x, sizes.product(x.shape), *(1,) * (rank - 1 - axis))
+
+
+def as_column(x: Value) -> Value:
+    """A vector as a matrix of one column. Anything else stays as it is."""
+    return reshape(x, *x.shape, 1) if x.rank == 1 else x

@@ -7,7 +7,7 @@ from tensmith.graph import facts, sizes
 from tensmith.graph.expr import Expr, reduce
 from tensmith.graph.nodes import Value
 from tensmith.graph.sizes import Size
-from tensmith.ops.build import apply, cast, reshape, transpose
+from tensmith.ops.build import apply, cast, matrix_transpose, reshape, transpose
 from tensmith.ops.registry import Kind, alias, operator
 from tensmith.ops.tensor import Tensor, broadcast_shapes
 
@@ -42,7 +42,7 @@ def gemm(
         return x if factor == 1 else cast(apply("Mul", x if exact else cast(x, np.dtype(float)), factor), x.dtype)
 
     if a.rank > 1 and transA:
-        a = transpose(a, *range(a.rank - 2), a.rank - 1, a.rank - 2)
+        a = matrix_transpose(a)
     product = apply("MatMul", a if a.rank > 1 else reshape(a, 1, *a.shape), transpose(b, 1, 0) if transB else b)
     y = times(reshape(product, *product.shape[-a.rank :]), alpha)
     return y if c is None or beta == 0 else apply("Add", y, times(c, beta))

@@ -12,7 +12,7 @@ from tensmith.graph import facts, sizes
 from tensmith.graph.dtypes import FLOAT32, FLOAT64, FLOATS, INT8, INT32, INTEGERS, UINT8, DType, highest, lowest
 from tensmith.graph.nodes import Value
 from tensmith.graph.sizes import Shape
-from tensmith.ops.build import apply, cast, narrow, per_channel, reshape, transpose
+from tensmith.ops.build import apply, as_column, cast, narrow, per_channel, reshape, transpose
 from tensmith.ops.registry import Kind, composite, operator
 from tensmith.ops.tensor import NotNative, Tensor, replaced, resolve_axis
 from tensmith.ops.transposed import with_bias
@@ -124,15 +124,11 @@ def _require_bytes(*operands: Value) -> None:
         raise ModelError(f"it takes 8-bit integers, not {' and '.join(str(x.dtype) for x in operands)}")
 
 
-def _per_row(parameter: Value) -> Value:
-    return reshape(parameter, *parameter.shape, 1) if parameter.rank == 1 else parameter
-
-
 @composite("MatMulInteger")
 def matmul_integer(a: Value, b: Value, a_zero_point: Value | None = None, b_zero_point: Value | None = None) -> Value:
     """Both operands have rank 2 or more."""
     _require_bytes(a, b)
-    left = _centred(a, a_zero_point and _per_row(a_zero_point), FLOAT32)
+    left = _centred(a, a_zero_point and as_column(a_zero_point), FLOAT32)
     return _exact_product(left, _centred(b, b_zero_point, FLOAT32))
 
 
@@ -154,7 +150,7 @@ def quantized_matmul(
     y_zero_point: Value,
 ) -> Value:
     sums = apply("MatMulInteger", a, b, a_zero_point, b_zero_point)
-    return _requantized(sums, (_per_row(a_scale), b_scale, _per_row(y_scale)), _per_row(y_zero_point))
+    return _requantized(sums, (as_column(a_scale), b_scale, as_column(y_scale)), as_column(y_zero_point))
 
 
 @operator("Patches", Kind.MAPPED)

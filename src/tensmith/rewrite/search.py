@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import heapq
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -55,19 +55,12 @@ def superoptimize(
     price: Costs | None = None,
 ) -> Outcome:
     """`typical` gives symbols the values at which candidates are priced. `price` replaces the target's costs."""
-    nodes = list(_all_nodes(graph))
+    nodes = list(graph.all_nodes())
     budget = max(CANDIDATES_PER_NODE * len(nodes), FEWEST_CANDIDATES) if settings.budget is None else settings.budget
     job = _Job(target, price or COSTS[target](typical), settings, progress, count_weight_uses(nodes), budget)
     result = job.optimize(graph)
     declined = {name: dict(reasons) for name, reasons in sorted(job.declined.items())}
     return Outcome(result, dict(job.fired), declined, job.candidates, job.cost_before, job.cost_after)
-
-
-def _all_nodes(graph: Graph) -> Iterator[Node]:
-    for node in graph.nodes:
-        yield node
-        for body in node.bodies.values():
-            yield from _all_nodes(body)
 
 
 @dataclass

@@ -16,7 +16,7 @@ from tensmith.graph import facts, sizes
 from tensmith.graph.dtypes import FLOAT32, INT8, INT32, UINT8, Array
 from tensmith.graph.nodes import Graph, Node, Value, constant
 from tensmith.ops import build
-from tensmith.ops.build import apply, expand, per_channel, reshape
+from tensmith.ops.build import apply, as_column, expand, per_channel, reshape
 from tensmith.ops.rebuild import rebuild, with_inputs
 from tensmith.ops.registry import OPERATORS, Kind
 
@@ -187,7 +187,7 @@ class _Lowering:
         zero = _zero_point(x_zero, x)
         if node.op == "ConvInteger":
             return _integer_conv(_unsigned(x), zero, w.array, zeros.reshape(-1, *[1] * (w.rank - 1)), node.attrs)
-        return _integer_matmul(_unsigned(x), reshape(zero, *zero.shape, 1) if zero.rank == 1 else zero, w.array, zeros)
+        return _integer_matmul(_unsigned(x), as_column(zero), w.array, zeros)
 
     def _product(self, node: Node) -> Value | None:
         weights, is_conv = _dequantized_weights(node.operands[1]), node.op == "Conv"

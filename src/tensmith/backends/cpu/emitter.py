@@ -13,7 +13,7 @@ from tensmith.backends.cpu.abi import CACHE_LINE, Code, Target
 from tensmith.backends.cpu.approximations import SINE_RANGE, sine_within_range, spelled_out
 from tensmith.backends.cpu.language import WORD, Function, Number, Pointer, Register, Variable
 from tensmith.backends.cpu.primitives import across_lanes, floor_division, primitive
-from tensmith.backends.loop_nests import atom_of, extent_of, grouped_terms, hoistable, loads_under, loops_of
+from tensmith.backends.loop_nests import contiguous_loads, extent_of, grouped_terms, hoistable, loops_of
 from tensmith.graph import expr, sizes
 from tensmith.graph.dtypes import BOOL, FLOAT32, FLOATS, HALVES, INT32, DType
 from tensmith.graph.expr import Expr
@@ -342,12 +342,9 @@ class Emitter:
 
     def _reduce(self, e: Expr) -> Register:
         body, kind = e.args[0], e.label
-        innermost = atom_of(e.indices[-1])
         # Lanes that the enclosing loops leave unused run along the reduction instead.
-        own_lanes = not self.varies(e) and any(
-            sizes.coefficient(x.indices[0], innermost) == 1 for x in loads_under(body)
-        )
-        typical = self.target.typical(innermost.args[0])
+        own_lanes = not self.varies(e) and contiguous_loads(e.indices[-1], [body]) > 0
+        typical = self.target.typical(extent_of(e.indices[-1]))
         widest = self.isa.lanes * (CHAINS if typical >= 2 * CHAINS * self.isa.lanes else 1) if own_lanes else 1
         start = self.value(expr.neutral(kind, e.dtype))
 

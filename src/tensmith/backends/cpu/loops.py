@@ -8,7 +8,16 @@ from dataclasses import replace
 from tensmith.backends.cpu.abi import Code, Target
 from tensmith.backends.cpu.emitter import CHAINS, Emitter
 from tensmith.backends.cpu.language import Register
-from tensmith.backends.loop_nests import SHORT_AXIS, atom_of, extent_of, hoistable, loads_under, reductions_in, tidy
+from tensmith.backends.loop_nests import (
+    SHORT_AXIS,
+    atom_of,
+    contiguous_loads,
+    extent_of,
+    hoistable,
+    loads_under,
+    reductions_in,
+    tidy,
+)
 from tensmith.graph import expr, sizes
 from tensmith.graph.sizes import Size
 from tensmith.schedule.storage import Store
@@ -16,11 +25,6 @@ from tensmith.schedule.work import Loops
 
 # Operations in a task: a microsecond or two, which is several times what handing one to another core costs.
 TASK_WORK = 1 << 16
-
-
-def _is_contiguous_in(variable: Size, roots: Sequence[expr.Expr]) -> int:
-    """How many of the loads under `roots` are."""
-    return sum(sizes.coefficient(load.indices[0], atom_of(variable)) == 1 for load in loads_under(*roots))
 
 
 def _lanes_are_independent(loops: Loops) -> bool:
@@ -41,14 +45,14 @@ def _arrange(loops: Loops, target: Target) -> tuple[list[Size], Size | None, int
         outer = [v for v in variables if any(atom_of(v) in r.variables for r in reductions)]
         inner = [v for v in variables if v not in outer]
         along = (r for r in reductions if target.typical(extent_of(r.indices[-1])) > SHORT_AXIS)
-        if not outer or any(_is_contiguous_in(r.indices[-1], r.args) for r in along):
+        if not outer or any(contiguous_loads(r.indices[-1], r.args) for r in along):
             return outer + inner, inner[-1] if inner else None, len(outer)
-        vector = max(reversed(outer), key=lambda v: _is_contiguous_in(v, reductions))
+        vector = max(reversed(outer), key=lambda v: contiguous_loads(v, reductions))
         return [*(v for v in outer if v != vector), vector, *inner], vector, len(outer)
     vector = variables[-1]
     # A transposition: with the axis that is read contiguously innermost, each cache line is fetched once.
-    read = max(reversed(variables), key=lambda v: _is_contiguous_in(v, values))
-    if not _is_contiguous_in(vector, values) and read != vector:
+    read = max(reversed(variables), key=lambda v: contiguous_loads(v, values))
+    if not contiguous_loads(vector, values) and read != vector:
         return [*(v for v in variables if v != read), read], vector, len(variables) - 1
     return variables, vector, len(variables)
 

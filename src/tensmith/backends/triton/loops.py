@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from contextlib import nullcontext
 
-from tensmith.backends.loop_nests import atom_of, extent_of, loads_under, reductions_in, tidy
+from tensmith.backends.loop_nests import atom_of, contiguous_loads, extent_of, loads_under, reductions_in, tidy
 from tensmith.backends.triton.abi import Code, Target, power_of_two, snug
 from tensmith.backends.triton.emitter import Emitter
 from tensmith.backends.triton.indexing import count_of
 from tensmith.backends.triton.writer import COLUMNS
 from tensmith.graph import expr, sizes
-from tensmith.graph.expr import Expr
 from tensmith.graph.sizes import Shape, Size
 from tensmith.schedule.work import Loops
 
@@ -26,10 +24,6 @@ LONG_FORMULA = 64
 INTERPRETED_TILE = 1 << 16
 # A strided reduction of up to an 8x8 window runs term by term, across a tile of results.
 WINDOW = 64
-
-
-def _contiguous_in(variable: Size, roots: Sequence[Expr]) -> bool:
-    return any(sizes.coefficient(load.indices[0], atom_of(variable)) == 1 for load in loads_under(*roots))
 
 
 def _warps(elements: int) -> int:
@@ -50,7 +44,7 @@ def _pointwise(loops: Loops, target: Target) -> Code:
     values = [store.value for store in loops.stores]
     widest = tile
     # A transposition: a square tile reads and writes whole cache lines.
-    if (read := [v for v in rows if _contiguous_in(v, values)]) and not _contiguous_in(columns[0], values):
+    if (read := [v for v in rows if contiguous_loads(v, values)]) and not contiguous_loads(columns[0], values):
         rows, widest = (*(v for v in rows if v != read[-1]), read[-1]), max(tile // 32, 16)
     count = count_of(columns)
     # A symbolic axis may turn out much longer than is typical.
@@ -114,7 +108,7 @@ def loop_kernels(loops: Loops, target: Target) -> list[Code]:
     outer = tuple(v for v in loops.variables if any(atom_of(v) in r.variables for r in reductions))
     main = max(reductions, key=lambda r: target.typical(count_of(r.indices)))
     longest = count_of(main.indices)
-    strided = bool(outer) and not _contiguous_in(main.indices[-1], main.args)
+    strided = bool(outer) and not contiguous_loads(main.indices[-1], main.args)
     if strided and len(outer) == len(loops.variables) and isinstance(longest, int) and longest <= WINDOW:
         return [_pointwise(loops, target)]
     return [_rowwise(loops, outer, longest, strided, target)]

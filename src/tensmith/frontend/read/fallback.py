@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import onnx
@@ -14,7 +14,7 @@ from tensmith.frontend.external_data import in_attributes, is_external
 from tensmith.frontend.onnx_types import EMPTY, from_onnx, innermost, to_onnx
 from tensmith.frontend.read.common_nodes import is_random
 from tensmith.frontend.structure import captured_by, domain_of, own_attributes
-from tensmith.graph.nodes import Graph, Node, Type, Value, constant
+from tensmith.graph.nodes import Graph, Type, Value, constant
 from tensmith.graph.sizes import Shape, Size
 from tensmith.ops.tensor import replaced, resolve_axis
 from tensmith.runtime.fallback import EvaluationError, Evaluator, error_text
@@ -123,18 +123,9 @@ def _completed(inferred: TypeProto | None, scope: Scope, name: str) -> TypeProto
 
 def refuse_fallbacks(graph: Graph) -> None:
     """For strict mode. Each operator is listed once, with its first node."""
-    if by_operator := {node.attrs["op"]: node for node in reversed(list(_fallbacks(graph)))}:
+    if by_operator := {node.attrs["op"]: node for node in reversed(list(graph.all_nodes())) if node.op == "Fallback"}:
         listed = "; ".join(
             f"{quoted(op)} (node {quoted(next(iter(node.origins), ''))}: {node.attrs['reason']})"
             for op, node in sorted(by_operator.items())
         )
         raise UnsupportedError(f"strict mode refuses operators that would run outside generated code: {listed}")
-
-
-def _fallbacks(graph: Graph) -> Iterator[Node]:
-    for node in graph.nodes:
-        if node.op == "Fallback":
-            yield node
-        for attribute in node.attrs.values():
-            if isinstance(attribute, Graph):
-                yield from _fallbacks(attribute)

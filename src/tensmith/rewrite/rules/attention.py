@@ -9,7 +9,7 @@ import numpy as np
 from tensmith.graph import sizes
 from tensmith.graph.nodes import Value
 from tensmith.graph.sizes import Shape
-from tensmith.ops.build import apply, reshape, transpose
+from tensmith.ops.build import apply, matrix_transpose, reshape
 from tensmith.rewrite.algebra import unscaled
 from tensmith.rewrite.axes import static
 from tensmith.rewrite.constants import derived, is_constant, scalar, uniform
@@ -98,10 +98,6 @@ def _unguarded(m: Match, weights: Value) -> Value | None:
     return p if guards and p.shape == weights.shape and len(m.users[p]) == 2 else None
 
 
-def _swapped(x: Value) -> Value:
-    return transpose(x, *range(x.rank - 2), x.rank - 1, x.rank - 2)
-
-
 _QK = "x(n, 2, a, c) @ x(n, 2, c, b)"
 _V = "x(n, 2, b, d)"
 
@@ -151,7 +147,7 @@ def recognise_attention(m: Match, weights: Value, v: Value) -> Result:
     q, kt, v = (reshape(x, *(1,) * (rank - x.rank), *x.shape) for x in (scores.q, scores.kt, v))
     settings = {"scale": float(scores.scale), "nan_to_zero": p is not weights}
     fill = float(scores.fill) if scores.keep else -np.inf
-    y = apply("FusedAttention", q, _swapped(kt), v, scores.bias, scores.keep, fill=fill, **settings)
+    y = apply("FusedAttention", q, matrix_transpose(kt), v, scores.bias, scores.keep, fill=fill, **settings)
     return reshape(y, *m.value.shape)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from tensmith.frontend.write.builder import KEPT
 from tensmith.graph.dtypes import FLOAT16, FLOAT32, Array
 from tensmith.graph.nodes import Graph, Node, Value, constant
-from tensmith.ops.build import apply, apply_all, cast, transpose
+from tensmith.ops.build import apply, apply_all, cast, matrix_transpose
 from tensmith.tools.compress.layers import Current, Layer, id_values, only_moves, rebuilt, unchanged
 from tensmith.tools.compress.network import Network
 from tensmith.tools.compress.samples import Samples
@@ -111,8 +111,8 @@ def _too_large(network: Network, samples: Samples) -> set[Value]:
             if node.op == "FusedAttention" and node.outputs[0] in watched:  # In the file, its scores are a tensor.
                 q, k = node.operands[:2]
                 if q.shape[:-2] == k.shape[:-2]:
-                    keys = transpose(k, *range(k.rank - 2), k.rank - 1, k.rank - 2)
-                    watched[apply("MatMul", apply("Mul", q, node.attrs["scale"]), keys)] = node.outputs[0]
+                    scores = apply("MatMul", apply("Mul", q, node.attrs["scale"]), matrix_transpose(k))
+                    watched[scores] = node.outputs[0]
     large = set()
     for seen in network.activations(watched, samples):
         large |= {blamed for value, blamed in watched.items() if _peak(seen[value]) * _HEADROOM > _LARGEST}

@@ -9,7 +9,7 @@ from tensmith.graph import sizes
 from tensmith.graph.dtypes import FLOAT32, HALVES
 from tensmith.graph.nodes import Value
 from tensmith.graph.sizes import Shape
-from tensmith.ops.build import apply, cast, reshape
+from tensmith.ops.build import apply, as_column, cast, reshape
 from tensmith.ops.registry import OPERATORS
 from tensmith.ops.tensor import resolve_axis
 
@@ -22,7 +22,7 @@ def matmul(a: Value, second: Value, *rest: Any, op: str) -> Value:
     if a.rank == 0 or b.rank == 0:
         raise ModelError("it cannot multiply a scalar")
     operands[0] = reshape(a, 1, *a.shape) if a.rank == 1 else a
-    operands[place] = reshape(b, *b.shape, 1) if b.rank == 1 else b
+    operands[place] = as_column(b)
     y = apply(op, *operands)
     return reshape(y, *y.shape[:-2], *y.shape[-2:-1] * (a.rank > 1), *y.shape[-1:] * (b.rank > 1))
 

@@ -9,7 +9,7 @@ from tensmith.frontend.write.operators.table import writes
 from tensmith.graph.dtypes import FLOATS
 from tensmith.graph.nodes import Node, Value, constant
 from tensmith.ops.attention import repeat_heads
-from tensmith.ops.build import apply, reshape, transpose
+from tensmith.ops.build import apply, matrix_transpose, reshape, transpose
 
 
 @writes("Add")
@@ -112,9 +112,7 @@ def write_attention(writer: Writer, node: Node) -> Written:
     q, k, v = node.operands[:3]
     bias, keep = (*node.inputs[3:], None, None)[:2]
     k, v, scale = repeat_heads(k, q), repeat_heads(v, q), node.attrs["scale"]
-    scores = apply(
-        "MatMul", q if scale == 1 else apply("Mul", q, scale), transpose(k, *range(k.rank - 2), k.rank - 1, k.rank - 2)
-    )
+    scores = apply("MatMul", q if scale == 1 else apply("Mul", q, scale), matrix_transpose(k))
     if keep:
         scores = apply("Where", keep, scores, node.attrs["fill"])
     weights = apply("Softmax", apply("Add", scores, bias) if bias else scores, axis=-1)
