@@ -1,7 +1,5 @@
 """Shares one block of memory among buffers whose lifetimes do not overlap."""
 
-from __future__ import annotations
-
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Callable, Sequence
 from functools import reduce

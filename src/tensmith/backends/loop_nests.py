@@ -1,7 +1,5 @@
 """Reshapes a loop nest, without changing what it stores, so that its indices are linear and its inner loops long."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Flattens symbolic sizes into the straight-line arithmetic that the runtime evaluates."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from functools import reduce
 

@@ -1,7 +1,5 @@
 """Gives each weight its place in a program's one array of weights, and has it packed there."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import cast
 

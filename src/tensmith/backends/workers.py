@@ -1,7 +1,5 @@
 """Threads that compile kernels and pack weights while the main one goes on generating."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self, TypeVar

@@ -1,7 +1,5 @@
 """Stands in for `pyinfinitensor.onnx`: `from tensmith.compat.infinitensor import OnnxStub, backend`."""
 
-from __future__ import annotations
-
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

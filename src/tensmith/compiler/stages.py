@@ -1,7 +1,5 @@
 """The stages of the compiler. `build_program` runs them in order, and `tensmith inspect --stage` shows each."""
 
-from __future__ import annotations
-
 import gc
 from collections.abc import Collection, Mapping
 from contextlib import closing

@@ -4,8 +4,6 @@ Each variant is one change to the best so far: a rule left out or favoured, a me
 tile or block size.
 """
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace

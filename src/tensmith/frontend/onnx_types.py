@@ -1,7 +1,5 @@
 """ONNX's types and ours, in both directions."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """How each axis of a node's result runs through its operands. Index maps tell, so a new operator needs no entry."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field

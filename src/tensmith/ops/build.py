@@ -1,7 +1,5 @@
 """Makes nodes: infers their types, and folds them when their operands are known."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar

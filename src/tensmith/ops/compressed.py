@@ -1,7 +1,5 @@
 """The forms in which quantized products and weights run. They appear only once a graph is lowered."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Unpack
 

@@ -1,7 +1,5 @@
 """Computes nodes at compile time: constants with NumPy, and shape arithmetic as symbolic sizes."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast

@@ -1,7 +1,5 @@
 """Linear quantization, and the products of quantized tensors. Integer sums are exact: nothing saturates on the way."""
 
-from __future__ import annotations
-
 import itertools
 from typing import Any, Unpack
 

@@ -1,7 +1,5 @@
 """The geometry of a sliding window, shared by convolution and pooling."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import TypedDict
 

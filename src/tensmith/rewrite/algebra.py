@@ -1,7 +1,5 @@
 """Reads a tree of arithmetic by its meaning, so that one rule covers every order in which it can be written."""
 
-from __future__ import annotations
-
 import math
 
 import ml_dtypes

@@ -1,7 +1,5 @@
 """Tests rules on seeded random instances, in float64, against the NumPy meaning of each operator."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any

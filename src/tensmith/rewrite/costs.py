@@ -4,8 +4,6 @@ A product costs what the method that the back end would choose for it costs. The
 cores. Only their ratios matter, and those vary little between processors.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Mapping
 

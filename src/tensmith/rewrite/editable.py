@@ -4,8 +4,6 @@ A `Graph` is immutable, so changing one node means copying all that follow. Here
 which keeps rewriting linear in the size of the model.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias

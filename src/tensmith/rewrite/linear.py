@@ -1,7 +1,5 @@
 """A product with constant weights and its bias, which many rules treat as one layer."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Applies rules to an editable graph: one at a node, or all that always help until none does."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Collection, Iterable, Mapping
 

@@ -5,8 +5,6 @@ brings the examples on which `checker` tests it. It gives the value to use inste
 wonder why it did not apply, or None if it has nothing to do with the node.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial

@@ -1,7 +1,5 @@
 """Keeps a weight that several nodes read from being copied for each of them, whichever rule would do so."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Hashable, Iterable
 from typing import TypeAlias

@@ -1,7 +1,5 @@
 """Built files: programs that run without their source or the compiler."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence

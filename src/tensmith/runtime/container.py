@@ -1,7 +1,5 @@
 """The bytes of a built file: a header, the programs as JSON, then their code and arrays. See docs/deployment.md."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 import struct

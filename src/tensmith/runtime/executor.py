@@ -1,7 +1,5 @@
 """Steps through a program: segments, the binding of symbols, and the nodes that Python runs."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any

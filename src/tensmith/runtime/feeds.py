@@ -1,7 +1,5 @@
 """Checks the caller's arrays against the model's ports, before any native code runs."""
 
-from __future__ import annotations
-
 import difflib
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any

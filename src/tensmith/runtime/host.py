@@ -1,7 +1,5 @@
 """The nodes that Python runs: control flow, and the way to the fallbacks."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from itertools import count
 from typing import Any, TypeAlias

@@ -1,7 +1,5 @@
 """The process's worker threads. They live in generated code and never touch the interpreter."""
 
-from __future__ import annotations
-
 import ctypes
 import threading
 

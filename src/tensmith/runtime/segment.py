@@ -1,7 +1,5 @@
 """Runs a segment: works out its table of launches for the sizes at hand, and makes the one foreign call."""
 
-from __future__ import annotations
-
 import ctypes
 import threading
 from collections.abc import Iterable, Sequence

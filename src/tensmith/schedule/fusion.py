@@ -1,7 +1,5 @@
 """Decides which values are stored. Every other value is computed inside the kernel that reads it."""
 
-from __future__ import annotations
-
 import heapq
 from collections.abc import Hashable
 from dataclasses import dataclass

@@ -4,8 +4,6 @@ Every spelling (QDQ, QLinear*, MatMulInteger, ConvInteger) comes down to one: a 
 weights, followed by elementwise corrections that become its epilogue.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast

@@ -1,7 +1,5 @@
 """Turns a graph into an ordered list of kernels over buffers."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """A weight is a source and a form. Equal pairs are stored once, and nothing is packed until it is stored."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar

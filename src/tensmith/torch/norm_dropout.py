@@ -1,7 +1,5 @@
 """`InstanceNormDropout`: two PyTorch layers as one pass over memory."""
 
-from __future__ import annotations
-
 import numbers
 from collections.abc import Callable, Mapping
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """InstanceNormDropout as graphs, forward and backward, for any back end to compile."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from tensmith.graph import sizes

@@ -1,7 +1,5 @@
 """Puts a program for the CPU together."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Container
 from concurrent.futures import Future

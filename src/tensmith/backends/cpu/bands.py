@@ -5,8 +5,6 @@ wide tensor goes out to the shared cache and comes back, which takes as long as 
 only the rows that the next layer's window is over, and slides them along from one band to the next.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import cast

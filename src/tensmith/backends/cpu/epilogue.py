@@ -1,7 +1,5 @@
 """What follows a product: the elementwise chain is applied to each row of sums, whose memory is fetched ahead."""
 
-from __future__ import annotations
-
 from tensmith.backends.cpu.abi import CACHE_LINE
 from tensmith.backends.cpu.emitter import Emitter
 from tensmith.backends.cpu.language import WORD, Pointer, Register

@@ -1,7 +1,5 @@
 """The instruction sets that kernels are generated for. To add one, add a row."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from tensmith.errors import InputError, quoted

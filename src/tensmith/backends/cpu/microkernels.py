@@ -3,8 +3,6 @@
 A 32-bit lane holds one float, or four bytes that are neighbours in depth. To add a number format, add a step.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple

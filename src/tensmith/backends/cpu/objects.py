@@ -1,7 +1,5 @@
 """LLVM IR to object code."""
 
-from __future__ import annotations
-
 import ctypes
 import hashlib
 import os

@@ -9,8 +9,6 @@ The sums x + w are accurate only if both sides are of one magnitude. So rows and
 near 1, by powers of two, which round nothing.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Sequence
 

@@ -1,7 +1,5 @@
 """The layout in which the register tile reads a matrix."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import cast

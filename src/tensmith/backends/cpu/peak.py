@@ -1,7 +1,5 @@
 """Measures what this machine can do at best, as the yardstick for kernels."""
 
-from __future__ import annotations
-
 import ctypes
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor

@@ -5,8 +5,6 @@ before. It takes them from the front, and then takes others' from the back. Only
 so a worker that is asleep or descheduled holds nobody up.
 """
 
-from __future__ import annotations
-
 from tensmith.backends.cpu.language import WORD, Function, Pointer, Register, Variable
 from tensmith.runtime import call as layout
 

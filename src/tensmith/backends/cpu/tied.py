@@ -1,7 +1,5 @@
 """Tied embeddings: a table that a product multiplies by too is stored once, packed, and lookups read it there."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from itertools import chain
 from typing import cast

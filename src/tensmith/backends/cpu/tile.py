@@ -1,7 +1,5 @@
 """The register tile: the inner loop of every product, convolution and attention."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from functools import cache
 

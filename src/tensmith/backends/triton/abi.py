@@ -1,7 +1,5 @@
 """What every generator is given, and what it gives back."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 

@@ -1,7 +1,5 @@
 """Puts a program for a device together."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Container
 from dataclasses import replace

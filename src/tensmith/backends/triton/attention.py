@@ -1,7 +1,5 @@
 """Attention, a block of queries at a time, with a running softmax. The scores never leave the registers."""
 
-from __future__ import annotations
-
 from typing import cast
 
 from tensmith.backends.triton.abi import Code, Target, power_of_two

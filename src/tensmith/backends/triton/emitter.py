@@ -1,7 +1,5 @@
 """Writes a kernel: turns expressions and stores into operations on tiles."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 
 from tensmith.backends.cpu.approximations import spelled_out

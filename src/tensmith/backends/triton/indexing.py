@@ -1,7 +1,5 @@
 """The index arithmetic of a kernel: its parameters, its loop variables and where they lie in a tile."""
 
-from __future__ import annotations
-
 import math
 from abc import ABC, abstractmethod
 from collections import ChainMap

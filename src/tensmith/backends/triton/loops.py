@@ -1,7 +1,5 @@
 """The one generator for elementwise, movement and reduction kernels."""
 
-from __future__ import annotations
-
 from contextlib import nullcontext
 
 from tensmith.backends.loop_nests import atom_of, contiguous_loads, extent_of, loads_under, reductions_in, tidy

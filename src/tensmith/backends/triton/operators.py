@@ -1,7 +1,5 @@
 """MatMul and convolution: which kernel each gets, and how its weights are packed."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import cast
 

@@ -1,7 +1,5 @@
 """The one generator for products on tensor cores: MatMul, and convolution as an implicit one."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 from tensmith.backends.loop_nests import loads_under, loops_of

@@ -1,7 +1,5 @@
 """The steps of an LSTM, GRU or RNN in one kernel. Each example is a task, which walks through time."""
 
-from __future__ import annotations
-
 from tensmith.backends.triton.abi import Code, Target, power_of_two
 from tensmith.backends.triton.emitter import Emitter
 from tensmith.backends.triton.loops import TILE, loop_kernels

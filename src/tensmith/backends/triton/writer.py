@@ -1,7 +1,5 @@
 """Writes the lines of a Triton function, each distinct computation once."""
 
-from __future__ import annotations
-
 from collections import ChainMap
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """Execution providers: which exist here, and what they mean for `tensmith.compile`."""
 
-from __future__ import annotations
-
 import ctypes
 import warnings
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """Comparisons and choices between sizes, and how a size is rebuilt with other values for its variables."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from functools import reduce
 

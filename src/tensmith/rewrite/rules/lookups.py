@@ -1,7 +1,5 @@
 """Lookups: many as one, and one in place of a product."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from itertools import groupby
 

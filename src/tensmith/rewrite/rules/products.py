@@ -1,7 +1,5 @@
 """Products, reassociated, distributed, split and merged."""
 
-from __future__ import annotations
-
 from functools import partial, reduce
 from itertools import groupby
 

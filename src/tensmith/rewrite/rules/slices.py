@@ -1,7 +1,5 @@
 """Compute only what is used: a Slice or a Gather moves up, through whatever treats its axis as a batch."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 from tensmith.graph import sizes

@@ -1,7 +1,5 @@
 """A compiled model on a device."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any

@@ -1,7 +1,5 @@
 """Runs a segment on a device: launch by launch the first time that a shape is seen, then as one captured graph."""
 
-from __future__ import annotations
-
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """Chooses the axes along which each value may be cut. The others stay as they are, so kernels stay specialised."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import product

@@ -4,8 +4,6 @@ Positions keep their meaning in the whole tensor. Only the memory behind them is
 are symbols, so edges, strides and dropout masks come out as they do untiled.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 

@@ -1,7 +1,5 @@
 """Overlapping tiles that each go through the whole model and are faded into each other. The result is approximate."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """`memory_limit` on a device. An input on the host goes up a tile at a time."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The stages of a tiled program at the sizes of one call: what each holds, costs and reads, for many tiles at once."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial

@@ -1,7 +1,5 @@
 """Memory limits as people write them, and the report of how one was kept."""
 
-from __future__ import annotations
-
 import math
 import numbers
 import re

@@ -1,7 +1,5 @@
 """One pass over the image: the ways to cut it into tiles, and the memory and work that each way takes."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence

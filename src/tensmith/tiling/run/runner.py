@@ -1,7 +1,5 @@
 """Carries out a layout: for each part of the batch, each pass, each tile and each stage, one launch."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping

@@ -1,7 +1,5 @@
 """Channel pruning: channels, hidden units and heads are removed, so that every runtime does less work."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from functools import partial

@@ -4,8 +4,6 @@ Every output channel of a layer gets a label. Labels follow the data through the
 (a residual sum, a head, a group), and are locked where an operator would notice the change.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The accuracy guard: returns the most harmful layers to float32 until the budget holds."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace

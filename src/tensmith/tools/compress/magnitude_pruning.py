@@ -1,7 +1,5 @@
 """Magnitude pruning: the smallest weights become 0, and the others are fitted to make up for them."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from tensmith.graph.dtypes import Array

@@ -1,7 +1,5 @@
 """A float model, opened so that its layers can be replaced, its values watched and the result written."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace

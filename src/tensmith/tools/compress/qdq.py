@@ -1,7 +1,5 @@
 """How quantized tensors and layers are spelled, in standard operators that other runtimes also fuse."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

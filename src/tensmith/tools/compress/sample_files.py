@@ -1,7 +1,5 @@
 """Calibration data in files: .npz, .npy, and photos."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Calibration data: checked once, cut into small batches, and kept on disk so that it can be read many times."""
 
-from __future__ import annotations
-
 import copy
 import os
 import pickle

@@ -1,7 +1,5 @@
 """The ways to quantize in which each layer stands alone: dynamic activations, and weights only."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 

@@ -1,7 +1,5 @@
 """Runs the search, writes its result and checks it. If that goes wrong, finds the rule at fault."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass, field, replace
 from functools import partial

@@ -1,7 +1,5 @@
 """`tensmith.optimize`: search for the cheapest graph, write it as ONNX, and check it against the original."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack

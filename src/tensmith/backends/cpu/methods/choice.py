@@ -1,7 +1,5 @@
 """The one function that chooses how a layer runs. The search prices products with it too."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import cast

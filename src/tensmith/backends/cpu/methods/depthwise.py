@@ -3,8 +3,6 @@
 Groups that are narrower than a vector run here too, several to a vector: each lane takes its group's inputs in turn.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """The plain sums: on weights that are packed beforehand, or on a right side that each task packs for itself."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """What a method is. To add one, write its class and list it in `choice.py`."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 

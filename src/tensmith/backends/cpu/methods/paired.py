@@ -1,7 +1,5 @@
 """The direct method with paired steps, which `pairing.py` explains. Here are its price and its weights."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from typing import cast
 

@@ -3,8 +3,6 @@
 A task transposes a block of rows, walks the nonzero weights of a panel's columns, and transposes the sums back.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import cache
 from typing import cast
