@@ -3,6 +3,7 @@
 import gc
 import os
 import pickle
+import shutil
 import sys
 import threading
 import weakref
@@ -65,7 +66,8 @@ def test_a_proto_or_a_buffer_may_be_edited_afterwards():
 @pytest.mark.parametrize("spoil", [lambda d: b"", lambda d: d[:-99], lambda d: d[:9999] + b"\xff" * 99 + d[10098:]])
 def test_a_damaged_large_entry_is_made_again(entries, kind, spoil):
     onnx.save(broadcasting(LARGE), "m.onnx")
-    tensmith.compile("m.onnx")
+    for _ in range(2):
+        tensmith.compile("m.onnx")
     (entry,) = entries.glob(f"*-{kind}.entry")
     whole = entry.read_bytes()
     entry.write_bytes(spoil(whole))
@@ -75,8 +77,36 @@ def test_a_damaged_large_entry_is_made_again(entries, kind, spoil):
 
 def test_the_source_is_kept_in_the_cache_only_if_it_may_be_needed(entries):
     onnx.save(dense(LARGE), "m.onnx")
-    tensmith.compile("m.onnx")
+    for _ in range(2):
+        tensmith.compile("m.onnx")
     assert sorted(path.stem.partition("-")[2] for path in entries.iterdir()) == ["", "weights"]
+
+
+def test_a_writer_that_leaves_no_trace_in_the_stamp_poisons_nothing(monkeypatch):
+    onnx.save(dense(LARGE), "m.onnx")
+    tensmith.compile("m.onnx", threads=1)
+    with monkeypatch.context() as patch, pytest.raises(tensmith.ModelError, match="changed while"):
+        patch.setattr("tensmith.frontend.snapshot.stamp_of", lambda path, name: (path.stat().st_size,))
+        patch.setattr("tensmith.runtime.cache.fetch_program", lambda key: onnx.save(dense(-LARGE), "m.onnx"))
+        tensmith.compile("m.onnx", threads=2)
+    onnx.save(dense(LARGE), "m.onnx")
+    assert_same(tensmith.compile("m.onnx", threads=2)(X), np.maximum(X @ LARGE, 0))
+
+
+def test_the_cache_may_be_emptied_during_a_compile(monkeypatch):
+    copy = shutil.copyfile
+    monkeypatch.setattr(shutil, "copyfile", lambda source, ours: os.unlink(ours) or copy(source, ours))
+    onnx.save(dense(LARGE), "m.onnx", save_as_external_data=True, location="w.data")
+    assert_same(tensmith.compile("m.onnx")(X), np.maximum(X @ LARGE, 0))
+
+
+def test_compiling_needs_no_thread(monkeypatch):
+    def refuse(self):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    onnx.save(dense(np.tile(LARGE, 3)), "m.onnx")
+    assert_same(tensmith.compile("m.onnx")(X)[:, :700], np.maximum(X @ LARGE, 0))
 
 
 @pytest.mark.parametrize("room", [0, 1 << 20, 3 << 20])

@@ -82,9 +82,8 @@ def test_new_weights_are_noticed_though_size_and_time_are_the_same(builds, exter
 def test_a_file_replaced_during_the_compile_poisons_nothing(monkeypatch, columns):
     old, new = (random(7, columns, seed=seed) for seed in (1, 2))
     onnx.save(dense(old), "m.onnx")
-    fetch = cache.fetch
     with monkeypatch.context() as patch, suppress(tensmith.ModelError):
-        patch.setattr(cache, "fetch", lambda key: onnx.save(dense(new), "m.onnx") or fetch(key))
+        patch.setattr(cache, "has_keys_like", lambda prefix: not onnx.save(dense(new), "m.onnx"))
         assert_works(weight=old)
     assert_works(weight=new)
     assert_works(dense(old), weight=old)

@@ -5,11 +5,11 @@ from typing import cast
 
 import numpy as np
 
-from tensmith.backends.workers import Workers
 from tensmith.graph.dtypes import Array, DType
 from tensmith.runtime.memory import aligned_bytes, same_bytes
 from tensmith.runtime.program import ALIGNMENT, Program
 from tensmith.runtime.spool import Spool
+from tensmith.runtime.workers import Workers
 from tensmith.schedule.storage import Buffer, plain_weight
 from tensmith.schedule.weights import Weight
 

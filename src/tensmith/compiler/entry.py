@@ -5,7 +5,6 @@ from __future__ import annotations
 import gc
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,7 +19,8 @@ from tensmith.runtime import cache
 from tensmith.runtime.built import self_contained
 from tensmith.runtime.model import Model
 from tensmith.runtime.program import Port, Program
-from tensmith.runtime.system import release_freed_memory
+from tensmith.runtime.system import after_fork, release_freed_memory
+from tensmith.runtime.workers import Workers
 
 if TYPE_CHECKING:
     from tensmith.frontend.source import Source
@@ -94,8 +94,6 @@ def compile_model(
     program = compiler(progress=progress)
     if program.may_need_another:
         snapshot.hold()
-        if compiler.cached and cache.capacity():
-            cache.evict()
     return _model(options, program, compiler if program.may_need_another else None)
 
 
@@ -127,6 +125,18 @@ def _model(options: Options, program: Program, compiler: Compiler | None) -> Mod
     return DeviceModel(options.device, program, options.threads, compiler)
 
 
+_paused: list[None] = []
+
+
+def _resume() -> None:
+    if _paused:
+        gc.enable()
+        _paused.clear()
+
+
+after_fork(_resume)
+
+
 @contextmanager
 def _freeing_afterwards() -> Iterator[None]:
     """Graphs are full of cycles, so only the garbage collector frees them, and the weights that they hold.
@@ -134,15 +144,17 @@ def _freeing_afterwards() -> Iterator[None]:
     It is paused meanwhile, as it would take a fifth of the time. All that the compiler made is then still young, and
     is collected without a walk over the rest of the process.
     """
-    was_enabled = gc.isenabled()
-    gc.disable()
+    pauses = gc.isenabled()
     try:
+        if pauses:
+            _paused.append(None)
+            gc.disable()
         yield
     finally:
+        if pauses:
+            _resume()
         gc.collect(1)
         release_freed_memory()
-        if was_enabled:
-            gc.enable()
 
 
 @dataclass(frozen=True)
@@ -163,34 +175,39 @@ class Compiler:
     ) -> Program:
         """The arguments are those of `built.Recompile`."""
         cached, snapshot = self.cached and beside is None and cache.capacity() > 0, self.snapshot
-        assert snapshot.model
+        model = snapshot.model
+        assert model
+        # Keys start with the model's size, so that a new model need not be hashed before it is copied.
+        prefix = f"{model.size:x}_"
 
         def key() -> str:
             files = [copy.digest for copy in snapshot.copies]
-            return cache.key_of(files, self.options, sorted(supplied), sorted((example or {}).items()))
+            return prefix + cache.key_of(files, self.options, sorted(supplied), sorted((example or {}).items()))
 
-        if cached:
-            # Only parsing tells which other files belong to a model, so the answer is cached too.
-            locations_key = cache.key_of("external data", snapshot.model.digest)
-            for location in (snapshot.path and cache.fetch(locations_key)) or ():
+        def locations_key() -> str:
+            """Only parsing tells which other files belong to a model, so the answer is cached too."""
+            return prefix + cache.key_of("external data", model.digest)
+
+        if cached and cache.has_keys_like(prefix):
+            for location in (snapshot.path and cache.fetch(locations_key())) or ():
                 snapshot.beside(location)
             if found := cache.fetch_program(key()):
                 return found
-        with ThreadPoolExecutor(1) as meanwhile:  # Copying a large file takes about as long as these imports.
-            copied = meanwhile.submit(snapshot.model.hold)
+        with Workers() as meanwhile:  # Copying a large file takes about as long as these imports.
+            meanwhile.start(model.data)
             from tensmith.compiler.stages import build_program
             from tensmith.frontend.source import StoredSource
 
-            copied.result()
+            meanwhile.wait()
         source = StoredSource(snapshot)
+        for copy in snapshot.copies:
+            copy.data()  # What is hashed for the key is then the very bytes that are compiled.
         spool = cache.spool(cache.weights_key(key()) if cached else None)
         with _freeing_afterwards():
             program = build_program(source, self.options, progress, supplied, example, beside, spool)
             del source
         if cached:
-            for copy in () if program.may_need_another or supplied or example else snapshot.copies:
-                copy.discard()
             if snapshot.external:
-                cache.store(locations_key, sorted(snapshot.external))
+                cache.store(locations_key(), sorted(snapshot.external))
             cache.store_program(key(), program)
         return program

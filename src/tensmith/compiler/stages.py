@@ -11,7 +11,6 @@ from tensmith.backends.cpu.assemble import assemble
 from tensmith.backends.cpu.bands import chained
 from tensmith.backends.cpu.plan import planned
 from tensmith.backends.weight_store import WeightStore
-from tensmith.backends.workers import Workers
 from tensmith.frontend.read.fallback import refuse_fallbacks
 from tensmith.frontend.read.model import import_graph, ports
 from tensmith.frontend.source import Source
@@ -23,6 +22,7 @@ from tensmith.rewrite.search import Outcome, superoptimize
 from tensmith.runtime.program import THREADS, Program
 from tensmith.runtime.seeds import seeded
 from tensmith.runtime.spool import Spool
+from tensmith.runtime.workers import Workers
 from tensmith.schedule.scheduler import schedule
 from tensmith.schedule.work import Schedule
 

@@ -8,9 +8,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,7 +19,7 @@ from tensmith.files import locate, quoted_path, stamp_of
 from tensmith.graph.arrays import Array
 from tensmith.runtime import cache
 from tensmith.runtime.memory import SMALLEST_MAPPED, release_pages
-from tensmith.runtime.system import usable_cores
+from tensmith.runtime.workers import Workers
 
 _CHUNK = 1 << 22
 # A larger copy in the cache could push out the very program that needs it.
@@ -33,8 +31,10 @@ def _each_chunk(work: Callable[[int], T], size: int) -> list[T]:
     """The cores share a large file."""
     if size <= _CHUNK:
         return [work(0)]
-    with ThreadPoolExecutor(min(usable_cores(), 8)) as workers:
-        return list(workers.map(work, range(0, size, _CHUNK)))
+    with Workers() as workers:
+        jobs = [workers.start(work, start) for start in range(0, size, _CHUNK)]
+        workers.wait()
+    return [job.result() for job in jobs]
 
 
 def _digest(chunk: Callable[[int], Array], size: int) -> str:
@@ -48,6 +48,8 @@ def _digest(chunk: Callable[[int], Array], size: int) -> str:
 
 class Copy:
     """Bytes that cannot change. `name` is for messages."""
+
+    _digest: str | None = None
 
     def __init__(self, name: str, pieces: Iterable[bytes]) -> None:
         self.name, self.size = name, 0
@@ -64,16 +66,14 @@ class Copy:
     def chunk(self, start: int) -> Array:
         return self.data()[start : start + _CHUNK]
 
-    @cached_property
+    @property
     def digest(self) -> str:
         """Every byte counts every time, since times of change can be set back."""
-        return _digest(self.chunk, self.size)
+        self._digest = self._digest or _digest(self.chunk, self.size)
+        return self._digest
 
     def hold(self) -> None:
         """Makes sure that the bytes can be had later."""
-
-    def discard(self) -> None:
-        """Tells the cache that no later process will want them."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Copy, (self.name, [self.data().tobytes()])
@@ -102,44 +102,41 @@ class FileCopy(Copy):
         self._check()
         return np.frombuffer(data, np.uint8)
 
-    def _check(self) -> None:
+    def _check(self, intact: bool = True) -> None:
         if not self.path.exists():
             raise ModelError(f"{self.name} vanished while it was being read")
-        if stamp_of(self.path, self.name) != self._stamp:
+        if not intact or stamp_of(self.path, self.name) != self._stamp:
             raise ModelError(f"{self.name} changed while it was being read; try again once it is written")
 
-    @property
-    def _key(self) -> str | None:
-        """Where the cache keeps the copy, so that later processes need not make one."""
-        kept = "digest" in vars(self) and self.size <= _SHARE_OF_CACHE * cache.capacity()
-        return f"{self.digest}-source" if kept else None
+    def _is_as_hashed(self, data: Array) -> bool:
+        """A writer that has the file mapped need not change its stamp."""
+        return not self._digest or self._digest == _digest(lambda start: data[start : start + _CHUNK], self.size)
 
-    def hold(self) -> None:
-        if self._data is None and self._key:
-            self._data = cache.fetch_array(self._key)
-            self._unchecked = self._data is not None
-        if self._data is None:
-            self._copy()
-
-    def _copy(self) -> None:
-        with closing(cache.spool(self._key)) as spool:
-            if not spool.copy(self.path):
+    def _copied(self, key: str | None = None) -> Array:
+        with closing(cache.spool(key)) as spool:
+            if not spool.copy(self.path, self.size):
                 _each_chunk(lambda start: spool.write(start, self.chunk(start)), self.size)
             self._check()
-            self._data = spool.finish(self.size)
+            data = spool.finish(self.size)
+        self._check(self._is_as_hashed(data))
+        return data
+
+    def hold(self) -> None:
+        """After a cache hit. The cache keeps the copy, so that later processes need not make one."""
+        if self._data is None:
+            key = f"{self.digest}-source" if self.size <= _SHARE_OF_CACHE * cache.capacity() else None
+            kept = cache.fetch_array(key) if key else None
+            self._unchecked = kept is not None and len(kept) == self.size
+            self._data = kept if self._unchecked else self._copied(key)
 
     def data(self) -> Array:
-        self.hold()
-        if self._unchecked:
-            if self._data is None or len(self._data) != self.size or _digest(self.chunk, self.size) != self.digest:
-                self._data = None
-                self._copy()
-            self._unchecked = False
-        return super().data()
-
-    def discard(self) -> None:
-        if self._key:
-            cache.discard(self._key)
+        if self._data is None:
+            self._data = self._copied()
+        elif self._unchecked and not self._is_as_hashed(self._data):
+            self._data, self._unchecked = None, False
+            self._data = self._copied(f"{self.digest}-source")
+        self._unchecked = False
+        return self._data
 
 
 class Snapshot:

@@ -107,12 +107,13 @@ def store(key: str, contents: Any) -> None:
         if _has_room(sum(map(len, pieces))):
             with atomic_write(_path(key), durable=False) as file:
                 file.writelines(pieces)
-        evict()
+        _evict()
 
 
-def discard(key: str) -> None:
+def has_keys_like(prefix: str) -> bool:
     with suppress(OSError):
-        _path(key).unlink()
+        return any(name.startswith(prefix) for name in os.listdir(_folder()))
+    return False
 
 
 def spool(key: str | None = None) -> Spool:
@@ -126,6 +127,7 @@ def spool(key: str | None = None) -> Spool:
         with suppress(OSError):
             if _has_room(len(ours)):
                 file.replace(_path(key))
+                _evict()
         return ours
 
     return Spool(_folder() if capacity() else None, keep if key else None)
@@ -154,7 +156,7 @@ def fetch_program(key: str) -> Program | None:
     return replace(program, weights=weights) if intact and weights is not None else None
 
 
-def evict() -> None:
+def _evict() -> None:
     """Keeps the entries that were used last. A process that has one mapped does not notice it go."""
     entries = []
     for path in (*_folder().glob("*.entry"), *_folder().glob(PARTIAL_PATTERN)):

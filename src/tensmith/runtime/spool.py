@@ -42,11 +42,11 @@ class Spool:
             if not self._refused and start + len(raw) >= SMALLEST_MAPPED:
                 self._flush()
 
-    def copy(self, path: Path) -> bool:
+    def copy(self, path: Path, size: int) -> bool:
         """Fills it with a file in one system call, during which other threads run. Says whether that worked."""
         with suppress(OSError):
             shutil.copyfile(path, self._opened().name)
-            return True
+            return os.fstat(self._opened().fileno()).st_size == size  # Not if ours was deleted meanwhile.
         return False
 
     def _flush(self) -> None:
@@ -88,7 +88,8 @@ class Spool:
                     self._file.truncate(size)
                     if not self._held:
                         mapped = contents_of(self._file)
-                        self._file.close()
+                        if self._keep:
+                            self._file.close()
                         return self._keep(Path(self._file.name), mapped) if self._keep else mapped
             return self._gathered(size)
         finally:
@@ -109,7 +110,6 @@ class Spool:
 
     def close(self) -> None:
         if self._file:
-            self._file.close()
-            if self._keep:
-                with suppress(OSError):
-                    os.unlink(self._file.name)
+            with suppress(OSError):
+                self._file.close()
+                os.unlink(self._file.name)

@@ -58,6 +58,16 @@ def _quota_files(root: Path) -> Iterator[list[Path]]:
                 yield [folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us"]
 
 
+def address_space_left() -> int:
+    """In bytes, under `ulimit -v`."""
+    with suppress(OSError, ImportError):
+        import resource
+
+        if (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+            return limit - int(Path("/proc/self/statm").read_text().split()[0]) * mmap.PAGESIZE
+    return sys.maxsize
+
+
 def yield_function() -> int:
     """The address of a function that offers this core to another thread."""
     function = ctypes.CDLL("kernel32").SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield

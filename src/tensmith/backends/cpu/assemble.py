@@ -15,9 +15,9 @@ from tensmith.backends.cpu.objects import object_code, processor_of
 from tensmith.backends.cpu.pool import pool_source
 from tensmith.backends.cpu.reuse import Reuse
 from tensmith.backends.weight_store import WeightStore
-from tensmith.backends.workers import Workers
 from tensmith.graph import facts
 from tensmith.runtime.program import Program
+from tensmith.runtime.workers import Workers
 from tensmith.schedule.storage import Buffer
 from tensmith.schedule.work import Loops, Schedule, Tuned
 

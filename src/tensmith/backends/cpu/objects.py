@@ -11,9 +11,9 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from tensmith.backends.cpu.isa import InstructionSet
-from tensmith.backends.workers import MOST_WORKERS
 from tensmith.runtime.program import Processor
 from tensmith.runtime.system import host_architecture
+from tensmith.runtime.workers import MOST_WORKERS
 
 
 def architecture_of(isa: InstructionSet) -> str:
