@@ -8,9 +8,12 @@ import pytest
 from benchmarks.gpu_check.kernels import CASES
 from tensmith.backends.triton.abi import Target
 from tensmith.backends.triton.assemble import assemble
+from tensmith.backends.weight_store import WeightStore
 from tensmith.graph.dtypes import FLOAT32
 from tensmith.runtime.device.vendors import PRECISIONS, VENDORS, Hardware
 from tensmith.runtime.program import Segment
+from tensmith.runtime.spool import Spool
+from tensmith.runtime.workers import Workers
 from tensmith.schedule.scheduler import schedule
 from tensmith.torch.norm_graphs import TYPICAL_SIZES, Variant, forward_graph
 from tests.backends.triton.cubins import CARDS, compile_kernel, program_for
@@ -66,7 +69,8 @@ def test_the_64_bit_form_compiles_too():
 def test_a_norm_with_dropout_is_one_kernel_of_wide_loads(architecture):
     graph = forward_graph(Variant(64, FLOAT32, False, 1e-5, True, True, False, (128, 128)))
     target = Target(Hardware(VENDORS["cuda"], CARDS[architecture][1]), symbols=TYPICAL_SIZES)
-    program = assemble(schedule(graph), (), (), target, lambda *progress: None)
+    with Workers() as workers:
+        program = assemble(schedule(graph), target, WeightStore(Spool(), workers))
     (segment,) = (step for step in program.main.steps if isinstance(step, Segment))
     assert [launch.kind for launch in segment.launches if launch.kind != "Reciprocal"] == ["Standardize"]
     assert "ld.global.v4" in fitting(program.objects[-1], architecture).ptx

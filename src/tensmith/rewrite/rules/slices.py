@@ -26,6 +26,8 @@ def _sources(y: Value, axis: int) -> Sources | Declined | None:
         return None
     if node.op in ("MatMul", "Conv") and axis == channel_axis(y) and is_quantized(y):
         return QUANTIZED
+    if "strides" in node.attrs and axis > 1:  # Other runtimes refuse a window over an axis that a cut has left empty.
+        return _MIXES
     sources = kept_axis(node, axis)
     if sources is None and OPERATORS[node.op].kind is Kind.ELEMENTWISE:
         return Declined("an operand may or may not be broadcast along that axis")
