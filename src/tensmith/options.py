@@ -36,6 +36,7 @@ class Options:
     blended_tiles: tuple[int, ...] | None = None
     seed: int | None = None
     tune: bool = False
+    arithmetic: str = "fast"
     without_methods: tuple[str, ...] = ()  # By name.
 
     @staticmethod
@@ -51,6 +52,7 @@ class Options:
         memory_limit: int | str | None = None,
         blended_tiles: int | Sequence[int] | None = None,
         seed: int | None = None,
+        arithmetic: str = "fast",
     ) -> Options:
         """From the arguments of `tensmith.compile`."""
         return Options(
@@ -62,7 +64,18 @@ class Options:
             blended_tiles=checked_tile(blended_tiles),
             seed=checked_seed(seed),
             tune=bool(tune),
+            arithmetic=checked_arithmetic(arithmetic),
         )
+
+    @property
+    def is_plain(self) -> bool:
+        return self.arithmetic == "plain"
+
+
+def checked_arithmetic(arithmetic: object) -> str:
+    if arithmetic not in ("fast", "plain"):
+        raise InputError(f'arithmetic must be "fast" or "plain", not {quoted(str(arithmetic))}')
+    return str(arithmetic)
 
 
 def _accelerator(device: str, precision: str, graphs: bool) -> Device | None:

@@ -41,6 +41,7 @@ def compile(
     blended_tiles: int | Sequence[int] | None = None,
     example_inputs: Any = None,
     seed: int | None = None,
+    arithmetic: str = "fast",
 ) -> Model:
     """Compiles an ONNX model (a path, bytes, a ModelProto or "hf://owner/repo/file.onnx") or a PyTorch module.
 
@@ -51,6 +52,9 @@ def compile(
 
     `memory_limit`, such as "200MB", bounds a call's working memory by tiling, with the same result. `blended_tiles`
     asks for overlapping tiles of that size instead, which is approximate. `seed` fixes the model's random numbers.
+
+    `arithmetic="plain"` uses no method or rewrite that changes rounding, and sums in one fixed order. A row's bits then
+    depend on neither its batch nor the threads.
 
     `device` may also be "cuda", "cuda:1", "mlu" or "triton-interpreter". Those take the `precision`s "tf32", "fp16" and
     "bf16" too, and replay each shape's kernels as a captured graph unless `graphs` is false.
@@ -66,6 +70,7 @@ def compile(
         memory_limit=memory_limit,
         blended_tiles=blended_tiles,
         seed=seed,
+        arithmetic=arithmetic,
     )
     return compile_model(source, options, example_inputs=example_inputs)
 
@@ -86,7 +91,7 @@ def compile_model(
     del source  # An exported module's copy of the weights need not outlast its snapshot.
     if examples and not options.shapes:
         options = replace(options, shapes={name: array.shape for name, array in examples.items()})
-    if options.tune:
+    if options.tune and not options.is_plain:  # The winners would vary with the threads, and the bits with them.
         from tensmith.compiler.tuning import tuned
 
         options = tuned(snapshot, replace(options, tune=False), examples, progress)

@@ -9,6 +9,7 @@ from functools import partial
 from tensmith.backends.cpu.abi import Target
 from tensmith.backends.cpu.assemble import assemble
 from tensmith.backends.cpu.bands import chained
+from tensmith.backends.cpu.methods.choice import METHODS
 from tensmith.backends.cpu.plan import planned
 from tensmith.backends.weight_store import WeightStore
 from tensmith.frontend.read.fallback import refuse_fallbacks
@@ -40,7 +41,7 @@ def build_program(
 ) -> Program:
     """The weights are packed into `spool`. The arguments before it are those of `built.Recompile`."""
     progress("reading the model", 0, 1)
-    typical: Typical = typical_sizes(ports(source)[0], options.shapes)
+    typical = typical_for(source, options)
     graph = import_graph(source, supplied, example, general=beside is not None)
     if options.strict:
         refuse_fallbacks(graph)
@@ -63,9 +64,22 @@ def build_program(
     )
 
 
+def typical_for(source: Source, options: Options) -> Typical:
+    """Plain arithmetic takes no hint, since that could change the order of a sum."""
+    hinted = typical_sizes(inputs := ports(source)[0], options.shapes)
+    return typical_sizes(inputs, None) if options.is_plain else hinted
+
+
 def rewritten(graph: Graph, typical: Typical, options: Options, progress: Progress = silently) -> Outcome:
-    price = KernelCosts(typical) if options.device else KernelCosts(typical, options.isa, options.without_methods)
-    return superoptimize(graph, options.search, target="kernels", typical=typical, price=price, progress=progress)
+    price = KernelCosts(typical) if options.device else KernelCosts(typical, options.isa, _ruled_out(options))
+    settings = replace(options.search, exact=options.is_plain)
+    return superoptimize(graph, settings, target="kernels", typical=typical, price=price, progress=progress)
+
+
+def _ruled_out(options: Options) -> dict[str, str]:
+    if options.is_plain:
+        return {method.name: 'the arithmetic is "plain"' for method in METHODS}
+    return dict.fromkeys(options.without_methods, "it is switched off")
 
 
 def scheduled(graph: Graph, typical: Typical, options: Options) -> tuple[Schedule, Typical]:
@@ -82,7 +96,7 @@ def scheduled(graph: Graph, typical: Typical, options: Options) -> tuple[Schedul
 
 
 def cpu_target(typical: Typical, options: Options) -> Target:
-    return Target(options.isa, options.without_methods, symbols={**typical, THREADS: options.threads})
+    return Target(options.isa, _ruled_out(options), options.is_plain, symbols={**typical, THREADS: options.threads})
 
 
 def with_methods(work: Schedule, typical: Typical, options: Options) -> Schedule:

@@ -52,10 +52,13 @@ class Costs:
     """A price depends only on nearby nodes, so the search reprices just what a move touches."""
 
     def __init__(
-        self, typical: Mapping[str, int], isa: InstructionSet = INSTRUCTION_SETS["avx2"], without: Collection[str] = ()
+        self,
+        typical: Mapping[str, int],
+        isa: InstructionSet = INSTRUCTION_SETS["avx2"],
+        ruled_out: Mapping[str, str] | None = None,
     ) -> None:
-        """`without` names methods that will not be used."""
-        self._typical, self._isa, self._ruled_out = typical, isa, dict.fromkeys(without, "it is switched off")
+        """`ruled_out` names methods that will not be used, as `choose` takes them."""
+        self._typical, self._isa, self._ruled_out = typical, isa, ruled_out
         self._products: dict[Layer, float] = {}
         self._numbers: dict[Size, int] = {}
 

@@ -14,3 +14,4 @@ class Settings:
     disabled: tuple[str, ...] = ()
     favoured: tuple[str, ...] = ()  # These rules win close calls, which gives a tuner the runners-up to time.
     uphill: bool = True  # Otherwise it is greedy: a move is taken if it costs no more, and never looked behind.
+    exact: bool = False  # Whether to keep to the rules that change no rounding.

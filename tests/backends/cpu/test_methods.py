@@ -56,7 +56,9 @@ def test_a_method_that_is_switched_off_is_neither_used_nor_counted_on_by_the_sea
     (layer,) = layers(model, without_methods=off)
     assert layer.method == "direct" and layer.declined["Winograd F(4,3)"] == "it is switched off"
     (node,) = Listing(load_source(model), Options(2))._rewritten.graph.nodes
-    assert KernelCosts({}, AVX2).arithmetic(node) < KernelCosts({}, AVX2, off).arithmetic(node) / 2
+    assert (
+        KernelCosts({}, AVX2).arithmetic(node) < KernelCosts({}, AVX2, dict.fromkeys(off, "off")).arithmetic(node) / 2
+    )
 
 
 def test_larger_weights_go_where_they_gain_most_within_the_allowance(monkeypatch):

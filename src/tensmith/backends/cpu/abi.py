@@ -1,7 +1,7 @@
 """What every generator is given, and what it gives back."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tensmith.backends.abi import BaseCode, BaseTarget
 from tensmith.backends.cpu.isa import InstructionSet
@@ -19,7 +19,8 @@ TASKS_PER_THREAD = 8
 @dataclass(frozen=True)
 class Target(BaseTarget):
     isa: InstructionSet
-    without: tuple[str, ...] = ()  # The names of methods that may not be used.
+    ruled_out: Mapping[str, str] = field(default_factory=dict)  # Why methods may not be used, by their names.
+    plain: bool = False  # Whether every operation must round as it is written.
 
 
 @dataclass(frozen=True)

@@ -100,9 +100,9 @@ def planned(schedule: Schedule, target: Target) -> Schedule:
     """The schedule with a plan in each product."""
     layers, tables = _layers(schedule), Tables(schedule)
     tied = _all_but_plain("a lookup reads the same weights, which are stored once")
-    off = dict.fromkeys(target.without, "it is switched off")
     plans = {
-        layer: _plan(layer, target, tied if tables.shares(layer) else off) for layer in dict.fromkeys(layers.values())
+        layer: _plan(layer, target, tied if tables.shares(layer) else target.ruled_out)
+        for layer in dict.fromkeys(layers.values())
     }
     plans = _within_allowance(plans, list(layers.values()), target)
     for layer, plan in plans.items():

@@ -14,12 +14,12 @@ from tensmith.backends.cpu.methods.choice import METHODS
 from tensmith.backends.cpu.plan import Planned
 from tensmith.backends.loop_nests import loads_under
 from tensmith.compiler import stages
-from tensmith.frontend.read.model import import_graph, ports
+from tensmith.frontend.read.model import import_graph
 from tensmith.frontend.source import Source
 from tensmith.graph.nodes import Graph, Value
 from tensmith.graph.sizes import Shape
 from tensmith.ops.tensor import loop_variables
-from tensmith.options import Options, typical_sizes
+from tensmith.options import Options
 from tensmith.rewrite.search import Outcome
 from tensmith.runtime.program import HostCall, Segment
 from tensmith.schedule.storage import Buffer
@@ -102,7 +102,7 @@ class Listing:
 
     def __init__(self, source: Source, options: Options, why: bool = False) -> None:
         self._source, self._options, self._why = source, options, why
-        self._typical: stages.Typical = typical_sizes(ports(source)[0], options.shapes)
+        self._typical = stages.typical_for(source, options)
 
     @cached_property
     def _rewritten(self) -> Outcome:
