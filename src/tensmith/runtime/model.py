@@ -6,7 +6,7 @@ import copy
 import os
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -112,9 +112,10 @@ class Model:
         self._require_cpu("pickled")
         return _unpickled, (b"".join(encoded(self._programs)), self.threads, self._recompile)
 
-    def __del__(self) -> None:
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         vars(self).clear()
-        release_freed_memory()
+        if not is_exiting():  # By then this module's names may be gone.
+            release_freed_memory()
 
     def _executor(self, program: Program) -> Executor:
         executor = Executor(program, self.threads)

@@ -75,4 +75,5 @@ def prefer(monkeypatch, method):
 
 
 def without_pairing(isa):
-    return replace(isa, pairs=False)
+    """Strassen is then chosen from 64 rows on, whatever the processor."""
+    return replace(isa, pairs=False, strassen_fetch=0)

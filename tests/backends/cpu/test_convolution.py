@@ -1,5 +1,7 @@
 """Convolution and pooling against float64 NumPy, on seeded geometries and awkward sizes."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -163,7 +165,7 @@ def test_pooling_of_any_geometry_in_either_layout(seed):
 @on_each_instruction_set
 def test_a_large_strided_convolution_runs_by_a_fast_method(isa):
     x, w = random(2, 64, 15, 17), random(192, 64, 3, 3)
-    model = compiled(one_node("Conv", [x, w], strides=[2, 2], pads=[1, 1, 1, 1])[0], isa)
+    model = compiled(one_node("Conv", [x, w], strides=[2, 2], pads=[1, 1, 1, 1])[0], replace(isa, strassen_fetch=0))
     assert ("Conv paired" if isa.pairs else "Conv Strassen") in kinds(model)
     assert_computes(model, {"x0": x}, convolve(x, w, strides=(2, 2)))
 

@@ -1,16 +1,20 @@
-"""Winograd's inner product against float64 NumPy. Any processor with AVX-512 can run it, if not faster."""
+"""Winograd's inner product against float64 NumPy. Any processor can run it, if not faster."""
 
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from tensmith.backends.cpu.isa import INSTRUCTION_SETS
-from tests.backends.cpu.harness import assert_computes, compiled, kinds
+from tensmith.backends.cpu.methods.paired import Paired
+from tests.backends.cpu.harness import RUNNABLE, assert_computes, compiled, kinds, prefer
 from tests.support import one_node, parse, random
 
-ISA = replace(INSTRUCTION_SETS["avx512"], name="paired", pairs=True)
-pytestmark = pytest.mark.skipif(not ISA.runs_here(), reason="needs AVX-512")
+ISA = replace(RUNNABLE[0], name="paired", pairs=True)
+
+
+@pytest.fixture(autouse=True)
+def always_cheapest(monkeypatch):
+    prefer(monkeypatch, Paired())
 
 
 def product_with(w):
@@ -67,7 +71,7 @@ def test_infinities_and_nan_keep_their_meaning_and_their_row():
         np.testing.assert_allclose(product_with(w)(x[None])[0], x.astype(float) @ w, atol=1e-4)
 
 
-@pytest.mark.parametrize("extreme", [1e-30, 1e30, np.inf])
+@pytest.mark.parametrize("extreme", [1e30, np.inf])
 def test_weights_that_cannot_be_scaled_run_plainly(extreme):
     w, x = random(200, 96), random(20, 200, seed=1)
     w[1::2, 5] *= extreme

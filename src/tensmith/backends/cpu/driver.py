@@ -48,7 +48,8 @@ class Packed:
 
     buffer: Buffer
     start: Callable[[Shape], Size]  # Of the matrix for a position of the stack.
-    scales: Buffer | None = None  # Of the steps, if they are paired. Then the buffer starts with the columns' terms.
+    # Of paired steps: their scales, and perhaps which are solid. The buffer then starts with the columns' terms.
+    scales: tuple[Buffer, ...] = ()
 
 
 def pass_depth(taps: Size, depth: Size, panels: Panels, isa: InstructionSet) -> Size:
@@ -62,7 +63,7 @@ class Driver:
 
     def __init__(self, p: Product, packed: Packed | None, k: Emitter) -> None:
         self.p, self.packed, self.k, self.height = p, packed, k, p.microkernel.rows
-        self.scales = packed.scales if packed else None
+        self.scales = packed.scales if packed else ()
         self.taps, self.depth, self.rows = sizes.product(p.taps), p.depth, sizes.product(p.rows)
         self.most_tiles, self.row_length, panels = MOST_TILES, 0, p.panels
         if not self.packed:
@@ -109,7 +110,7 @@ class Driver:
             if self.scales:
                 row = self.prepared + (top - first + r) * self.row_length
                 pieces, length = cast(tuple[int, int], (sizes.product(p.taps), p.depth))
-                pairing.prepare_row(k.f, k.isa.lanes, piece, pieces, length, k.pointer(self.scales), row)
+                pairing.prepare_row(k.f, k.isa.lanes, piece, pieces, length, row, *map(k.pointer, self.scales))
                 starts[0] = row.address
             else:
                 with k.loops(tap):

@@ -42,6 +42,15 @@ def _follows_product(e: Expr) -> bool:
     return any(part.op == "computed" for part in expr.walk(e))
 
 
+def _has_steps(value: Expr) -> bool:
+    """Whether it rounds or compares a float sum, so that a last digit could decide the result."""
+    parts = list(expr.walk(value))
+    steps = ("floor", "ceil", "round", "rem", "lt", "le", "eq")
+    return computed(FLOAT32) in parts and any(
+        e.op in steps or (e.op == "cast" and e.dtype not in FLOATS) for e in parts
+    )
+
+
 class Emitter:
     def __init__(self, target: Target) -> None:
         self.target, self.isa = target, target.isa
@@ -57,7 +66,7 @@ class Emitter:
         self._callees: dict[str, str] = {}
         # What has been computed at places that every path to here passes through.
         self._known: ChainMap[Any, Register] = ChainMap()
-        self.lanes = Lanes()
+        self.lanes, self._may_fuse = Lanes(), not target.plain
         # Vector loads and stores also fetch the memory that they will touch once loop variables have these values.
         self.ahead: dict[Atom, Size] = {}
         self.kept_terms: dict[Expr, Store] = {}  # Where a reduction is to leave its terms.
@@ -267,7 +276,7 @@ class Emitter:
                 return self._sine(e)
         if (simpler := spelled_out(e)) is not None:
             return self.value(simpler)
-        if e.op == "add" and e.dtype == FLOAT32:
+        if e.op == "add" and e.dtype == FLOAT32 and self._may_fuse:
             # After a product, which rounds in its own way, one rounding fewer changes nothing that can be relied on.
             for product, addend in (e.args, e.args[::-1]):
                 if product.op == "mul" and _follows_product(e):
@@ -309,6 +318,7 @@ class Emitter:
         return None if step is None else self.size(step)
 
     def store(self, store: Store) -> None:
+        self._may_fuse = not self.target.plain and not _has_steps(store.value)
         pointer, value = self.pointer(store.buffer), self.value(store.value).spread(self.lanes.count)
         if self.lanes.count == 1 or self._is_contiguous(store.offset):
             self._fetch_ahead(pointer, store.offset)

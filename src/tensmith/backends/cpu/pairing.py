@@ -24,6 +24,8 @@ TRIPLE = 3
 _OWN_PRODUCTS, _SCALE = -2, -1
 # Squares and their reciprocals stay far from the ends of float32.
 SMALLEST, LARGEST = 1e-30, 1e30
+# What a row's rounding is relative to may have this many times the energy of its solid inputs: see `balance.py`.
+MOST_ENERGY = 256
 # Random rows stay within this many standard deviations. One that does not has two outliers in one pair.
 _DEVIATIONS = 8
 
@@ -45,12 +47,13 @@ def prepare_row(
     piece: Callable[[Register], Pointer],
     pieces: int,
     length: int,
-    scales: Pointer,
     row: Pointer,
+    scales: Pointer,
+    solid: Pointer | None = None,
 ) -> None:
     """Scales `pieces` runs of `length` floats into `row`, which needs a vector's room before it."""
     zero, depth, group = f.constant(0, FLOAT32, lanes), pieces * length, TRIPLE * lanes
-    squares, products = [Variable(zero) for _ in range(TRIPLE)], Variable(zero)
+    squares, products, felt = [Variable(zero) for _ in range(TRIPLE)], Variable(zero), Variable(zero)
 
     def copy(place: Register, count: int) -> None:
         for total, first in zip(squares, range(0, count, lanes), strict=False):
@@ -58,6 +61,8 @@ def prepare_row(
             x = (source + (place + first)).load(lanes, mask) * (scales + at).load(lanes, mask)
             (row + at).store(x, mask)
             total.set(x.fma(x, total.get()))
+            if solid:
+                felt.set((x * x).fma((solid + at).load(lanes, mask), felt.get()))
 
     if depth % group:
         (row + depth // group * group).store(f.constant(0, FLOAT32, group))
@@ -78,6 +83,8 @@ def prepare_row(
     own = across_lanes(Register.__add__, products.get())
     # The mean square may be 2, and a third of the steps start a pair.
     tame = f.intrinsic("fabs", own) < 2 * _DEVIATIONS * (depth / TRIPLE) ** 0.5
+    if solid:
+        tame &= mean * depth <= across_lanes(Register.__add__, felt.get()) * MOST_ENERGY
     row[_OWN_PRODUCTS], row[_SCALE] = (in_range & tame).choose(own, np.nan), scale
 
 
@@ -88,7 +95,20 @@ def may_pair(rows: Sequence[Pointer]) -> Register:
 
 
 def add_triple(f: Function, sums: Sums, rows: Sequence[Pointer], step: Register, weights: Pointer) -> None:
-    """Three steps from `step` on. It is written out for AVX-512 because LLVM would spill the sums."""
+    """Three steps from `step` on."""
+    lanes, vectors = sums[0][0].lanes, len(sums[0])
+    if lanes == 16:
+        _add_triple_in_avx512(f, sums, rows, step, weights)
+        return
+    for row, totals in zip(rows, sums, strict=True):
+        x0, x1, x2 = (row[step + n] for n in range(TRIPLE))
+        for v, total in enumerate(totals):
+            w0, w1, w2 = ((weights + (n * vectors + v) * lanes).load(lanes) for n in range(TRIPLE))
+            total.set(w2.fma(x2, (w1 + x0).fma(w0 + x1, total.get())))
+
+
+def _add_triple_in_avx512(f: Function, sums: Sums, rows: Sequence[Pointer], step: Register, weights: Pointer) -> None:
+    """The same, written out because LLVM would spill the sums."""
     vectors, count = len(sums[0]), len(sums) * len(sums[0])
     left, right, *held = spare = [f"zmm{n}" for n in range(26, 32)]
     index, panel, lines = f"${count + len(rows)}", f"${count + len(rows) + 1}", []

@@ -41,7 +41,7 @@ class LayerPlan:
 
     @property
     def bytes(self) -> int:
-        return sum(cast(int, weight.bytes) for variant in self.variants for weight in variant.weights)
+        return sum(cast(int, weight.bytes) for variant in self.variants for weight in variant.weights[:1])
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -40,6 +40,12 @@ def _in_passes(matrices: Array, microkernel: Microkernel, taps: int, block: int)
         yield from microkernel.panels(matrices.shape[-1]).pack(steps, columns_of)
 
 
+def in_one_pass(layer: Layer, isa: InstructionSet) -> Buffer:
+    """The float weights of one matrix, for a tile that takes all taps and channels at once."""
+    form = Weight(layer.known, _in_passes, (layer.microkernel(isa), 1, 0))
+    return Buffer(layer.dtype, (1, layer.depth * layer.panels(isa).padded), form)
+
+
 def _column_totals(matrices: Array, factor: int) -> Iterator[Array]:
     yield matrices.sum((1, 2), dtype=INT32) * factor
 

@@ -9,6 +9,7 @@ from typing import cast
 import numpy as np
 
 from tensmith.backends.cpu.isa import InstructionSet
+from tensmith.backends.cpu.methods.balance import Balance, balance_of
 from tensmith.backends.cpu.microkernels import Microkernel, may_saturate
 from tensmith.backends.cpu.panels import Panels
 from tensmith.graph import sizes
@@ -21,8 +22,6 @@ from tensmith.schedule.weights import Constant
 
 # With fewer channels than this, a tap is too short a loop: the taps of a row are read as one, from a padded copy.
 FEW_CHANNELS = 8
-# A weight this far below the mean of its row and column counts as 0. So many rows are looked at.
-NEGLIGIBLE, SAMPLED_STEPS = 2**-8, 128
 NO_WINDOW = Window((), (), (), ())
 
 
@@ -92,6 +91,13 @@ class Layer:
         assert self.weights
         return self.weights
 
+    @property
+    def balance(self) -> Balance:
+        """For a method that `needs_ordinary_weights`, and has them."""
+        found = self.known.examined(balance_of)
+        assert isinstance(found, Balance)
+        return found
+
     def is_depthwise(self, isa: InstructionSet) -> bool:
         """Or as good as: a tile would leave half of its lanes idle on such groups."""
         if not self.window.kernel or self.groups == 1 or self.columns != self.channels:
@@ -112,20 +118,3 @@ class Layer:
 def stacked_axes(right: Shape, rank: int) -> int:
     """How many leading axes of a MatMul pick a matrix. Those along which the right side stays just add rows."""
     return max((axis + 1 for axis, n in enumerate(right[:-2], rank - len(right)) if n != 1), default=0)
-
-
-def may_mix(matrices: Array) -> bool:
-    """Whether each input of the first matrix may reach each output through rounding, as in the fast methods.
-
-    That does no harm where it reaches it through a weight anyway. But a selection, a filter bank or a block diagonal
-    keeps a large input away from a small output, and whole numbers are there to be multiplied exactly.
-    """
-    _, taps, channels, _ = matrices.shape
-    steps = np.arange(0, taps * channels, -(-taps * channels // SAMPLED_STEPS))
-    sample = np.abs(matrices[0, steps // channels, steps % channels], dtype=np.float64)
-    if not np.isfinite(sample).all() or np.array_equal(sample, sample.round()):
-        return False
-    sample = sample[sample.any(1)][:, sample.any(0)]
-    sample /= sample.mean(0)
-    negligible = sample < NEGLIGIBLE * sample.mean(1, keepdims=True)
-    return bool(negligible.mean() < 1 / 3 and negligible.mean(0).max() < 0.9)

@@ -7,12 +7,13 @@ from tensmith.backends.cpu.abi import Code, Target
 from tensmith.backends.cpu.emitter import Emitter
 from tensmith.backends.cpu.isa import InstructionSet
 from tensmith.backends.cpu.language import Register
-from tensmith.backends.cpu.methods.layer import FEW_CHANNELS, Layer, may_mix
+from tensmith.backends.cpu.methods.balance import balance_of
+from tensmith.backends.cpu.methods.layer import FEW_CHANNELS, Layer
 from tensmith.backends.cpu.product import Product
 from tensmith.graph import sizes
 from tensmith.graph.dtypes import FLOAT32
 from tensmith.graph.sizes import Size
-from tensmith.schedule.storage import Buffer
+from tensmith.schedule.storage import Buffer, plain_weight
 
 # Fetching a weight from memory takes as long as this many multiply-adds with it, and overlaps with them.
 FETCH_COST = 14
@@ -37,7 +38,10 @@ class Method(ABC):
 
     @abstractmethod
     def weights(self, layer: Layer, isa: InstructionSet) -> tuple[Buffer, ...]:
-        """The layer's weights in the forms that it needs. They are only described here, and packed later."""
+        """The layer's weights in the forms that it needs. They are only described here, and packed later.
+
+        The first is the one that every call reads. Any others are small, or for rare inputs.
+        """
 
     @abstractmethod
     def generate(self, product: Product, weights: Sequence[Buffer], target: Target) -> Code:
@@ -72,4 +76,10 @@ def needs_one_float_matrix(layer: Layer, fewest_channels: int = FEW_CHANNELS) ->
 
 def needs_ordinary_weights(layer: Layer) -> str | None:
     """For methods whose rounding mixes inputs that the layer itself might keep apart."""
-    return None if layer.known.examined(may_mix) else "its weights are whole numbers, not finite, or zero in a pattern"
+    return found if isinstance(found := layer.known.examined(balance_of), str) else None
+
+
+def solid_steps(layer: Layer) -> tuple[Buffer, ...]:
+    """Ones and zeros for the guard of a row. Nothing if all are solid, which spares it half of its work."""
+    balance = layer.balance
+    return () if (balance.solid | (balance.steps == 0)).all() else (plain_weight(balance.solid, FLOAT32),)

@@ -8,9 +8,16 @@ import numpy as np
 from tensmith.backends.cpu import pairing
 from tensmith.backends.cpu.driver import Packed
 from tensmith.backends.cpu.isa import InstructionSet
+from tensmith.backends.cpu.methods.balance import Balance, balanced
 from tensmith.backends.cpu.methods.direct import Direct
 from tensmith.backends.cpu.methods.layer import Layer
-from tensmith.backends.cpu.methods.method import FETCH_COST, needs_one_float_matrix, needs_ordinary_weights, tile_cost
+from tensmith.backends.cpu.methods.method import (
+    FETCH_COST,
+    needs_one_float_matrix,
+    needs_ordinary_weights,
+    solid_steps,
+    tile_cost,
+)
 from tensmith.backends.cpu.panels import Panels
 from tensmith.backends.cpu.product import Product
 from tensmith.graph import sizes
@@ -24,41 +31,18 @@ from tensmith.schedule.weights import Weight
 PERCENT = 80
 
 
-def _power_of_two(mean_squares: Array) -> Array:
-    """Near the root, or 0 for 0."""
-    root: Array = np.ldexp(np.sign(mean_squares), np.frexp(mean_squares)[1] // 2).astype(FLOAT32)
-    return root
+def _signs(depth: int) -> Array:
+    """With random signs the products x0 x1 cancel, even if all inputs are positive, and the sums stay small."""
+    return np.random.default_rng(0).choice(np.array([-1, 1], FLOAT32), depth)
 
 
-def _reciprocal(scales: Array) -> Array:
-    return 1 / np.where(scales, scales, np.inf)
-
-
-class _Scales:
-    """A (depth, columns) matrix is `steps[:, None] * balanced * columns`."""
-
-    def __init__(self, matrices: Array) -> None:
-        matrix = matrices.reshape(-1, matrices.shape[-1])
-        with np.errstate(all="ignore"):
-            squares = np.einsum("dc,dc->c", matrix, matrix)
-            by_step = np.einsum("dc,dc,c->d", matrix, matrix, _reciprocal(squares))
-            steps = _power_of_two(by_step / by_step.max())
-            by_column = np.einsum("dc,dc,d->c", matrix, matrix, _reciprocal(steps) ** 2) / len(matrix)
-        underflows = matrix[:, squares < pairing.SMALLEST].any() or matrix[steps == 0].any()
-        self.in_range = bool((squares < pairing.LARGEST).all() and np.isfinite(by_column).all() and not underflows)
-        self.columns = _power_of_two(by_column)
-        # With random signs the products x0 x1 cancel, even if all inputs are positive, and the sums stay small.
-        self.steps: Array = steps * np.random.default_rng(0).choice(np.array([-1, 1], FLOAT32), len(matrix))
-
-
-def _balanced(matrices: Array, scales: _Scales, panels: Panels) -> Iterator[Array]:
+def _in_triples(matrices: Array, scales: Balance, panels: Panels) -> Iterator[Array]:
     """First each column's sum of w0 w1 and its scale, then the weights, with zeros up to a whole number of triples."""
-    depth = len(scales.steps)
+    depth, signs = len(scales.steps), _signs(len(scales.steps))[:, None]
 
     def weights(some: slice) -> Array:
         even = np.zeros((pairing.padded_depth(depth), some.stop - some.start), FLOAT32)
-        np.multiply(matrices[..., some].reshape(depth, -1), _reciprocal(scales.steps)[:, None], out=even[:depth])
-        even *= _reciprocal(scales.columns[some])
+        np.multiply(balanced(matrices, scales, some), signs, out=even[:depth])
         return even
 
     def terms(some: slice) -> Array:
@@ -76,17 +60,16 @@ class Paired(Direct):
     name = "paired"
 
     def declines(self, layer: Layer, isa: InstructionSet) -> str | None:
-        # LLVM can read the assembly of its host alone.
-        if not isa.pairs or isa.architecture != host_architecture():
+        if not isa.pairs:
             return "this processor has no idle adders"
+        if isa.architecture not in (None, host_architecture()):
+            return "LLVM can read the assembly of its host alone"
         if cast(int, layer.rows) < FETCH_COST:
             return "with so few rows, fetching the weights takes all of the time"
         return needs_one_float_matrix(layer, fewest_channels=1)
 
     def inaccurate(self, layer: Layer) -> str | None:
-        if reason := needs_ordinary_weights(layer):
-            return reason
-        return None if layer.known.examined(_Scales).in_range else "its weights are too large or too small to balance"
+        return needs_ordinary_weights(layer)
 
     def cost(self, layer: Layer, isa: InstructionSet) -> Size:
         # As measured, for one row: preparing it, and correcting its sums.
@@ -94,9 +77,10 @@ class Paired(Direct):
         return tile_cost(layer.rows, layer.depth, layer.columns, isa) * PERCENT // 100 + layer.rows * extra
 
     def weights(self, layer: Layer, isa: InstructionSet) -> tuple[Buffer, ...]:
-        scales, panels = layer.known.examined(_Scales), layer.panels(isa)
-        size = (2 + pairing.padded_depth(len(scales.steps))) * panels.padded
-        return Buffer(FLOAT32, (size,), Weight(layer.known, _balanced, (scales, panels))), plain_weight(scales.steps)
+        scales, panels, depth = layer.balance, layer.panels(isa), cast(int, layer.depth)
+        form = Weight(layer.known, _in_triples, (scales, panels))
+        packed = Buffer(FLOAT32, ((2 + pairing.padded_depth(depth)) * panels.padded,), form)
+        return packed, plain_weight(scales.steps * _signs(depth)), *solid_steps(layer)
 
     def operands(self, p: Product, weights: Sequence[Buffer]) -> tuple[Product, Packed]:
-        return p, Packed(weights[0], lambda _: 2 * p.panels.padded, scales=weights[1])
+        return p, Packed(weights[0], lambda _: 2 * p.panels.padded, scales=tuple(weights[1:]))

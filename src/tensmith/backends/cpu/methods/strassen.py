@@ -3,13 +3,16 @@
 Rows go in pairs, and the depth and the columns in halves. The weights' sums are made when they are packed, and the
 rows' while they are copied into the thread's cache.
 
-A pair's rounding errors mix, so two rows pair up only if both are finite and alike in magnitude. A row on its own
-needs just the first four products, which is also how a few rows run: then nothing is saved, and nothing is lost.
+A pair's rounding errors mix, so two rows pair up only if they are alike in energy, once each input is scaled as
+`balance.py` describes. A row on its own needs just the first four products, which is also how a few rows run: then
+nothing is saved, and nothing is lost. A row that is not finite, or is ruled by inputs that some output ignores,
+runs as plain sums.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from typing import cast
 
 import numpy as np
@@ -18,52 +21,42 @@ from tensmith.backends.cpu.abi import CACHE_LINE, Code, Target, threads
 from tensmith.backends.cpu.emitter import Emitter
 from tensmith.backends.cpu.epilogue import finish_row, no_wishes, wish_for
 from tensmith.backends.cpu.isa import InstructionSet
-from tensmith.backends.cpu.language import WORD, Register, Variable
+from tensmith.backends.cpu.language import WORD, Function, Register, Variable
+from tensmith.backends.cpu.methods.balance import Balance, balanced
 from tensmith.backends.cpu.methods.layer import Layer
 from tensmith.backends.cpu.methods.method import (
     Method,
     needs_one_float_matrix,
     needs_ordinary_weights,
+    solid_steps,
     tile_cost,
 )
+from tensmith.backends.cpu.pairing import LARGEST, MOST_ENERGY, SMALLEST
 from tensmith.backends.cpu.panels import LANE, Panels
 from tensmith.backends.cpu.primitives import across_lanes
 from tensmith.backends.cpu.product import Product, padding_row, row_or_padding
 from tensmith.backends.cpu.tile import Tile, point_at_rows, share_of_next
 from tensmith.graph import sizes
-from tensmith.graph.dtypes import FLOAT32, INT32, Array
+from tensmith.graph.dtypes import BOOL, FLOAT32, Array
 from tensmith.graph.sizes import Size
 from tensmith.ops.tensor import loop_variables
 from tensmith.schedule.storage import Buffer, plain_weight
-from tensmith.schedule.weights import Constant, Weight
+from tensmith.schedule.weights import Weight
 
 # With fewer rows, fetching 7/4 as many weights takes longer than the multiplications that are saved.
 FEWEST_ROWS = 64
 # Pairs in a block: enough to hide the fetching of weights, few enough for their sums to stay in cache.
 MOST_PAIRS, FEWEST_PAIRS = 24, 16
-# Rows pair up if their largest elements are within this many powers of two.
-MAGNITUDE_GAP = 5
 PRODUCTS, PRODUCTS_ALONE = 7, 4
 # The cost of the additions, for each input and each output. It is twice their time, so that a slight gain is forgone.
 ADDING_ROWS, ADDING_SUMS = 15, 13
 
 
-def _column_scales(matrices: Array) -> Array:
-    """Powers of two that bring all columns to one magnitude, so that a small one does not drown in its partner.
-
-    A column that is not finite gets NaN.
-    """
-    largest = np.maximum(matrices.max((0, 1, 2)), -matrices.min((0, 1, 2)))
-    return np.where(np.isfinite(largest), np.ldexp(np.sign(largest), np.frexp(largest)[1] - 1), np.nan)
-
-
-def _right_factors(matrices: Array, scales: Constant, taps: int, panels: Panels) -> Iterator[Array]:
-    half, depth = cast(int, panels.columns), matrices.shape[1] * matrices.shape[2]
-    divisors = np.where(scales.array, scales.array, 1)
+def _right_factors(matrices: Array, scales: Balance, taps: int, panels: Panels) -> Iterator[Array]:
+    half, depth = cast(int, panels.columns), len(scales.steps)
 
     def quarters(some: slice) -> Array:
-        even = np.divide(matrices[..., some], divisors[some], order="C")
-        return even.reshape(taps, 2, depth // taps // 2, -1).swapaxes(0, 1)
+        return balanced(matrices, scales, some).reshape(taps, 2, depth // taps // 2, -1).swapaxes(0, 1)
 
     def sums(some: slice) -> Array:
         (b11, b21), (b12, b22) = quarters(some), quarters(slice(some.start + half, some.stop + half))
@@ -89,8 +82,7 @@ class Strassen(Method):
         return f"it has fewer than {FEWEST_ROWS} rows" if cast(int, layer.rows) < FEWEST_ROWS else None
 
     def inaccurate(self, layer: Layer) -> str | None:
-        finite = np.isfinite(layer.known.examined(_column_scales)).all()
-        return needs_ordinary_weights(layer) if finite else "its weights are not finite"
+        return needs_ordinary_weights(layer)
 
     def cost(self, layer: Layer, isa: InstructionSet) -> Size:
         additions = layer.rows * (ADDING_ROWS * layer.depth + ADDING_SUMS * layer.columns)
@@ -98,12 +90,30 @@ class Strassen(Method):
         return tile_cost(layer.rows, layer.depth, layer.columns, isa) * PRODUCTS // 8 + additions + fetching
 
     def weights(self, layer: Layer, isa: InstructionSet) -> tuple[Buffer, ...]:
-        scales, panels = layer.known.examined(_column_scales), layer.microkernel(isa).panels(layer.columns // 2)
-        form = Weight(layer.known, _right_factors, (Constant(scales), layer.pieces, panels))
-        return Buffer(FLOAT32, (PRODUCTS * layer.depth * layer.columns // 4,), form), plain_weight(scales)
+        scales, panels = layer.balance, layer.microkernel(isa).panels(layer.columns // 2)
+        form = Weight(layer.known, _right_factors, (scales, layer.pieces, panels))
+        factors = Buffer(FLOAT32, (PRODUCTS * layer.depth * layer.columns // 4,), form)
+        return factors, plain_weight(scales.columns), plain_weight(scales.steps), *solid_steps(layer)
 
     def generate(self, product: Product, weights: Sequence[Buffer], target: Target) -> Code:
         return _Kernel(product, weights, target).generate()
+
+
+@cache
+def _plain_function(isa: InstructionSet, width: int) -> tuple[str, str]:
+    """One row, given in halves, by plain sums. The weights come back out of the first four factors, zeros exactly."""
+    f = Function(5)
+    (first, second, factors, out), steps = (p.pointer(FLOAT32) for p in f.parameters[:4]), f.parameters[4]
+    sums = {c: Variable(f.constant(0, FLOAT32, isa.lanes)) for c in range(0, 2 * width, isa.lanes)}
+    with f.loop(0, steps) as d:
+        for c in range(0, width, isa.lanes):
+            b11, lower, upper, b22 = ((factors + ((steps * n + d) * width + c)).load(isa.lanes) for n in range(4))
+            for total, above, below in (sums[c], b11, lower + b11), (sums[width + c], upper + b22, b22):
+                total.set(below.fma(second[d], above.fma(first[d], total.get())))
+    for c, total in sums.items():
+        (out + c).store(total.get())
+    name = f"strassen_plain_{isa.name}_{width}"
+    return name, f.text(name)
 
 
 class _Kernel:
@@ -111,12 +121,10 @@ class _Kernel:
 
     def __init__(self, p: Product, weights: Sequence[Buffer], target: Target) -> None:
         self.p, self.k = p, Emitter(target)
-        k, (self.half, self.steps, columns) = (
-            self.k,
-            cast(list[int], [p.depth // 2, p.layer.depth // 2, p.layer.columns]),
-        )
+        k, columns = self.k, cast(int, p.layer.columns)
+        self.half, self.steps = cast(int, p.depth) // 2, cast(int, p.layer.depth) // 2
         self.panels = p.microkernel.panels(columns // 2)
-        self.weights, self.scales = map(k.pointer, weights)
+        self.weights, self.scales, self.step_scales, *self.solid = map(k.pointer, weights)
         self.rows = sizes.product(p.rows)
         self.row, self.column = sizes.index("row", self.rows), sizes.index("column", columns)
         self.stack, self.position = (0,) * len(p.stack), sizes.unflatten(self.row, p.rows)
@@ -125,7 +133,7 @@ class _Kernel:
         slots, self.length = 2 * MOST_PAIRS, self.steps + CACHE_LINE // LANE
         self.in_plane, self.out_plane = slots * self.length, slots * self.panels.width + CACHE_LINE // LANE
         self.inputs, self.products = k.scratch(PRODUCTS * self.in_plane), k.scratch(PRODUCTS * self.out_plane)
-        self.members, self.used = k.scratch(2 * slots, WORD), k.scratch(1, WORD)
+        self.members, self.fit, self.used = k.scratch(2 * slots, WORD), k.scratch(slots, BOOL), k.scratch(1, WORD)
         self.paired = k.size(self.rows) >= FEWEST_ROWS
 
     def generate(self) -> Code:
@@ -140,7 +148,7 @@ class _Kernel:
 
         def run(width: int, _: Register | int) -> None:
             self._multiply(panel, width)
-            self._finish(panel * self.panels.width, width)
+            self._finish(panel, width)
 
         self.panels.each_kind(k, panel, run)
         return k.finish(blocks * count)
@@ -152,7 +160,8 @@ class _Kernel:
             top = row.get()
             k.f.leave_if(top >= end, done)
             bottom = (may_pair.get() & (top + 1 < end) & (top & 1).equals(0)).choose(top + 1, top)
-            kept = self._add_rows(top, bottom, slot.get()) | top.equals(bottom)
+            self.fit[slot.get()] = fit = self._add_rows(top, bottom, slot.get())
+            kept = fit | top.equals(bottom)
             self.members[slot.get() * 2], self.members[slot.get() * 2 + 1] = top, bottom
             row.set(kept.choose(bottom + 1, top))
             slot.set(kept.choose(slot.get() + 1, slot.get()))
@@ -160,11 +169,11 @@ class _Kernel:
         self.used[0] = slot.get()
 
     def _add_rows(self, top: Register, bottom: Register, slot: Register) -> Register:
-        """Writes the seven left factors, and says whether the two rows are fit to be a pair."""
+        """Writes the seven left factors, and says whether the two rows, which may be one, are fit for the method."""
         k, p, lanes, tap = self.k, self.p, self.k.isa.lanes, loop_variables(self.p.taps, "tap")
         offset, real = p.row_start(self.stack, self.position, tap)
         padding = None if real == 1 else padding_row(2 * self.half)
-        largest = [Variable(k.f.constant(0, INT32, lanes)) for _ in range(2)]
+        energies, felt = ([Variable(k.f.constant(0, FLOAT32, lanes)) for _ in range(2)] for _ in range(2))
 
         def start_of(row: Register) -> Callable[[Register], Register]:
             with k.scope():
@@ -174,17 +183,28 @@ class _Kernel:
 
         with k.loops(tap):
             reads = start_of(top), start_of(bottom)
-            out = self.inputs + (slot * self.length + k.size(sizes.flatten(tap, p.taps) * self.half))
+            done = k.size(sizes.flatten(tap, p.taps) * self.half)
+            out = self.inputs + (slot * self.length + done)
             with k.loop(0, self.half, lanes) as d:
-                (a11, a12), (a21, a22) = halves = [(read(d), read(d + self.half)) for read in reads]
+                places = d, d + self.half
+                scales = [(self.step_scales + (done * 2 + at)).load(lanes) for at in places]
+                halves = [[read(at) * scale for at, scale in zip(places, scales, strict=True)] for read in reads]
+                (a11, a12), (a21, a22) = halves
                 for n, factor in enumerate([a21 + a22, a22, a11, a11 + a12, a11 + a22, a21 - a11, a12 - a22]):
                     (out + (d + n * self.in_plane)).store(factor)
-                for so_far, row in zip(largest, halves, strict=True):
-                    # As integers, magnitudes keep their order, with infinity and NaN on top.
-                    left, right = (x.converted("bitcast", INT32) & 0x7FFFFFFF for x in row)
-                    so_far.set(so_far.get().at_least(left.at_least(right)))
-        a, b = (across_lanes(Register.at_least, x.get()).binary("lshr", 23) for x in largest)
-        return (a - b <= MAGNITUDE_GAP) & (b - a <= MAGNITUDE_GAP) & (a.at_least(b) < 255 - MAGNITUDE_GAP)
+                for (left, right), energy, own in zip(halves, energies, felt, strict=True):
+                    energy.set(left.fma(left, right * right) + energy.get())
+                    for solid in self.solid:
+                        weighed = [
+                            x * (solid + (done * 2 + at)).load(lanes)
+                            for x, at in zip((left, right), places, strict=True)
+                        ]
+                        own.set(left.fma(weighed[0], right * weighed[1]) + own.get())
+        both = across_lanes(Register.__add__, energies[0].get() + energies[1].get())
+        a, b = (across_lanes(Register.__add__, x.get()) for x in (felt if self.solid else energies))
+        least = a.at_most(b)
+        # A NaN fails every comparison. A row of zeros is fit on its own, and gives zeros.
+        return (both <= least * MOST_ENERGY) & (both < LARGEST) & ((least > SMALLEST) | top.equals(bottom))
 
     def _multiply(self, panel: Register, width: int) -> None:
         k, height, slots = self.k, self.p.microkernel.rows, self.used[0]
@@ -209,8 +229,8 @@ class _Kernel:
             product = Tile(self.p.microkernel, starts, depth, b, width, shift=done, stream=stream, wishes=wishes)
             product.into(k, end - first, out, self.panels.width, resume=done)
 
-    def _finish(self, first_column: Register, width: int) -> None:
-        k, quarters = self.k, self.k.f.local(FLOAT32, 4 * width)
+    def _finish(self, panel: Register, width: int) -> None:
+        k, quarters, first_column = self.k, self.k.f.local(FLOAT32, 4 * width), panel * self.panels.width
         with k.loop(0, self.used[0]) as slot:
             top, bottom = self.members[slot * 2], self.members[slot * 2 + 1]
             line = self.products + slot * self.panels.width
@@ -218,6 +238,10 @@ class _Kernel:
                 m = [(line + (n * self.out_plane + c)).load(k.isa.lanes) for n in range(PRODUCTS_ALONE)]
                 (quarters + c).store(m[0] + m[1])
                 (quarters + (width + c)).store(m[2] + m[3])
+            with k.when(~self.fit[slot]):
+                first, second = (self.inputs + (slot * self.length + n * self.in_plane) for n in (2, 1))
+                factors = self.weights + first_column * (PRODUCTS * self.steps)
+                k.run(_plain_function(k.isa, width), first, second, factors, quarters, self.steps)
             with k.when(top < bottom):
                 for c in range(0, width, k.isa.lanes):
                     m = [(line + (n * self.out_plane + c)).load(k.isa.lanes) for n in range(PRODUCTS)]

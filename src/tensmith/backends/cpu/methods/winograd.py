@@ -2,7 +2,8 @@
 
 It runs along the last one or two axes, if they have stride 1. A longer kernel is cut into threes, whose products add
 up like more channels, as do the taps of the other axes. A task transforms a block of input tiles, multiplies each of
-their points by that point's weights, and transforms back, all in its own cache.
+their points by that point's weights, and transforms back, all in its own cache. A tile that `winograd_guard.py`
+turns down runs as plain sums, on weights that are kept for that.
 """
 
 from __future__ import annotations
@@ -19,13 +20,16 @@ from tensmith.backends.cpu.abi import CACHE_LINE, Code, Target, threads
 from tensmith.backends.cpu.emitter import Emitter
 from tensmith.backends.cpu.epilogue import finish_row, streams_of
 from tensmith.backends.cpu.isa import InstructionSet
-from tensmith.backends.cpu.language import WORD, Function, Register
+from tensmith.backends.cpu.language import WORD, Function, Pointer, Register
+from tensmith.backends.cpu.methods.direct import in_one_pass
 from tensmith.backends.cpu.methods.layer import Layer
 from tensmith.backends.cpu.methods.method import (
     Method,
     needs_one_float_matrix,
+    needs_ordinary_weights,
     tile_cost,
 )
+from tensmith.backends.cpu.methods.winograd_guard import guard_function, has_weak_taps, weighing
 from tensmith.backends.cpu.panels import LANE, Panels
 from tensmith.backends.cpu.product import Product, padding_row, row_or_padding
 from tensmith.backends.cpu.tile import Tile, point_at_rows, share_of_next
@@ -34,7 +38,7 @@ from tensmith.graph.dtypes import FLOAT32, Array
 from tensmith.graph.sizes import Shape, Size
 from tensmith.ops.tensor import loop_variables
 from tensmith.ops.window import Window
-from tensmith.schedule.storage import Buffer
+from tensmith.schedule.storage import Buffer, plain_weight
 from tensmith.schedule.weights import Weight
 
 Line = Sequence[Register]
@@ -119,6 +123,14 @@ class Winograd(Method):
         each = zip(extents, self.per_axis(len(extents), self.tile), window.dilations, strict=True)
         return tuple(n if tile == 1 else sizes.ceildiv(n, tile * gap) * gap for n, tile, gap in each)
 
+    def _weighing(self, layer: Layer) -> Array:
+        return weighing(layer.balance, cast(tuple[int, ...], layer.window.kernel), self.axes)
+
+    def inaccurate(self, layer: Layer) -> str | None:
+        if reason := needs_ordinary_weights(layer):
+            return reason
+        return "some of its taps are zero or nearly so" if has_weak_taps(self._weighing(layer)) else None
+
     def depth(self, layer: Layer) -> int:
         return cast(int, sizes.product(self.pieces(layer.window)) * layer.channels)
 
@@ -130,10 +142,11 @@ class Winograd(Method):
     def weights(self, layer: Layer, isa: InstructionSet) -> tuple[Buffer, ...]:
         panels, steps = layer.panels(isa), self.points * self.depth(layer)
         form = Weight(layer.known, _transformed, (self, layer.window.kernel, steps, panels))
-        return (Buffer(FLOAT32, (steps * panels.padded,), form),)
+        plain = in_one_pass(layer, isa)
+        return Buffer(FLOAT32, (steps * panels.padded,), form), plain, plain_weight(self._weighing(layer))
 
     def generate(self, product: Product, weights: Sequence[Buffer], target: Target) -> Code:
-        return _Kernel(product, weights[0], self, target).generate()
+        return _Kernel(product, weights, self, target).generate()
 
 
 def _along_each(transform: Callable[[Line], Line], element: Callable[[int], Register], form: Winograd) -> Line:
@@ -199,10 +212,12 @@ def _transformed(
 
 
 class _Kernel:
-    def __init__(self, p: Product, packed: Buffer, form: Winograd, target: Target) -> None:
+    def __init__(self, p: Product, weights: Sequence[Buffer], form: Winograd, target: Target) -> None:
         self.work, self.x, self.window, self.form, self.k = p.work, p.x, p.window, form, Emitter(target)
-        self.microkernel, self.panels, self.packed, self.depth = p.microkernel, p.panels, packed, form.depth(p.layer)
+        self.microkernel, self.panels, self.depth = p.microkernel, p.panels, form.depth(p.layer)
+        self.packed, self.plain, self.weighing = weights
         k, self.channels, extents, window = self.k, cast(int, p.layer.channels), p.layer.extents, p.window
+        self.padding = padding_row(self.channels)
         self.tile = form.per_axis(len(extents), form.tile)
         self.grid = (p.layer.batch, *form.grid(extents, window))
         self.place = loop_variables(self.grid)
@@ -216,6 +231,7 @@ class _Kernel:
         rows, slack = self.most * self.microkernel.rows, CACHE_LINE // LANE
         self.in_plane, self.out_plane = (rows * length + slack for length in (self.length, self.panels.width))
         self.inputs, self.products = k.scratch(form.points * self.in_plane), k.scratch(form.points * self.out_plane)
+        self.fit = k.scratch(rows, WORD)
 
     def generate(self) -> Code:
         k, height, count, total = self.k, self.microkernel.rows, self.panels.count, sizes.product(self.grid)
@@ -239,22 +255,43 @@ class _Kernel:
         self.panels.each_kind(k, panel, run)
         return k.finish(blocks * count)
 
+    def _pixel(self, position: Shape, tap: Shape) -> Register:
+        """The address of what an output reads at a tap."""
+        x, source = self.x, self.window.source(position, tap)
+        real = self.window.covers(source, x.shape[2:], overhang=True)
+        return row_or_padding(self.k, x.buffer, x.offset((self.place[0], 0, *source)), real, self.padding)
+
     def _transform_input(self, slot: Register) -> None:
-        k, x, form, rank = self.k, self.x, self.form, len(self.tile)
-        pixels, padding = k.f.local(WORD, form.points), padding_row(self.channels)
-        pieces, sides = form.pieces(self.window), form.per_axis(rank, form.tile + 2)
+        k, form, rank, ragged = self.k, self.form, len(self.tile), self.channels % self.k.isa.lanes != 0
+        pieces, sides, count = form.pieces(self.window), form.per_axis(rank, form.tile + 2), self.depth // self.channels
         piece, line = loop_variables(pieces, "piece"), loop_variables(sides[:-1], "line")
+        every_pixel = k.scratch(count * form.points, WORD)
         with k.loops(piece):
+            nth = k.size(sizes.flatten(piece, pieces))
+            pixels = every_pixel + nth * form.points
             with k.loops(line):
                 for last in range(sides[-1]):
                     each = zip(piece, form.per_axis(rank, 3), (*line, last), strict=True)
-                    source = self.window.source(self.corner, tuple(p * three + i for p, three, i in each))
-                    real = self.window.covers(source, x.shape[2:], overhang=True)
-                    address = row_or_padding(k, x.buffer, x.offset((self.place[0], 0, *source)), real, padding)
+                    address = self._pixel(self.corner, tuple(p * three + i for p, three, i in each))
                     pixels[k.size(sizes.flatten((*line, last), sides))] = address
-            out = self.inputs + (slot * self.length + k.size(sizes.flatten(piece, pieces) * self.channels))
-            ragged = self.channels % k.isa.lanes != 0
+            out = self.inputs + (slot * self.length + nth * self.channels)
             k.run(_input_function(k.isa, form, ragged), pixels, self.channels, out, self.in_plane)
+        along = zip(self.work.out.shape[2:], self.corner, self.window.dilations, strict=True)
+        existing = [k.size(sizes.ceildiv(n - first, gap)) for n, first, gap in list(along)[-form.axes :]]
+        guard, weights = guard_function(k.isa, form.tile, form.axes, ragged), k.pointer(self.weighing)
+        k.run(guard, every_pixel, count, self.channels, weights, *[k.f.constant(1), *existing][-2:], self.fit + slot)
+
+    def _run_plainly(self, pixel: Shape, position: Shape, first_column: Register, width: int, results: Pointer) -> None:
+        k, height, count = self.k, self.microkernel.rows, math.prod(self.tile)
+        tap, taps = loop_variables(self.window.kernel, "tap"), cast(int, sizes.product(self.window.kernel))
+        starts, panel = k.scratch(taps * height, WORD), k.pointer(self.plain) + first_column * (taps * self.channels)
+        with k.loop(0, count, height) as top:
+            rows = (top * -1 + count).at_most(height)
+            with k.loop(0, rows) as r, k.loops(tap):
+                k.bind_all(pixel, top + r)
+                starts[k.size(sizes.flatten(tap, self.window.kernel) * height) + r] = self._pixel(position, tap)
+            tile = Tile(self.microkernel, starts, self.channels, panel, width, taps)
+            tile.into(k, rows, results + top * k.isa.panel_width, k.isa.panel_width)
 
     def _multiply(self, slots: Register, panel: Register, width: int) -> None:
         k, height, depth, points = self.k, self.microkernel.rows, self.depth, self.form.points
@@ -284,6 +321,8 @@ class _Kernel:
                     (k.pointer(buffer) + k.size(offset) + line).prefetch()
         products = self.products + slot * self.panels.width
         k.run(_output_function(k.isa, self.form), products, self.out_plane, width, results)
+        with k.when(self.fit[slot].equals(0)):
+            self._run_plainly(pixel, position, first_column, width, results)
         with k.loops(pixel), k.when(k.holds(exists)):
             sums = results + k.size(sizes.flatten(pixel, self.tile) * k.isa.panel_width)
             finish_row(k, store, column, first_column, columns, sums)
