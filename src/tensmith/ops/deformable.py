@@ -10,7 +10,7 @@ from tensmith.graph.nodes import Value
 from tensmith.graph.sizes import Size
 from tensmith.ops.build import apply, reshape
 from tensmith.ops.indexing import require_indexable
-from tensmith.ops.interpolation import filter_weight, in_range, sum_over_taps, whole
+from tensmith.ops.interpolation import filter_weight, in_range, sum_over_taps, weighted, whole
 from tensmith.ops.registry import Kind, composite, operator
 from tensmith.ops.tensor import Tensor
 from tensmith.ops.transposed import with_bias
@@ -34,8 +34,8 @@ def deformed_patches(x: Tensor, offsets: Tensor, *, window: Window) -> Tensor:
             sources = [whole(call("floor", place)) + step for place, step in zip(places, steps, strict=True)]
             value = x[(n, group, c, *map(clamped_index, sources, extents))].widened()
             for source, place, extent in zip(sources, places, extents, strict=True):
-                weighted = value * filter_weight("linear", abs(source.to(place.dtype) - place))
-                value = where(in_range(source, extent), weighted, 0)
+                share = weighted(value, filter_weight("linear", abs(source.to(place.dtype) - place)))
+                value = where(in_range(source, extent), share, 0)
             return value
 
         return sum_over_taps(2, axes, corner).to(x.dtype)

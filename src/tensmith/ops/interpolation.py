@@ -28,6 +28,11 @@ def filter_weight(mode: str, distance: Expr, a: float = -0.75) -> Expr:
     return where(distance <= 1, near, where(distance < 2, far, 0))
 
 
+def weighted(value: Expr, weight: Expr) -> Expr:
+    """A pixel that has no weight is outside the window, even if it is not finite."""
+    return where(weight.equals(0), 0, value * weight)
+
+
 def whole(coordinate: Expr) -> Expr:
     """A rounded coordinate as an integer, with room to add taps. NaN lands far outside every image."""
     limit = 2.0**30
@@ -82,7 +87,7 @@ def grid_sample(
                 value = where(in_range(source, extent), value, 0)
             for source, place in zip(sources, places, strict=True) if mode != "nearest" else ():
                 value = value if value.dtype in FLOATS else value.to(place.dtype)
-                value = value * filter_weight(mode, abs(source.to(place.dtype) - place)).to(value.dtype)
+                value = weighted(value, filter_weight(mode, abs(source.to(place.dtype) - place)).to(value.dtype))
             return value
 
         return sum_over_taps(max(2 * RADIUS[mode], 1), len(extents), term).to(x.dtype)
@@ -128,7 +133,7 @@ def roi_align(
 
         def term(*sample: Size) -> Expr:
             (_, *row_tests, rows), (_, *column_tests, columns) = (along(box, a, bin_[a], sample[a]) for a in (0, 1))
-            corners = (x[image, c, i, j].widened() * (u * v) for i, u in rows for j, v in columns)
+            corners = (weighted(x[image, c, i, j].widened(), u * v) for i, u in rows for j, v in columns)
             value = functools.reduce(Expr.__add__ if mode == "avg" else maximum, corners)
             value = where(row_tests[1] & column_tests[1], value, 0)
             return where(row_tests[0] & column_tests[0], value, 0 if mode == "avg" else -math.inf)

@@ -10,7 +10,7 @@ from tensmith.graph.dtypes import FLOATS, arithmetic_type
 from tensmith.graph.expr import Expr, call, exp, reduce, sqrt, when, where
 from tensmith.graph.nodes import Value
 from tensmith.graph.sizes import Shape, Size
-from tensmith.ops.build import apply, cast, per_channel, reshape
+from tensmith.ops.build import apply, cast, per_channel, reshape, widened
 from tensmith.ops.movement import inside
 from tensmith.ops.reductions import Term, mean
 from tensmith.ops.registry import Kind, alias, composite, operator
@@ -18,9 +18,6 @@ from tensmith.ops.tensor import NotNative, Tensor, replaced, resolve_axis
 
 # In search of what decides a norm's layout. Without a limit, a chain of norms would take quadratic time.
 _VALUES_LOOKED_BACK = 256
-
-# Spread over a kernel's lanes, a sum this short has too few steps to gather rounding errors.
-SHORT_ROW = 1024
 
 
 def _rowwise(x: Tensor, first: int, end: int, formula: Callable[[Expr, Shape, Term], Expr]) -> Tensor:
@@ -75,9 +72,7 @@ def standardize(x: Tensor, *, axis: int, epsilon: float, centred: bool) -> Tenso
     """Scales the axes from `axis` on to a mean square of 1, after removing their mean if `centred`."""
 
     def formula(element: Expr, extents: Shape, term: Term) -> Expr:
-        count = sizes.product(extents)
-        average = mean if isinstance(count, int) and count <= SHORT_ROW else _centre
-        centre = average(extents, term) if centred else None
+        centre = _centre(extents, term) if centred else None
         deviation = element if centre is None else element - centre
         return deviation * (1 / sqrt(_mean_square(extents, term, centre) + epsilon))
 
@@ -96,6 +91,16 @@ def layer_norm(
 def rms_norm(x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Value:
     y = apply("Standardize", x, axis=resolve_axis(axis, x.rank), epsilon=epsilon, centred=False)
     return apply("Mul", cast(y, scale.dtype), scale)
+
+
+@alias("MeanVarianceNormalization")
+def mean_variance_norm(x: Value, *, axes: tuple[int, ...] = (0, 2, 3), epsilon: float = 1e-9) -> Value:
+    """ONNX defines it by the mean of squares less the squared mean, which cancels to nothing on a bright image."""
+    over, deviation = tuple(sorted({resolve_axis(axis, x.rank) for axis in axes or range(x.rank)})), widened(x)
+    for _ in range(2):  # The second mean is the rounding error of the first.
+        deviation = apply("Sub", deviation, apply("ReduceMean", deviation, axes=over))
+    spread = apply("Sqrt", apply("ReduceMean", apply("Mul", deviation, deviation), axes=over))
+    return cast(apply("Div", deviation, apply("Add", spread, epsilon)), x.dtype)
 
 
 @operator("RowMoments", Kind.REDUCTION)

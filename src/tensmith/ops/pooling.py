@@ -1,6 +1,5 @@
 """Pooling over a sliding window, or over whole planes."""
 
-import math
 from collections.abc import Callable
 from typing import Any, Unpack
 
@@ -85,6 +84,11 @@ def average_pool(
     return _pooled(x, window, ceil_mode, "add", average)
 
 
+@operator("SumPool", Kind.REDUCTION, flops=_flops)
+def sum_pool(x: Tensor, *, kernel_shape: Steps, ceil_mode: int = 0, **geometry: Unpack[Geometry]) -> Tensor:
+    return _pooled(x, Window(kernel_shape, **geometry), ceil_mode, "add", lambda total, _: total)
+
+
 @alias("GlobalAveragePool")
 def global_average_pool(x: Value) -> Value:
     return apply("ReduceMean", x, axes=tuple(range(2, x.rank)))
@@ -103,14 +107,8 @@ def _powers(x: Value, p: int) -> Value:
 
 @composite("LpPool")
 def lp_pool(x: Value, *, kernel_shape: Steps, ceil_mode: int = 0, p: int = 2, **geometry: Unpack[Geometry]) -> Value:
-    window = Window(kernel_shape, **geometry)
-    counts = window.output(x.shape[2:], ceil_mode)
-    if ceil_mode:  # With the overhang counted as padding, every window has the same divisor.
-        last = window.source(tuple(n - 1 for n in counts), tuple(k - 1 for k in kernel_shape))
-        ends = (sizes.maximum(i + 1 - n, 0) for i, n in zip(last, x.shape[2:], strict=True))
-        geometry["pads"] = (*window.starts, *ends)
-    mean = apply("AveragePool", _powers(x, p), kernel_shape=kernel_shape, count_include_pad=1, **geometry)
-    return cast(apply("Pow", apply("Mul", mean, math.prod(kernel_shape)), 1 / p), x.dtype)
+    total = apply("SumPool", _powers(x, p), kernel_shape=kernel_shape, ceil_mode=ceil_mode, **geometry)
+    return cast(apply("Pow", total, 1 / p), x.dtype)
 
 
 @composite("GlobalLpPool")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from tensmith.errors import ModelError
@@ -12,7 +13,7 @@ from tensmith.graph.nodes import Value, constant, size_constant
 from tensmith.graph.sizes import Shape, Size, at_least
 from tensmith.ops.build import apply, cast, narrow, per_channel, reshape
 from tensmith.ops.indexing import require_indexable
-from tensmith.ops.interpolation import RADIUS, filter_weight, in_range, whole
+from tensmith.ops.interpolation import RADIUS, filter_weight, in_range, weighted, whole
 from tensmith.ops.quantization import saturated
 from tensmith.ops.registry import Kind, composite, operator
 from tensmith.ops.tensor import Tensor, replaced, resolve_axis
@@ -99,13 +100,23 @@ def weights(places: Tensor, first: Tensor, scale: Tensor, *, taps: Size, extent:
 
 def _resample(x: Tensor, first: Tensor, weights: Tensor | None = None, *, axis: int) -> Tensor:
     def at(*i: Size) -> Expr:
-        def term(tap: Size) -> Expr:
-            element = x[replaced(i, axis, clamped_index(first[i[axis]] + of_size(tap, INT32), x.shape[axis]))]
-            return element * weights[i[axis], tap] if weights else element
+        def pixel(tap: Size) -> Expr:
+            return x[replaced(i, axis, clamped_index(first[i[axis]] + of_size(tap, INT32), x.shape[axis]))]
 
         if weights is None:
-            return term(0)
-        return term(0) + term(1) if weights.shape[1] == 2 else reduce("add", weights.shape[1:], term)
+            return pixel(0)
+        taps = weights.shape[1]
+
+        def summed(term: Callable[[Expr, Expr], Expr]) -> Expr:
+            def of_tap(tap: Size) -> Expr:
+                return term(pixel(tap), weights[i[axis], tap])
+
+            return of_tap(0) + of_tap(1) if taps == 2 else reduce("add", (taps,), of_tap)
+
+        # Rounded weights do not add up to 1, so an even area is copied: 255 must not become 254.99998.
+        total, middle = summed(weighted), pixel((taps - 1) // 2)
+        unevenness = pixel(1) - middle if taps == 2 else summed(lambda value, w: weighted(abs(value - middle), abs(w)))
+        return where(unevenness.equals(0) & ~total.equals(0), middle, total)
 
     return Tensor(replaced(x.shape, axis, *first.shape), x.dtype, at)
 
