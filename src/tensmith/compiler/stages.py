@@ -15,6 +15,7 @@ from tensmith.backends.weight_store import WeightStore
 from tensmith.frontend.read.fallback import refuse_fallbacks
 from tensmith.frontend.read.model import import_graph, ports
 from tensmith.frontend.source import Source
+from tensmith.frontend.widening import widened_graph
 from tensmith.graph.nodes import Graph
 from tensmith.options import Options, typical_sizes
 from tensmith.progress import Progress, silently
@@ -73,7 +74,9 @@ def typical_for(source: Source, options: Options) -> Typical:
 def rewritten(graph: Graph, typical: Typical, options: Options, progress: Progress = silently) -> Outcome:
     price = KernelCosts(typical) if options.device else KernelCosts(typical, options.isa, _ruled_out(options))
     settings = replace(options.search, exact=options.is_plain)
-    return superoptimize(graph, settings, target="kernels", typical=typical, price=price, progress=progress)
+    return superoptimize(
+        widened_graph(graph), settings, target="kernels", typical=typical, price=price, progress=progress
+    )
 
 
 def _ruled_out(options: Options) -> dict[str, str]:
@@ -121,5 +124,6 @@ def generated(
             from tensmith.backends.triton.abi import Target as DeviceTarget
             from tensmith.backends.triton.assemble import assemble as assemble_for_device
 
-            return assemble_for_device(work, DeviceTarget(device.hardware, device.precision, symbols=typical), store)
+            target = DeviceTarget(device.hardware, device.precision, options.is_plain, symbols=typical)
+            return assemble_for_device(work, target, store)
         return assemble(work, cpu_target(typical, options), store, workers)

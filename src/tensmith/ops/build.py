@@ -5,12 +5,14 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+import numpy as np
+
 from tensmith.graph import sizes
-from tensmith.graph.dtypes import arithmetic_type
+from tensmith.graph.dtypes import FLOAT32, HALVES, arithmetic_type
 from tensmith.graph.nodes import Node, Type, Value, constant
 from tensmith.graph.sizes import Size
 from tensmith.ops.folding import fold
-from tensmith.ops.registry import OPERATORS, Kind, Update
+from tensmith.ops.registry import OPERATORS, Kind, Operator, Update
 from tensmith.ops.tensor import Tensor, placeholder
 
 _origins: ContextVar[tuple[str, ...]] = ContextVar("origins", default=())
@@ -48,7 +50,18 @@ def apply_all(op: str, *operands: Value | float | None, **attrs: Any) -> tuple[V
     result = operator.define(*(v and placeholder(v) for v in inputs), **attrs)
     tensor = result.initial if isinstance(result, Update) else result
     folded = fold(operator, inputs, attrs, result)
+    if folded and folded.dtype in HALVES and _rounds(operator, inputs, attrs, folded):
+        folded = None  # It is folded once the graph is in float32.
     return (folded,) if folded else Node(op, inputs, attrs, [Type(tensor.dtype, tensor.shape)], _origins.get()).outputs
+
+
+def _rounds(operator: Operator, inputs: Sequence[Value | None], attrs: Mapping[str, Any], folded: Value) -> bool:
+    """Whether a 16-bit constant lacks digits or range that float32 would have given it."""
+    if operator.kind not in (Kind.ELEMENTWISE, Kind.REDUCTION) or operator.name == "BitCast" or attrs.get("stated"):
+        return False
+    wide = {**attrs, "to": FLOAT32} if operator.name == "Cast" else attrs
+    exact = apply(operator.name, *(v and widened(v) for v in inputs), **wide).array
+    return exact is None or not np.array_equal(exact, np.asarray(folded.array, FLOAT32), equal_nan=True)
 
 
 def apply(op: str, *operands: Value | float | None, **attrs: Any) -> Value:

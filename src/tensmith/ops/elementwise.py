@@ -92,13 +92,9 @@ def mean_of(*terms: Value) -> Value:
     return apply("Div", sum_of(*terms), len(terms))
 
 
-@alias("CastLike")
-def cast_like(x: Value, target_type: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
-    return x if x.dtype == target_type.dtype else apply("Cast", x, to=target_type.dtype)
-
-
 @elementwise("Cast", mixed=True)
-def cast(x: Expr, *, to: DType, saturate: int = 1, round_mode: str = "up") -> Expr:
+def cast(x: Expr, *, to: DType, saturate: int = 1, round_mode: str = "up", stated: bool = False) -> Expr:
+    """`stated` marks a Cast from or to 16-bit floats that the model asks for, unlike those inside an operator."""
     if to not in NATIVE:
         raise NotNative(f"generated code has no {to}")
     return x.to(to)

@@ -4,8 +4,9 @@ import numpy as np
 
 from tensmith.errors import ModelError
 from tensmith.graph import facts, sizes
+from tensmith.graph.dtypes import FLOAT32, HALVES
 from tensmith.graph.expr import Expr, reduce
-from tensmith.graph.nodes import Value
+from tensmith.graph.nodes import Value, constant
 from tensmith.graph.sizes import Size
 from tensmith.ops.build import apply, cast, matrix_transpose, reshape, transpose
 from tensmith.ops.registry import Kind, alias, operator
@@ -38,6 +39,8 @@ def gemm(
         raise ModelError(f"it takes vectors and a matrix, not tensors of rank {a.rank} and {b.rank}")
 
     def times(x: Value, factor: float) -> Value:
+        if x.dtype in HALVES and factor != 1:  # The factor itself is a float32.
+            return apply("Mul", x, cast(constant(factor, FLOAT32), x.dtype))
         exact = x.dtype.kind not in "iu" or factor == int(factor)
         return x if factor == 1 else cast(apply("Mul", x if exact else cast(x, np.dtype(float)), factor), x.dtype)
 

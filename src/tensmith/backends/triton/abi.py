@@ -13,6 +13,7 @@ from tensmith.schedule.storage import Buffer
 class Target(BaseTarget):
     hardware: Hardware
     precision: str = "fp32"
+    is_plain: bool = False  # Then no tile that sets the order of a sum is chosen by the number of rows.
     narrowed: Mapping[Buffer, Buffer] = field(default_factory=dict)  # Float32 buffers that are kept in 16 bits.
 
     @property

@@ -77,7 +77,8 @@ class Half(Scheme):
         return rebuilt(self.network.graph, change)
 
     def alone(self, layer: Layer, x: Value) -> Value:
-        x = cast(cast(x, FLOAT16), FLOAT32) if layer.is_product else x
+        if layer.is_product:
+            x = apply("Cast", apply("Cast", x, to=FLOAT16, stated=True), to=FLOAT32, stated=True)
         return layer.in_float(x, layer.weight.astype(FLOAT16), layer.bias)
 
 

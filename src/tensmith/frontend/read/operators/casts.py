@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from tensmith.frontend.read.binding import reader
+from tensmith.frontend.read.scope import Scope
 from tensmith.graph import facts, sizes
-from tensmith.graph.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType
+from tensmith.graph.dtypes import FLOAT32, FLOAT64, HALVES, INT32, INT64, DType
 from tensmith.graph.expr import Expr
 from tensmith.graph.nodes import Value, size_constant
 from tensmith.graph.sizes import Size
@@ -28,7 +29,7 @@ class _NotExact(Exception):
 
 
 @reader("Cast")
-def read_cast(x: Value, *, to: DType, **attrs: Any) -> Value:
+def read_cast(x: Value, *, scope: Scope, to: DType, **attrs: Any) -> Value:
     if x.dtype == to:
         return x
     shape = tuple(n for n in x.shape if isinstance(n, int))
@@ -44,7 +45,13 @@ def read_cast(x: Value, *, to: DType, **attrs: Any) -> Value:
             magnitudes = (sizes.maximum(n, -n) for n in numerators)
             if all(facts.assume(sizes.less(magnitude, EXACT_IN_FLOAT32)) for magnitude in magnitudes):
                 return size_constant(elements, shape, to)
-    return apply("Cast", x, to=to, **attrs)
+    stated = not HALVES.isdisjoint((x.dtype, to)) and scope.block.stands_for is None
+    return apply("Cast", x, to=to, **attrs, stated=stated)
+
+
+@reader("CastLike")
+def read_cast_like(x: Value, target_type: Value, *, scope: Scope, **attrs: Any) -> Value:
+    return read_cast(x, scope=scope, to=target_type.dtype)
 
 
 def _inlined(value: Value, depth: int) -> Tensor:
