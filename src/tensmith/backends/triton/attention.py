@@ -81,7 +81,7 @@ def attention_kernels(work: Tuned, target: Target) -> list[Code]:
         w.line(f"{total} = {total} * {faded} + total({weights}, 1)")
         w.line(f"{top} = {highest}")
     total = w("{}[:, None]", total, axes=rows)
-    result = w("{} * tl.div_rn(1.0, {})", sums, total)
+    result = w("tl.div_rn({}, {})", sums, total)
     if attrs["nan_to_zero"]:
         result = w("tl.where({} > 0, {}, 0.0)", total, result)
     elif (any_keys := sizes.less(0, count)) != 1:

@@ -197,6 +197,10 @@ class Emitter(Indexer):
         hardware, onto = self.target.hardware, f", {start}" if start else ""
         if dtype == INT8 and hardware.tensor_cores:
             return f"tl.dot({a}, {b}{onto}, out_dtype=tl.int32)"
+        if dtype == FLOAT32 and hardware.interpreted and self.target.is_plain:
+            # The interpreter's BLAS orders a sum by the row's place in the tile. From float64 that rounds away.
+            a, b = (self.w("{}.to(tl.float64)", x) for x in (a, b))
+            return f'{start or 0} + tl.dot({a}, {b}, input_precision="ieee", out_dtype=tl.float64).to(tl.float32)'
         if dtype == INT8 or (dtype == BFLOAT16 and hardware.interpreted):
             a, b = (self.w("{}.to(tl.float32)", x) for x in (a, b))
         if dtype == INT8:  # Exact, since a tile is too shallow for its sums to pass 2**24.

@@ -22,6 +22,8 @@ LONG_FORMULA = 64
 INTERPRETED_TILE = 1 << 16
 # A strided reduction of up to an 8x8 window runs term by term, across a tile of results.
 WINDOW = 64
+# Under plain arithmetic, reductions are tiled as if they had this many rows.
+PLAIN_ROWS = 32
 
 
 def _warps(elements: int) -> int:
@@ -58,7 +60,8 @@ def _pointwise(loops: Loops, target: Target) -> Code:
 def _rowwise(loops: Loops, outer: Shape, longest: Size, strided: bool, target: Target) -> Code:
     """Each row of the tile has its own reductions, which sweep along the columns. So then do the stores."""
     inner, length = [v for v in loops.variables if v not in outer], target.typical(longest)
-    count = target.typical(count_of(outer))
+    # The tile's shape and the warps decide how a row's terms are grouped.
+    count = PLAIN_ROWS if target.is_plain else target.typical(count_of(outer))
     if target.hardware.wide_tiles:
         width = power_of_two(length, 16, INTERPRETED_TILE)
         height = power_of_two(count, 1, INTERPRETED_TILE // width)

@@ -16,6 +16,8 @@ from tensmith.schedule.work import computed
 
 # Tiles are chosen for these multiples of the typical number of rows, and each shape picks among them.
 MORE_ROWS = (1, 32, 1024)
+# The height of every tile under plain arithmetic.
+PLAIN_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,9 @@ def _choose_tile(p: Product, more_rows: int, target: Target) -> Tile:
     """The largest that gives every core work."""
     tiles = TENSOR_CORE_TILES if uses_tensor_cores(p.dtype, target) else PLAIN_TILES
     rows, columns = target.typical(count_of(p.rows)) * more_rows, target.typical(count_of(p.columns))
+    if target.is_plain:  # One tile serves every batch. It is of the middle size, which suits none badly.
+        tile = (INTERPRETED_TILES if target.hardware.wide_tiles else tiles[-2:])[0]
+        return replace(tile, rows=PLAIN_ROWS, columns=power_of_two(columns, 16, tile.columns))
     fitted = [
         replace(t, rows=power_of_two(rows, 16, t.rows), columns=power_of_two(columns, 16, t.columns))
         for t in (INTERPRETED_TILES if target.hardware.wide_tiles else tiles)
