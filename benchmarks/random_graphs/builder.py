@@ -8,7 +8,6 @@ import onnx
 from onnx import helper, numpy_helper
 
 RUNS = 3  # How many sets of inputs a graph gets.
-LARGEST = 20_000  # Elements in one tensor.
 FLOAT, INT, BOOL = np.dtype(np.float32), np.dtype(np.int64), np.dtype(bool)
 
 
@@ -44,6 +43,8 @@ class Tensor:
 
 
 class Builder:
+    largest = 20_000  # Elements in one tensor.
+
     def __init__(self, seed):
         self.random, self.numbers = Random(seed), np.random.default_rng(seed)
         self.opset = self.random.choice([10, 11, 12, 13, 14, 17, 17, 18, 20, 21])
@@ -113,7 +114,7 @@ class Builder:
                 shapes or all(t.HasField("shape") and all(d.HasField("dim_value") for d in t.shape.dim) for t in types)
             )
             own = shapes or [[d.dim_value for d in t.shape.dim] for t in types]
-            need(all(0 < np.prod(s) <= LARGEST and min(s, default=1) > 0 and len(s) <= 5 for s in own))
+            need(all(0 < np.prod(s) <= self.largest and min(s, default=1) > 0 and len(s) <= 5 for s in own))
             results.append(Tensor(name, helper.tensor_dtype_to_np_dtype(types[0].elem_type), tuple(map(tuple, own))))
         self.nodes.append(node)
         return results[0] if outputs == 1 else results
