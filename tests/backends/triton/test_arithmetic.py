@@ -51,6 +51,13 @@ def test_even_attention_to_whole_values_gives_their_whole_mean():
     assert_same(run("Attention", q, q, v, fed=3, dynamic=False, opset=23), v, rtol=0, atol=0)
 
 
+def test_a_long_sum_keeps_its_small_terms_and_its_infinities():
+    x = np.full((32 * 100, 32), 0.75, F)
+    x[:32], x[40, 1], x[50, 2] = 2**24, np.inf, np.nan
+    model = parse("g (float[n,32] x) => (float[32] y) { y = ReduceSum <keepdims = 0> (x, first) }", first=[0])
+    assert_same(outputs(model, {"x": x})[0], F(x.sum(0, float)), rtol=5e-7)
+
+
 def test_a_float16_model_holds_float32_between_its_products():
     text = "g (float16[n,32] x) => (float16[n,32] y) { large = MatMul(x, w)  y = MatMul(large, small) }"
     x, w, small = (np.float16(random(32, 32, seed=n) * size) for n, size in enumerate((300, 300, 1e-3)))

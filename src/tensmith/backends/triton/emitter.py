@@ -18,6 +18,8 @@ from tensmith.schedule.storage import Store
 BOTH = frozenset([ROWS, COLUMNS])
 # Among what is known: the lanes that the enclosing `when`s have chosen.
 _CHOSEN = "chosen"
+# A lane's sum of this many terms is off by at most 3e-5 of their size. One that may be longer is compensated.
+LONG_SUM = 512
 
 
 def _is_zero(e: Expr) -> bool:
@@ -175,9 +177,22 @@ class Emitter(Indexer):
             with self.scope():
                 self.spans[COLUMNS] = width, None
                 total = self.w.variable(self.filled(start, axes).text, axes)
+            is_long = kind == "add" and e.dtype == FLOAT32 and sizes.bounds(count)[1] > LONG_SUM * width
+            excess = self.w.variable(total.text, axes) if is_long else None
             with self.sweep(COLUMNS, e.indices, width):
-                self.w.line(f"{total} = {combine.format(total, terms())}")
+                if excess:
+                    self._add_compensated(total, excess, terms())
+                else:
+                    self.w.line(f"{total} = {combine.format(total, terms())}")
         return across_columns(self.w, kind, e.dtype, total)
+
+    def _add_compensated(self, total: Term, excess: Term, term: Term) -> None:
+        """Kahan's step: what rounding added to the total comes off the next term, unless it is not finite."""
+        part = self.w.variable(f"{term} - {excess}")
+        added = self.w.variable(f"{total} + {part}")
+        error = self.w.variable(f"({added} - {total}) - {part}")
+        self.w.line(f"{excess} = tl.where({error} - {error} == 0, {error}, 0.0)")
+        self.w.line(f"{total} = {added}")
 
     def _converted(self, e: Expr, dtype: DType) -> Expr:
         if e.op == "when":
