@@ -52,6 +52,18 @@ def test_a_sum_of_squares_may_pass_the_range_of_float16():
         assert_same(y, (x / np.linalg.norm(x.astype(float), axis=1, keepdims=True)).astype(H), rtol=1e-3)
 
 
+def test_a_norm_of_values_beyond_float16_is_not_fused_in_a_file():
+    text = """g (float16[8,64] x) => (float16[8,64] y) {
+        z = Mul(x, x)  m = ReduceMean <axes = [-1]> (z)  d = Sub(z, m)  q = Mul(d, d)  v = ReduceMean <axes = [-1]> (q)
+        u = Add(v, epsilon)  s = Sqrt(u)  n = Div(d, s)  y = Mul(n, gain) }"""
+    x, gain = random(8, 64, dtype=H) * H(300), random(64, dtype=H)
+    model, z = parse(text, epsilon=H(1e-3), gain=gain), x.astype(float) ** 2
+    written = tensmith.optimize(model, seconds=0).model  # Its check does not see `x`.
+    for y in (onnxruntime_outputs(written, {"x": x})[0], tensmith.compile(model)(x)):
+        assert_same(y, H((z - z.mean(1, keepdims=True)) / z.std(1, keepdims=True) * gain), rtol=2e-3, atol=1e-4)
+    assert "LayerNormalization" in operators(model)
+
+
 def test_bfloat16_keeps_the_digits_of_an_intermediate():
     x = random(7, 5).astype(ml_dtypes.bfloat16)
     text = "g (bfloat16[n,5] x) => (bfloat16[n,5] y) { far = Add(x, offset)  y = Sub(far, offset) }"

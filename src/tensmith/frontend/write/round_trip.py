@@ -28,6 +28,7 @@ from tensmith.frontend.write.operators import can_write
 from tensmith.frontend.write.size_tensors import UnwritableError
 from tensmith.frontend.write.value_info import inferred_types
 from tensmith.graph import sizes
+from tensmith.graph.dtypes import HALVES
 from tensmith.graph.facts import Facts
 from tensmith.graph.nodes import Graph, Type, Value
 from tensmith.graph.sizes import Size
@@ -36,11 +37,13 @@ from tensmith.ops.registry import OPERATORS, Kind
 from tensmith.ops.tensor import NotNative
 from tensmith.runtime.program import Port, axis_symbol
 
+_MOVES = frozenset(
+    {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Split", "Expand", "Tile", "Concat", "Gather"}
+)
 # With the elementwise operators, those that rules look into and that can be written again at no loss.
-_OPEN = frozenset(
+_OPEN = _MOVES.union(
     {"Constant", "ConstantOfShape", "Shape", "Size", "Range", "Identity", "Dropout", "CastLike", "Sum", "OneHot"}
-    | {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Split", "Expand", "Tile", "Concat"}
-    | {"Gather", "Pad", "Resize", "Upsample", "MatMul", "Gemm", "Conv", "ConvTranspose", "Softmax", "LogSoftmax"}
+    | {"Pad", "Resize", "Upsample", "MatMul", "Gemm", "Conv", "ConvTranspose", "Softmax", "LogSoftmax"}
     | {"MaxPool", "AveragePool", "GlobalAveragePool", "ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd"}
     | {"BatchNormalization", "LayerNormalization", "InstanceNormalization", "GroupNormalization", "RMSNormalization"}
 )
@@ -155,6 +158,8 @@ class _KeepingScope(Scope):
             return False
         if all(v.data is not None for v in results):
             return True
+        if node.op_type not in _MOVES and any(v and v.type.dtype in HALVES for v in (*inputs, *results)):
+            return False  # Runtimes keep float32 between such nodes, but round to 16 bits ahead of a fused one.
         operator = OPERATORS.get(node.op_type)
         if node.op_type not in _OPEN and not (operator and operator.kind is Kind.ELEMENTWISE):
             return False

@@ -6,7 +6,7 @@ import numpy as np
 
 from tensmith.frontend.write.builder import Writer, Written
 from tensmith.frontend.write.operators.table import changed_attributes, writes
-from tensmith.graph.dtypes import FLOATS, HALVES
+from tensmith.graph.dtypes import FLOATS
 from tensmith.graph.nodes import Node, Value, constant
 from tensmith.ops.attention import repeat_heads
 from tensmith.ops.build import apply, matrix_transpose, reshape, transpose
@@ -133,11 +133,5 @@ def write_pad(writer: Writer, node: Node) -> Written:
 
 @writes("Cast")
 def write_cast(writer: Writer, node: Node) -> Written:
-    """ONNX Runtime rounds to 16 bits between two Casts, so only a pair that the model itself has stays one."""
-    x = node.operands[0]
-    while x.node and x.op == "Cast" and x.dtype in HALVES and not (node.attrs["stated"] and x.node.attrs["stated"]):
-        x = x.node.operands[0]
-    if x.dtype == node.attrs["to"]:
-        return [x]
     attrs = {key: a for key, a in changed_attributes(writer, node).items() if key != "stated"}
-    return writer.emit_all("Cast", [x], attrs, 1)
+    return writer.emit_all("Cast", node.inputs, attrs, 1)
