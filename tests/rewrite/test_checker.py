@@ -9,7 +9,8 @@ import pytest
 
 from tensmith.ops.build import apply
 from tensmith.rewrite import rules
-from tensmith.rewrite.checker import check
+from tensmith.rewrite.checker import check, check_rounding
+from tensmith.rewrite.rounding import EXACT, rounds
 from tensmith.rewrite.rule import RULES, Match
 from tensmith.rewrite.rules import affine, slices
 
@@ -19,6 +20,35 @@ def test_rule_holds_on_its_examples_and_leaves_its_near_misses(name):
     rule = RULES[name]
     assert rule.identity and rule.examples
     assert list(check([rule], seeds=range(3))) == []
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_rule_rounds_as_it_declares_on_hostile_inputs(name):
+    assert list(check_rounding(RULES[name], seeds=[0])) == []
+
+
+@pytest.mark.parametrize(
+    "name", ["scale_into_weights", "merge_factors", "split_product_over_concat", "patches_as_product", "reduce_first"]
+)
+def test_a_rule_that_only_claims_to_be_exact_is_caught(name):
+    faults = check_rounding(replace(RULES[name], rounding=EXACT), seeds=[0])
+    assert any("it is not exact" in fault.problem for fault in faults)
+
+
+@pytest.mark.parametrize(
+    ("name", "example"),
+    [
+        ("distribute_product", "(x(9, 1, 8) - x(9, 8)) @ w(8, 8)"),
+        ("reduce_first", "mean(x(9, 7, 8) - x(9, 7, 8), 1)"),
+        ("shift_input_into_bias", "(x(9, 8) - 1e6) @ (w(8, 8) * 1e-5)"),
+        ("scale_into_weights", "Round(x(9, 8)) * 7 @ w(8, 8) / 7"),
+        ("reassociate_to_the_right", "x(9, 8) * 1e20 @ w(8, 8) @ w(8, 8)"),
+    ],
+)
+def test_a_rule_without_its_conditions_is_caught_by_hostile_inputs(name, example):
+    rule = replace(RULES[name], examples=(example,), near_misses=())
+    assert list(check_rounding(rule, seeds=[0])) == []
+    assert list(check_rounding(replace(rule, rounding=rounds()), seeds=[0]))
 
 
 def test_every_rule_holds_on_the_examples_of_all_the_others():
@@ -81,7 +111,7 @@ def test_a_rule_that_applies_to_its_near_miss_is_caught():
     assert problems(replace(rule, examples=(), near_misses=rule.examples)) == {"it applies to a near miss"}
 
 
-def test_the_manual_lists_every_rule_with_its_identity():
+def test_the_manual_lists_every_rule_with_its_rounding_and_identity():
     page = (Path(__file__).parents[2] / "docs/rewriting.md").read_text().replace("\\*", "*")
-    listed = dict(re.findall(r"^\| `(\w+)` \| .+? \| (.+) \|$", page, re.MULTILINE))
-    assert listed == {name: rule.identity for name, rule in RULES.items()}
+    listed = re.findall(r"^\| `(\w+)` \| .+? \| (.+?) \| (.+) \|$", page, re.MULTILINE)
+    assert sorted(listed) == sorted((name, str(rule.rounding), rule.identity) for name, rule in RULES.items())

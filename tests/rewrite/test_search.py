@@ -67,8 +67,8 @@ def test_search_goes_uphill_where_greed_stops():
     [(2, 64, (2, 64)), (64, 2, (64, 2))],
 )
 def test_products_are_associated_by_their_sizes(rows, inner, first_shape):
-    outcome = optimized(f"x({rows}, 64) @ (x(64, 64) @ x(64, {inner}))")
-    assert outcome.graph.nodes[0].outputs[0].shape == first_shape
+    outcome = optimized(f"x({rows}, 64) @ (Tanh(x(64, 64)) @ x(64, {inner}))")
+    assert next(node for node in outcome.graph.nodes if node.op == "MatMul").outputs[0].shape == first_shape
 
 
 def test_the_targets_price_differently():

@@ -30,16 +30,15 @@ def attention(
 
     q is (..., queries, depth), k is (..., keys, depth) and v is (..., keys, width), all of one rank. The leading axes
     broadcast, except that k and v may have a divisor of q's number of heads, the last of those axes. With
-    `nan_to_zero`, weights that are NaN, as in a row with every key masked, count as 0.
+    `nan_to_zero`, a row whose weights are NaN, as when every key is masked, gives 0.
     """
     k, v = (repeat_heads(x, q) for x in (k, v))
     scores = apply("Mul", apply("MatMul", q, matrix_transpose(k)), scale)
     if keep is not None:
         scores = apply("Where", keep, scores, fill)
     weights = apply("Softmax", scores if bias is None else apply("Add", scores, bias), axis=-1)
-    if nan_to_zero:
-        weights = apply("Where", apply("Equal", weights, weights), weights, 0)
-    return apply("MatMul", weights, v)
+    y = apply("MatMul", weights, v)
+    return apply("Where", apply("IsNaN", apply("ReduceSum", weights, axes=(q.rank - 1,))), 0, y) if nan_to_zero else y
 
 
 def _shares_heads(own: Shape, stack: Shape) -> bool:

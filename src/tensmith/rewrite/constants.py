@@ -17,9 +17,12 @@ DEFERRED = "Deferred"
 _EAGER_ELEMENTS = 1 << 13
 
 
-def derived(shape: Shape, compute: Callable[..., Array], *sources: Value) -> Value:
-    """The constant that `compute` makes of the arrays of others, in the type of the first."""
-    node = Node(DEFERRED, sources, {"compute": compute}, [Type(sources[0].dtype, shape)])
+def derived(shape: Shape, compute: Callable[..., Array], *sources: Value, multiplies: bool = False) -> Value:
+    """The constant that `compute` makes of the arrays of others, in the type of the first.
+
+    It moves or adds their elements, or else `multiplies` those of the first by the others'.
+    """
+    node = Node(DEFERRED, sources, {"compute": compute, "multiplies": multiplies}, [Type(sources[0].dtype, shape)])
     small = sizes.bounds(sizes.product(shape))[1] <= _EAGER_ELEMENTS
     ready = all(source.array is not None and source.array.size <= _EAGER_ELEMENTS for source in sources)
     return computed(node, *sources) if small and ready else node.outputs[0]

@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 
 from tensmith.graph import sizes
-from tensmith.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT64, Array
+from tensmith.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT64, Array, DType
 from tensmith.graph.facts import Facts
 from tensmith.graph.nodes import Graph, Type, Value, constant
 from tensmith.graph.sizes import Size
@@ -79,7 +79,6 @@ def _pool(op: str, x: Term, size: int, stride: int, pad: int = 0) -> Term:
 
 _NAMES: dict[str, Any] = {
     "ints": lambda data: Term(constant(data, INT64)),
-    "floats": lambda data: Term(constant(data, FLOAT64)),
     "true": Term(constant(True)),
     "mean": lambda x, *axes, keepdims=1: _call("ReduceMean", x, axes=axes, keepdims=keepdims),
     "conv": partial(_conv, "Conv"),
@@ -87,11 +86,15 @@ _NAMES: dict[str, Any] = {
     "maxpool": partial(_pool, "MaxPool"),
     "avgpool": partial(_pool, "AveragePool"),
     "f32": FLOAT32,
-    "f64": FLOAT64,
     "i64": INT64,
     "inf": math.inf,
     "pi": math.pi,
 }
+
+
+def _both_signs(w: Array) -> Array:
+    """Along every axis. Few weights would often be of one sign by chance, which some rules decline."""
+    return np.asarray(abs(w) * (-1.0) ** np.indices(w.shape).sum(0)) if np.ndim(w) > 1 else w
 
 
 @dataclass(frozen=True)
@@ -101,10 +104,13 @@ class Instance:
     symbols: Mapping[str, int]
 
 
-def instantiate(example: str, seed: int, hidden: float = 0) -> Instance:
+def instantiate(
+    example: str, seed: int, hidden: float = 0, real: DType = FLOAT64, weights: Callable[[Array], Array] | None = None
+) -> Instance:
     """`example` is code: it must come from the source of a rule or a test, never from a model.
 
     The `hidden` share of the inputs' axes is symbolic too. Even seeds may assume things of those, as `compile` does.
+    Floats are of the type `real`. `weights` changes those that `w` draws for a layer.
     """
     random = np.random.default_rng(seed)
     symbols = {"n": int(random.integers(1, 5))}
@@ -122,14 +128,24 @@ def instantiate(example: str, seed: int, hidden: float = 0) -> Instance:
         feeds[value] = array
         return Term(value)
 
+    def drawn(numbers: Array | float) -> Array:
+        """The same in both types, so that one instance can be the oracle of the other."""
+        return np.asarray(numbers, FLOAT32).astype(real)
+
+    def new_weights(*shape: int) -> Term:
+        w = _both_signs(random.normal(0, 1, shape))
+        return Term(constant(drawn(weights(w) if weights and len(shape) > 1 else w)))
+
     names = _NAMES | {op: partial(_call, op) for op in OPERATORS}
     names |= {letter: int(random.integers(2, 6)) for letter in "abcd"} | {"n": sizes.symbol("n")}
     names |= {
-        "x": partial(new_input, lambda shape: random.normal(0, 2, shape)),
+        "x": partial(new_input, lambda shape: drawn(random.normal(0, 2, shape))),
         "flags": partial(new_input, lambda shape: np.asarray(random.random(shape) < 0.6, BOOL)),
         "ids": lambda rows, *shape: new_input(lambda shape: random.integers(-rows, rows, shape), *shape),
-        "w": lambda *shape: Term(constant(random.normal(0, 1, shape))),
-        "gain": lambda *shape: Term(constant(random.uniform(0.5, 2, shape))),
+        "w": new_weights,
+        "floats": lambda data: Term(constant(data, real)),
+        "f64": real,
+        "gain": lambda *shape: Term(constant(drawn(random.uniform(0.5, 2, shape)))),
     }
     with Facts(example=symbols, general=bool(seed % 2)).active() as facts:
         made = eval(example, names)

@@ -65,7 +65,7 @@ class Layer:
                 return np.asarray(w * (each[:, None] if on_first_axis else each))
             return np.asarray(grouped * each.reshape((groups, -1, 1, 1) if on_first_axis else (groups, 1, -1, 1)))
 
-        return derived(self.weights.shape, scaled, self.weights, gain)
+        return derived(self.weights.shape, scaled, self.weights, gain, multiplies=True)
 
 
 def channel_axis(product: Value) -> int:
@@ -114,7 +114,7 @@ def varies_only_along(part: Value, whole: Value, axis: int) -> bool:
 
 def combined(operation: Callable[[Array, Array], Array], a: Value, b: Value) -> Value:
     """An elementwise function of two constants."""
-    return derived(broadcast_shapes(a.shape, b.shape), operation, a, b)
+    return derived(broadcast_shapes(a.shape, b.shape), operation, a, b, multiplies=operation is np.multiply)
 
 
 def summed(a: Value | None, b: Value | None) -> Value | None:

@@ -9,7 +9,9 @@ from tensmith.graph.nodes import Node, Value
 from tensmith.ops.build import apply
 from tensmith.ops.tensor import NotNative
 from tensmith.rewrite.editable import Edit, EditableGraph, dropped_and_added, missing
+from tensmith.rewrite.exactness import Rounded, Steps
 from tensmith.rewrite.patterns import labels
+from tensmith.rewrite.rounding import AHEAD_OF_A_STEP, EXACT, NOT_EXACT, Change, Rounding
 from tensmith.rewrite.rule import RULES, Declined, Match, Rule, Target
 from tensmith.rewrite.sharing import BLOATS, bloats
 
@@ -17,7 +19,17 @@ MERGE = "merge_common_subexpressions"
 
 
 class Rewriter:
-    def __init__(self, editable: EditableGraph, target: Target, disabled: Collection[str] = ()) -> None:
+    def __init__(
+        self,
+        editable: EditableGraph,
+        target: Target,
+        disabled: Collection[str] = (),
+        exact: bool = False,
+        ahead_of_a_step: bool = False,
+    ) -> None:
+        """With `exact`, no rounding changes. `ahead_of_a_step` is for a subgraph whose outputs reach one."""
+        self._exact, self._is_rounded = exact, Rounded()
+        self.steps = Steps(editable.live, editable.root.operands if ahead_of_a_step else ())
         self.editable, self._target, self._merge = editable, target, MERGE not in disabled
         self._rules = [rule for rule in RULES.values() if target in rule.targets and rule.name not in disabled]
         self._by_op: dict[tuple[str, bool], list[Rule]] = {}
@@ -33,21 +45,39 @@ class Rewriter:
     def attempt(self, rule: Rule, node: Node) -> list[Edit] | None:
         """Applies the rule at the node if it can, and gives the edits."""
         for bound in rule.pattern.matches(node.outputs[0], {}):
+            match = Match(node, self._target, self.editable.users, self._is_rounded)
             try:
-                result = rule.function(Match(node, self._target, self.editable.users), **bound)
+                result = rule.function(match, **bound)
                 if result is not None and not isinstance(result, Declined):
                     result = _with_same_types({node.outputs[0]: result} if isinstance(result, Value) else result)
             except (ModelError, NotNative) as error:  # As when a branch that never runs has impossible sizes.
                 result = Declined(f"its result would be invalid: {error}")
-            if isinstance(result, Declined):
-                self.declined[node, rule.name] = result.reason
-            elif result is not None:
-                edits = self.editable.replace(result)
-                if not bloats(*dropped_and_added(edits), self.editable.weight_uses):
-                    return edits
-                self.editable.retract(edits)
-                self.declined[node, rule.name] = BLOATS
+            if result is None:
+                continue
+            if not isinstance(result, Declined):
+                case = rule.rounding.exact
+                made = self._replace(result, EXACT if case and case.holds(match, **bound) else rule.rounding)
+                if not isinstance(made, Declined):
+                    return made
+                result = made
+            self.declined[node, rule.name] = result.reason
         return None
+
+    def _replace(self, replacements: Mapping[Value, Value], rounding: Rounding) -> list[Edit] | Declined:
+        """Every change passes here, and stays only if it meets the conditions of its rule."""
+        if rounding.changes and (self._exact or any(old in self.steps for old in replacements)):
+            return Declined(NOT_EXACT if self._exact else AHEAD_OF_A_STEP)
+        edits = self.editable.replace(replacements)
+        dropped, added = dropped_and_added(edits)
+        change = Change(dropped, self._is_rounded)
+        unmet = (condition.refusal for condition in rounding.conditions if not condition.holds(change))
+        if refusal := BLOATS if bloats(dropped, added, self.editable.weight_uses) else next(unmet, None):
+            self.editable.retract(edits)
+            return Declined(refusal)
+        for edit in edits:
+            if edit.after is not None:
+                self.steps.note(edit.node, missing(edit.after, edit.before))
+        return edits
 
     def settle(self, nodes: Iterable[Node]) -> list[str]:
         """Runs the rules that always help on `nodes` and on what they change. Gives the names of those that fired."""
@@ -83,7 +113,9 @@ class Rewriter:
 
     def _improve(self, node: Node) -> tuple[str, list[Edit]] | None:
         if self._merge and (twin := self.editable.twin(node)):
-            return MERGE, self.editable.replace(dict(zip(node.outputs, twin.outputs, strict=True)))
+            merged = self._replace(dict(zip(node.outputs, twin.outputs, strict=True)), EXACT)
+            if not isinstance(merged, Declined):
+                return MERGE, merged
         for rule in self.rules_for(node, always=True):
             if edits := self.attempt(rule, node):
                 return rule.name, edits

@@ -1,8 +1,8 @@
 """The rule table, and what a rule sees of the graph.
 
 A rule is one function. Its docstring states an identity, its parameters are the names that its pattern binds, and it
-brings the examples on which `checker` tests it. It gives the value to use instead, `Declined` if the user might
-wonder why it did not apply, or None if it has nothing to do with the node.
+brings the examples on which `checker` tests it. It declares what it does to `rounding`. It gives the value to use
+instead, `Declined` if the user might wonder why it did not apply, or None if it has nothing to do with the node.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -13,6 +13,7 @@ from typing import Any, Literal, TypeAlias, TypeVar
 from tensmith.graph.nodes import Node, Value
 from tensmith.ops.build import apply
 from tensmith.rewrite.patterns import Pattern, parse
+from tensmith.rewrite.rounding import Rounding
 
 Target: TypeAlias = Literal["kernels", "onnx"]
 
@@ -33,6 +34,7 @@ class Match:
     node: Node
     target: Target
     users: Mapping[Value, Collection[Node]]
+    is_rounded: Callable[[Value], bool]
 
     @property
     def value(self) -> Value:
@@ -53,6 +55,7 @@ class Rule:
     identity: str
     pattern: Pattern
     function: Callable[..., Result]
+    rounding: Rounding
     always: bool  # A `simplification`. Other rules are moves of the search.
     targets: tuple[Target, ...]
     examples: tuple[str, ...]  # It must apply to each. See `examples` for the notation.
@@ -67,6 +70,7 @@ F = TypeVar("F", bound=Callable[..., Result])
 def rule(
     pattern: str,
     *,
+    rounding: Rounding,
     examples: Sequence[str],
     near_misses: Sequence[str] = (),
     always: bool = False,
@@ -75,7 +79,9 @@ def rule(
     def register(function: F) -> F:
         name, identity = function.__name__, (function.__doc__ or "").partition("\n")[0]
         targets: tuple[Target, ...] = (only,) if only else ("kernels", "onnx")
-        RULES[name] = Rule(name, identity, parse(pattern), function, always, targets, (*examples,), (*near_misses,))
+        RULES[name] = Rule(
+            name, identity, parse(pattern), function, rounding, always, targets, (*examples,), (*near_misses,)
+        )
         return function
 
     return register

@@ -79,13 +79,14 @@ class _Job:
     cost_before: float = 0
     cost_after: float = 0
 
-    def optimize(self, graph: Graph) -> Graph:
+    def optimize(self, graph: Graph, ahead_of_a_step: bool = False) -> Graph:
         with replace(graph.facts, closed=True).active():
             editable = EditableGraph(graph, self.weight_uses)
+            rewriter = Rewriter(editable, self.target, self.settings.disabled, self.settings.exact, ahead_of_a_step)
             for node in editable.live:
-                if inner := {name: self.optimize(body) for name, body in node.bodies.items()}:
-                    node.attrs = {**node.attrs, **inner}
-            rewriter = Rewriter(editable, self.target, self.settings.disabled)
+                if bodies := node.bodies:
+                    ahead = rewriter.steps.follow_bodies_of(node)
+                    node.attrs = {**node.attrs, **{name: self.optimize(body, ahead) for name, body in bodies.items()}}
             self.cost_before += self._cost(editable)
             self.fired.update(rewriter.settle_all())
             search = _Search(self, rewriter)

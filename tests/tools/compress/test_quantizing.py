@@ -3,6 +3,9 @@ import onnx
 import pytest
 
 import tensmith
+from tensmith.frontend.source import load_source
+from tensmith.tools.compress.equalizing import equalized
+from tensmith.tools.compress.network import open_network
 from tests.support import onnxruntime_outputs, parse, random
 from tests.tools.compress.models import (
     answer,
@@ -296,3 +299,14 @@ def test_a_quantized_or_weightless_model_is_refused(static, function):
         function(static.model)
     with pytest.raises(tensmith.ModelError, match="no Conv, MatMul"):
         function(parse("g (float[2] x) => (float[2] y) { y = Relu(x) }"))
+
+
+@pytest.mark.parametrize(("whole", "last"), [(True, "Identity"), (False, "Floor")])
+def test_equalizing_rescales_no_layer_that_counts_or_decides_a_step(whole, last):
+    text = f"""g (float[n, 64] x) => (float[n, 64] y) {{
+        h = MatMul(x, first)  r = Relu(h)  s = MatMul(r, second)  y = {last}(s) }}"""
+    first, second = random(64, 64) * 10 ** random(64), random(64, 64, seed=1) * 3
+    network = open_network(load_source(parse(text, first=first, second=second.round() if whole else second)), {})
+    after = equalized(network, [{"x": random(32, 64, seed=n)} for n in range(4)], network.products, per_tensor=False)
+    assert after.products[1].input.op == "Relu"
+    np.testing.assert_array_equal(after.products[1].matrix, network.products[1].matrix)

@@ -10,6 +10,7 @@ from tensmith.cli.main import main
 from tensmith.frontend.write import saving
 from tensmith.ops.build import apply
 from tensmith.rewrite import rule as rules
+from tensmith.rewrite.rounding import EXACT
 from tensmith.tools.measure.sessions import Sessions
 from tensmith.tools.optimize import checking
 from tests.support import assert_same, onnxruntime_outputs, parse, random
@@ -35,7 +36,7 @@ def add_rule(monkeypatch):
     def add(name, pattern, function):
         function.__name__ = name
         monkeypatch.setitem(rules.RULES, name, None)
-        rules.rule(pattern, examples=[], always=True)(function)
+        rules.rule(pattern, rounding=EXACT, examples=[], always=True)(function)
 
     return add
 

@@ -172,9 +172,8 @@ class _Attention:
             total = self._sweep("add", row, weight)
             self.per_row[r] = total.equals(0).choose(total, primitive("div", k.f.constant(1, FLOAT32), total))
             if attrs["nan_to_zero"]:
-                with k.when(~total.equals(total)), k.loop(0, self.padded, k.isa.lanes) as offset:
+                with k.when(~total.equals(total)):
                     self.per_row[r] = 0
-                    (row + offset).store(k.f.constant(0, FLOAT32, k.isa.lanes))
 
     def _combine(self, first: Register, rows: Register, panel: Register, width: int, used: Register | int) -> None:
         k, panels, count = self.k, self.panels, self.k.size(self.count)
@@ -185,6 +184,8 @@ class _Attention:
             k.bind(self.query, first + r)
             line = self.sums + r * panels.width
             line.store(line.load(width) * self.per_row[r])
+            with k.when(self.per_row[r].equals(0)):  # A cleared row, whose sums may be NaN.
+                line.store(k.f.constant(0, FLOAT32, width))
             finish_row(k, self.work.store(*self.head, self.query, column), column, panel * panels.width, used, line)
 
 

@@ -8,6 +8,7 @@ from tensmith.ops.build import apply
 from tensmith.rewrite.algebra import unscaled
 from tensmith.rewrite.axes import static
 from tensmith.rewrite.constants import count_of, derived, is_constant, scalar, uniform
+from tensmith.rewrite.exactness import NORMS
 from tensmith.rewrite.linear import (
     REALS,
     Layer,
@@ -19,11 +20,21 @@ from tensmith.rewrite.linear import (
     summed,
     varies_only_along,
 )
+from tensmith.rewrite.rounding import (
+    BOTH_SIGNS,
+    IN_RANGE,
+    NOT_WHOLE,
+    ROUNDED_PRODUCTS,
+    ROUNDED_SUMS,
+    WIDE,
+    Case,
+    is_power_of_two,
+    rounds,
+)
 from tensmith.rewrite.rule import SHARED, Declined, Match, Result, attrs, operands, redo, rule, simplification
 
 # Folded into a bias, a shift cancels only after rounding. Up to this size that costs a result near 1 about 4e-6.
 _LARGEST_FOLDED_SHIFT = 64
-_NORMS = ("LayerNormalization", "RMSNormalization", "GroupNormalization", "InstanceNormalization")
 
 
 def _gain_of(op: str | None, c: Value) -> Value | None:
@@ -41,6 +52,7 @@ def _shift_of(op: str | None, c: Value) -> Value:
 
 @simplification(
     "(Mul | Div)(y, c)",
+    rounding=rounds(NOT_WHOLE, ROUNDED_SUMS, IN_RANGE),
     examples=[
         "(conv(x(n, 4, a, b), w(6, 2, 3, 3), pad=1, group=2) + w(6, 1, 1)) * w(6, 1, 1)",
         "(x(n, a, b) @ w(b, c) + w(a, 1)) / gain(c)",
@@ -54,6 +66,8 @@ def _shift_of(op: str | None, c: Value) -> Value:
         "gain(b) / (x(n, a) @ w(a, b))",
         "(x(n, a) @ w(a, b)) * inf",
         "(y := x(n, a) @ w(a, b)) * w(b), y",
+        "(x(n, 3) @ floats([[1], [2], [4]])) / 7",
+        "Floor(Relu((x(n, a) @ w(a, b)) / 7))",
     ],
 )
 def scale_into_weights(m: Match, y: Value, c: Value) -> Result:
@@ -66,12 +80,13 @@ def scale_into_weights(m: Match, y: Value, c: Value) -> Result:
         return Declined("the factor is not one number for each channel")
     if (gain := _gain_of(m.node.op, c)) is None:
         return Declined("the factor is not finite")
-    bias = layer.bias and combined(np.multiply, layer.bias, gain)
+    bias = layer.bias and combined(np.multiply if m.node.op == "Mul" else np.divide, layer.bias, c)
     return biased(redo(layer.product, layer.x, layer.weights_times(gain, side="result")), bias)
 
 
 @simplification(
     "(Add | Sub)(y, c)",
+    rounding=rounds(NOT_WHOLE, ROUNDED_SUMS, exact=Case("where there is no bias yet", lambda m, y, c: is_weighted(y))),
     examples=["conv(x(n, a, 5), w(b, a, 3)) - w(b, 1)", "w(a, c) + (x(n, a, b) @ w(b, c) + w(c))"],
     near_misses=["x(n, a) @ w(a, b) + w(b)", "w(b) - x(n, a) @ w(a, b)", "(x(n, a, b) @ w(b, c) + w(c)) + w(a, 1)"],
 )
@@ -91,10 +106,16 @@ def shift_into_bias(m: Match, y: Value, c: Value) -> Result:
     return biased(layer.product, bias)
 
 
+def _merges_exactly(m: Match, inner: Value, c: Value) -> bool:
+    exact = {v: is_power_of_two(unscaled(v)[0]) for v in (m.value, inner)}
+    return any(exact.values()) and all(v.op == "Mul" or own for v, own in exact.items())
+
+
 @simplification(
     "(Mul | Div)(inner := (Mul | Div)(...), c)",
-    examples=["x(n, a) * 3 / 7", "0.5 * (2 * x(a))"],
-    near_misses=["x(a) * 1e200 * 1e200", "3 / x(a) * 2", "Cast(x(a), to=i64) / 2 * 2"],
+    rounding=rounds(ROUNDED_PRODUCTS, exact=Case("if a factor is a power of two, and every divisor", _merges_exactly)),
+    examples=["Tanh(x(n, a)) * 3 / 7", "0.5 * (2 * x(a))", "x(a) / 4 * 3"],
+    near_misses=["x(a) * 3 / 21", "x(a) * 1e200 * 1e200", "3 / x(a) * 2", "Cast(x(a), to=i64) / 2 * 2"],
 )
 def merge_factors(m: Match, inner: Value, c: Value) -> Result:
     """(x * a) * b == x * (a * b), for numbers"""
@@ -109,11 +130,19 @@ def merge_factors(m: Match, inner: Value, c: Value) -> Result:
     return apply("Mul", x, factor)
 
 
+def _fills_a_blank(m: Match, y: Value, c: Value) -> bool:
+    _, scale, *bias = operands(y)
+    keeps_scale = m.node.op in ("Add", "Sub") or (m.node.op == "Mul" and uniform(scale) == 1)
+    return keeps_scale and all(uniform(b) == 0 for b in bias)
+
+
 @simplification(
-    f"(Mul | Div | Add | Sub)(y := ({' | '.join(_NORMS)})(...), c)",
+    f"(Mul | Div | Add | Sub)(y := ({' | '.join(NORMS)})(...), c)",
+    rounding=rounds(WIDE, IN_RANGE, exact=Case("where it replaces a scale of 1 or a bias of 0", _fills_a_blank)),
     examples=[
         "LayerNormalization(x(n, a, b), w(b), w(b)) * w(b)",
         "LayerNormalization(x(n, a, b), w(a, b), axis=1) - w(b)",
+        "LayerNormalization(x(n, 3), floats([1, 1, 1])) * w(3)",
         "w(1, 1, b) * RMSNormalization(x(n, a, b), w(b))",
         "GroupNormalization(x(n, 6, a), w(6), w(6), num_groups=2) / gain(6, 1)",
         "InstanceNormalization(x(n, a, b, c), w(a), w(a)) + 2",
@@ -162,11 +191,14 @@ def _shifted(layer: Layer, shift: Value) -> Value | Declined:
         taps = w.reshape(groups, w.shape[0] // groups, w.shape[1], -1).sum(-1)
         return np.asarray(taps @ each.reshape(groups, -1, 1))
 
-    return derived((layer.channels, *(1,) * (product.rank - 1 - layer.axis)), response, layer.weights, shift)
+    return derived(
+        (layer.channels, *(1,) * (product.rank - 1 - layer.axis)), response, layer.weights, shift, multiplies=True
+    )
 
 
 @rule(
     "(MatMul | Conv | ConvTranspose)(y := (Mul | Div)(x, c), _)",
+    rounding=rounds(NOT_WHOLE, IN_RANGE),
     examples=["(x(n, a, b) * w(b)) @ w(b, c)", "conv(x(n, 4, a, b) / gain(4, 1, 1), w(6, 2, 3, 3), pad=1, group=2)"],
     near_misses=["(x(a, a) * w(a, 1)) @ w(a, b)", "(x(n, 1) * w(a)) @ w(a, b)"],
 )
@@ -182,8 +214,17 @@ def scale_input_into_weights(m: Match, y: Value, x: Value, c: Value) -> Result:
 
 @rule(
     "(MatMul | Conv)(y := (Add | Sub)(x, c), weights)",
-    examples=["(x(n, a, b) - w(b)) @ w(b, c) + w(c)", "conv(x(n, 4, 5, 6) + w(4, 1, 1), w(6, 2, 3, 3), group=2)"],
-    near_misses=["conv(x(n, a, 5) + w(a, 1), w(b, a, 3), pad=1)", "(x(n, a) - 1e4) @ gain(a, b)"],
+    rounding=rounds(ROUNDED_SUMS, NOT_WHOLE, BOTH_SIGNS),
+    examples=[
+        "(Tanh(x(n, a, b)) - w(b)) @ w(b, c) + w(c)",
+        "conv(Tanh(x(n, 4, 5, 6)) + w(4, 1, 1), w(6, 2, 3, 3), group=2)",
+    ],
+    near_misses=[
+        "conv(Tanh(x(n, a, 5)) + w(a, 1), w(b, a, 3), pad=1)",
+        "(Tanh(x(n, a)) - 1e4) @ w(a, b)",
+        "(x(n, a) - 3) @ w(a, b)",
+        "(Tanh(x(n, a)) + 1) @ gain(a, b)",
+    ],
 )
 def shift_input_into_bias(m: Match, y: Value, x: Value, c: Value, weights: Value) -> Result:
     """(x + c) @ w == x @ w + c @ w"""
@@ -202,6 +243,7 @@ def shift_input_into_bias(m: Match, y: Value, x: Value, c: Value, weights: Value
 
 @rule(
     "(LayerNormalization | RMSNormalization)(x, scale, ...)",
+    rounding=rounds(NOT_WHOLE, BOTH_SIGNS, IN_RANGE),
     examples=[
         "(y := LayerNormalization(x(n, a, b), w(b), w(b))) @ w(b, c) + w(c), y @ w(b, d)",
         "RMSNormalization(x(n, a), w(a)) @ w(a, b)",

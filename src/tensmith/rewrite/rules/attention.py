@@ -14,6 +14,13 @@ from tensmith.rewrite.algebra import unscaled
 from tensmith.rewrite.axes import static
 from tensmith.rewrite.constants import derived, is_constant, scalar, uniform
 from tensmith.rewrite.linear import NOT_REAL, REALS, Layer, biased, layer_of
+from tensmith.rewrite.rounding import (
+    EXACT,
+    IN_RANGE,
+    NOT_WHOLE,
+    is_power_of_two,
+    rounds,
+)
 from tensmith.rewrite.rule import SHARED, Declined, Match, Result, attrs, operands, redo, rule, simplification
 
 # More steps than any exporter puts between the product and the softmax.
@@ -73,7 +80,10 @@ def _scores(m: Match, value: Value, depth: int = _DEPTH) -> _Scores | None:
 
     factor, rest = unscaled(value)
     if rest is not value:
-        return (found := _scores(m, rest, depth - 1)) and found.times(factor)
+        found = _scores(m, rest, depth - 1)
+        # The factor would be multiplied into a sum, whose terms may cancel exactly.
+        parts_a_sum = found and found.bias and not is_power_of_two(factor) and not m.is_rounded(rest)
+        return found.times(factor) if found and not parts_a_sum else None
     if value.op == "Add":
         for inner, bias in (operands(value), operands(value)[::-1]):
             if inner is not bias and (found := below(inner)):
@@ -104,6 +114,7 @@ _V = "x(n, 2, b, d)"
 
 @simplification(
     "MatMul(weights := (Softmax | Where | Reshape)(...), v)",
+    rounding=rounds(),
     examples=[
         f"Softmax({_QK} / 3 + x(n, 1, 1, b)) @ {_V}",
         f"Softmax(Where(flags(n, 1, a, b), -1e30, {_QK} + x(a, b)) * 0.5 + x(b)) @ {_V}",
@@ -117,6 +128,7 @@ _V = "x(n, 2, b, d)"
     near_misses=[
         f"Softmax({_QK}, axis=2) @ {_V}",
         f"Softmax(Tanh({_QK})) @ {_V}",
+        f"Softmax(({_QK} + x(a, b)) / 3) @ {_V}",
         f"Softmax({_QK} * x(b)) @ {_V}",
         f"(p := Softmax({_QK})) @ {_V}, p",
         f"Where(IsNaN(p := Softmax({_QK})), 1, p) @ {_V}",
@@ -133,19 +145,24 @@ def recognise_attention(m: Match, weights: Value, v: Value) -> Result:
         return None
     if m.shared(outer, weights):
         return SHARED
+    return _fused(m, p, outer.shape, v, nan_to_zero=p is not weights)
+
+
+def _fused(m: Match, p: Value, shape: Shape, v: Value, nan_to_zero: bool) -> Result:
+    """p.reshape(shape) @ v, for a Softmax p."""
     if attrs(p)["axis"] % p.rank != p.rank - 1:
         return Declined("the softmax is not over the keys")
     if p.dtype not in REALS:
         return NOT_REAL
     if (scores := _scores(m, operands(p)[0])) is None:
         return Declined("the scores are not a scaled and masked product that nothing else reads")
-    if scores.shape != outer.shape:
-        if v.shape[:-2] != outer.shape[:-2]:
+    if scores.shape != shape:
+        if v.shape[:-2] != shape[:-2]:
             return Declined("the values are broadcast over axes that are grouped in another way than the scores'")
         v = reshape(v, *scores.shape[:-2], *v.shape[-2:])
     rank = max(len(scores.shape), v.rank)
     q, kt, v = (reshape(x, *(1,) * (rank - x.rank), *x.shape) for x in (scores.q, scores.kt, v))
-    settings = {"scale": float(scores.scale), "nan_to_zero": p is not weights}
+    settings = {"scale": float(scores.scale), "nan_to_zero": nan_to_zero}
     fill = float(scores.fill) if scores.keep else -np.inf
     y = apply("FusedAttention", q, matrix_transpose(kt), v, scores.bias, scores.keep, fill=fill, **settings)
     return reshape(y, *m.value.shape)
@@ -153,18 +170,19 @@ def recognise_attention(m: Match, weights: Value, v: Value) -> Result:
 
 @simplification(
     "Where(lost := IsNaN(...), zero, y := MatMul(...))",
+    rounding=rounds(),
     examples=[f"Where(IsNaN(ReduceSum(p := Softmax(Where(flags(a, 1), {_QK}, -inf)), axes=(3,))), 0, p @ {_V})"],
     near_misses=[f"Where(IsNaN(ReduceSum(p := Softmax(Where(flags(a, 1), {_QK}, -inf)), axes=(1,))), 0, p @ x(b, b))"],
 )
 def guard_weights_not_result(m: Match, lost: Value, zero: Value, y: Value) -> Result:
-    """A row of a softmax is NaN throughout or nowhere, so clearing its result is clearing its weights"""
+    """A row of a softmax is NaN throughout or nowhere, so attention that clears such rows of its result is fused too"""
     (p, v), (total,) = operands(y), operands(lost)
     if p.op != "Softmax" or total.op != "ReduceSum" or operands(total)[0] is not p or scalar(zero) != 0:
         return None
     along_rows = attrs(total)["axes"] == (attrs(p)["axis"] % p.rank,) == (p.rank - 1,) and attrs(total)["keepdims"]
-    if not along_rows or m.shared(y) or y.shape != m.value.shape:
+    if not along_rows or m.shared(y) or len(m.users[p]) > 2 or y.shape != m.value.shape:
         return None
-    return apply("MatMul", apply("Where", apply("IsNaN", p), 0, p), v)
+    return _fused(m, p, p.shape, v, nan_to_zero=True)
 
 
 def _without_factor(m: Match, x: Value) -> tuple[float, Value]:
@@ -177,6 +195,7 @@ def _without_factor(m: Match, x: Value) -> tuple[float, Value]:
 
 @simplification(
     "FusedAttention(q, k, ...)",
+    rounding=rounds(IN_RANGE),
     examples=["FusedAttention(x(n, a, c) * 3, (x(n, c, b) / 2).transpose(0, 2, 1), x(n, b, d), x(b), scale=0.5)"],
     near_misses=["FusedAttention(x(n, a, c) * w(c), x(n, b, c), x(n, b, d) * 2, scale=0.5)"],
 )
@@ -206,6 +225,7 @@ _TILED = "Expand(x(n, 1, 2, b, {0}), shape=(n, 3, 2, b, {0})).reshape(n, 6, b, {
 
 @simplification(
     "FusedAttention(q, k, v, ...)",
+    rounding=EXACT,
     examples=[
         f"FusedAttention(x(n, 6, a, c), {_REPEATED.format('c')}, {_REPEATED.format('d')}, scale=0.5)",
         "FusedAttention(x(3, a, c), y := Expand(x(1, b, c), shape=(3, b, c)), y, scale=0.5)",
@@ -222,6 +242,7 @@ def share_grouped_heads(m: Match, q: Value, k: Value, v: Value) -> Result:
 
 @simplification(
     "FusedAttention(q, k, v, ...)",
+    rounding=EXACT,
     examples=[
         "FusedAttention(x(n, a, c), x(n, b, c), x(n, b, d), Expand(x(n, 1, b), shape=(n, a, b)), scale=0.5)",
         "FusedAttention(x(a, c), x(b, c), x(b, d), floats([0] * b), Expand(true, shape=(a, b)), scale=0.5)",
@@ -255,6 +276,7 @@ _KEYS_AND_VALUES = f"{_HEADS.format('(y := x(n, b, c))')}, {_HEADS.format('y')}"
 
 @rule(
     "FusedAttention(q, k, v, ...)",
+    rounding=rounds(NOT_WHOLE),
     examples=[
         f"FusedAttention(x(n, 2, 1, 4), {_KEYS_AND_VALUES}, x(n, 1, 1, b), scale=0.5)",
         f"FusedAttention(x(n, 2, 3, 4), {_KEYS_AND_VALUES}, x(2, 1, b), flags(3, 1), scale=0.5, nan_to_zero=True)",

@@ -5,11 +5,16 @@ from tensmith.graph.nodes import Value
 from tensmith.ops.build import apply, narrow, reshape, transpose
 from tensmith.rewrite.constants import uniform
 from tensmith.rewrite.linear import biased, is_weighted, layer_from
+from tensmith.rewrite.rounding import (
+    EXACT,
+    rounds,
+)
 from tensmith.rewrite.rule import Declined, Match, Result, attrs, operands, redo, rule, simplification
 
 
 @simplification(
     "Conv(padded := Pad(x, ...), weights)",
+    rounding=EXACT,
     examples=["conv(Pad(x(n, a, 4, 5), pads=(0, 0, 0, 1, 0, 0, 2, 1)), w(b, a, 3, 3), pad=1, stride=2)"],
     near_misses=[
         "conv(Pad(x(n, a, 4), floats(1), pads=(0, 0, 1, 0, 0, 1)), w(b, a, 3))",
@@ -34,6 +39,7 @@ def pad_into_convolution(m: Match, padded: Value, x: Value, weights: Value) -> R
 
 @rule(
     "Conv(x, weights)",
+    rounding=rounds(),
     examples=[
         "conv(x(n, a, 6, 9), w(b, a, 3, 3), stride=3) + w(b, 1, 1)",
         "conv(x(n, a, 7, 4), w(b, a, 2, 4), strides=(2, 1))",

@@ -15,6 +15,9 @@ from tensmith.rewrite.algebra import is_finite
 from tensmith.rewrite.axes import static
 from tensmith.rewrite.constants import derived
 from tensmith.rewrite.linear import is_weighted
+from tensmith.rewrite.rounding import (
+    EXACT,
+)
 from tensmith.rewrite.rule import Declined, Match, Result, attrs, operands, producer, redo, rule
 
 # A list of all row numbers up to this length stays in the cache, and adds little to a file.
@@ -90,6 +93,7 @@ def _merged(m: Match, lookups: list[_Lookup], lead: Shape) -> Value:
 
 @rule(
     "Concat(...)",
+    rounding=EXACT,
     examples=[
         "Concat(Gather(w(7, a), ids(7, n)), Gather(w(3, a), ids(3, n)), x(n, b), Gather(w(4, a), ids(4, n)), axis=1)",
         "Concat(Gather(t := w(7, a), ids(7, n, 2)), Gather(w(2, a), ids(2, n, 1)), Gather(t, ids(7, n, b)), axis=1)",
@@ -135,6 +139,7 @@ def _hot_positions(hot: Value) -> tuple[Value, int] | None:
 
 @rule(
     "MatMul(hot := (OneHot | Cast)(...), table)",
+    rounding=EXACT,
     examples=[
         "OneHot(ids(9, n, a), floats([0, 1]), depth=5) @ w(5, b)",
         "Cast(OneHot(x(n), ints([0, 1]), depth=3), to=f64) @ w(3, b)",

@@ -7,6 +7,9 @@ from tensmith.graph.dtypes import FLOATS
 from tensmith.graph.nodes import Value, constant
 from tensmith.ops.build import apply, reshape
 from tensmith.rewrite.constants import scalar, uniform
+from tensmith.rewrite.rounding import (
+    EXACT,
+)
 from tensmith.rewrite.rule import Match, Result, attrs, operands, simplification
 
 _NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1, "And": True, "Or": False}
@@ -21,6 +24,7 @@ def _broadcast(x: Value, like: Value) -> Value:
 
 @simplification(
     "(Add | Sub | Mul | Div | Pow | And | Or)(x, c)",
+    rounding=EXACT,
     examples=["0 + x(n, a)", "x(a) * floats([[1.0], [1.0]])", "x(a) / floats([[1.0]])", "And(true, flags(n))"],
     near_misses=["0 - x(a)", "1 / x(a)", "x(a) * 0", "x(3) * floats([1, 2, 1])"],
 )
@@ -31,6 +35,7 @@ def drop_neutral_operand(m: Match, x: Value, c: Value) -> Result:
 
 @simplification(
     "(Neg | Not)(inner := (Neg | Not)(x))",
+    rounding=EXACT,
     examples=["Neg(Neg(x(n, a)))", "Not(Not(flags(a)))"],
     near_misses=["Neg(Abs(x(a)))"],
 )
@@ -41,6 +46,7 @@ def cancel_negations(m: Match, inner: Value, x: Value) -> Result:
 
 @simplification(
     "Where(condition, x, y)",
+    rounding=EXACT,
     examples=[
         "Where(true, x(1, a), x(n, a))",
         "Where(Not(flags(n, a)), x(a), x(n, 1))",
@@ -57,6 +63,7 @@ def simplify_choice(m: Match, condition: Value, x: Value, y: Value) -> Result:
 
 @simplification(
     "(GreaterOrEqual | Less)(x, c)",
+    rounding=EXACT,
     examples=[
         "GreaterOrEqual(Range(start=0, limit=n, delta=1).reshape(n, 1), 0)",
         "Less(Range(start=3, limit=n + 3, delta=1), 2)",
@@ -76,6 +83,7 @@ def compare_positions(m: Match, x: Value, c: Value) -> Result:
 
 @simplification(
     "Pad(x, ...)",
+    rounding=EXACT,
     examples=["Pad(x(n, a), pads=(0, 0, 0, 0))"],
     near_misses=["Pad(x(a, b), pads=(0, 1, 0, -1))"],
 )

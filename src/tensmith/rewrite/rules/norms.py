@@ -11,6 +11,9 @@ from tensmith.ops.build import apply, reshape, transpose
 from tensmith.rewrite.algebra import as_power, is_close, is_polynomial, polynomial, unscaled
 from tensmith.rewrite.axes import inverse, static
 from tensmith.rewrite.constants import derived, filled, is_constant, scalar, uniform
+from tensmith.rewrite.rounding import (
+    rounds,
+)
 from tensmith.rewrite.rule import Declined, Match, Result, attrs, operands, simplification
 
 
@@ -61,6 +64,7 @@ def _standardized(m: Match, y: Value, axes: tuple[int, ...], epsilon: float) -> 
 
 @simplification(
     "(Mul | Div)(y, deviation)",
+    rounding=rounds(),
     examples=[
         "(y := (z := x(n, a, b)) - mean(z, 2)) / Sqrt(mean(y ** 2, 2) + 1e-3)",
         "(y := (z := x(n, a, b)) - mean(z, 1, 2)) * (1e-3 + mean(y * y, 1, 2) * 1.5) ** -0.5",
@@ -102,6 +106,7 @@ def recognise_norm(m: Match, y: Value, deviation: Value) -> Result:
 
 @simplification(
     "Add(scaled := Mul(x, gain), shift := Sub(bias, moved := Mul(centre := ReduceMean(x), gain)))",
+    rounding=rounds(),
     examples=["(y := x(n, a)) * (g := x(n, a)) + (w(a) - mean(y, 1) * g)"],
     near_misses=["(y := x(n, a)) * x(n, a) + (w(a) - mean(y, 1) * x(n, a))"],
 )
@@ -116,6 +121,7 @@ def centre_before_scaling(
 
 @simplification(
     "Reshape(norm := (InstanceNormalization | LayerNormalization)(grouped := Reshape(x), scale, ...))",
+    rounding=rounds(),
     examples=[
         "InstanceNormalization(x(n, 6, a, b).reshape(n, 2, 3 * a * b), w(2), w(2)).reshape(n, 6, a, b)",
         "InstanceNormalization(x(a, 6, n).reshape(a, 3, 2, n), w(3), w(3), epsilon=0.1).reshape(a, 6, n)",
@@ -150,6 +156,7 @@ def recognise_group_norm(m: Match, norm: Value, grouped: Value, x: Value, scale:
 
 @simplification(
     "Div(e := Exp(x), total := ReduceSum(e))",
+    rounding=rounds(),
     examples=[
         "(e := Exp((y := x(n, a, b)) - ReduceMax(y, axes=(1,)))) / ReduceSum(e, axes=(1,))",
         "(e := Exp((y := x(n, a, b)) - ReduceMax(y, axes=(1,)))) / ReduceSum(e, axes=(2,))",
@@ -178,6 +185,7 @@ def _as_softmax(op: str, x: Value, total: Value) -> Value | Declined:
 
 @simplification(
     "Sub(x, Log(total := ReduceSum(Exp(x))))",
+    rounding=rounds(),
     examples=["(d := (y := x(n, a, b)) - ReduceMax(y, axes=(1,))) - Log(ReduceSum(Exp(d), axes=(1,)))"],
     near_misses=["(y := x(a, a)) - Log(ReduceSum(Exp(y), axes=(1,), keepdims=0))"],
 )
@@ -192,6 +200,7 @@ _GELU_ARGUMENTS = {"Erf": (0, math.sqrt(0.5)), "Tanh": (0, _ROOT, 0, 0.044715 * 
 
 @simplification(
     "Mul(left, right := (Add | Mul)(...))",
+    rounding=rounds(),
     examples=[
         "(y := x(n, a)) * (Erf(y / 2 ** 0.5) + 1)",
         "0.5 * (y := x(n, a)) * (1 + Tanh((2 / pi) ** 0.5 * (y + 0.044715 * y ** 3)))",

@@ -23,6 +23,16 @@ from tensmith.rewrite.linear import (
     layer_from,
     layer_of,
 )
+from tensmith.rewrite.rounding import (
+    BOTH_SIGNS,
+    EXACT,
+    IN_RANGE,
+    NO_ZEROS,
+    NOT_WHOLE,
+    ROUNDED_PRODUCTS,
+    ROUNDED_SUMS,
+    rounds,
+)
 from tensmith.rewrite.rule import SHARED, Declined, Match, Result, attrs, operands, redo, rule, simplification
 
 # Operators whose result is mostly repetition. A product is cheaper before them.
@@ -33,7 +43,9 @@ _MOST_PARTS = 6
 
 def _product(a: Value, b: Value) -> Value:
     if is_constant(a) and is_constant(b):
-        return derived((*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]), np.matmul, a, b)
+        return derived(
+            (*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]), np.matmul, a, b, multiplies=True
+        )
     return apply("MatMul", a, b)
 
 
@@ -45,6 +57,7 @@ def _stays_associated(m: Match, inner: Value) -> Declined | None:
 
 @simplification(
     "Reshape(y := (MatMul | Add)(...))",
+    rounding=EXACT,
     only="kernels",
     examples=["(x(n, a, b).reshape(n * a, b) @ w(b, c) + w(1, c)).reshape(n, a, c)"],
     near_misses=[
@@ -65,8 +78,9 @@ def unflatten_product(m: Match, y: Value) -> Result:
 
 @rule(
     "MatMul(inner := MatMul(a, b), c)",
-    examples=["(x(n, a, b) @ x(n, b, c)) @ x(c, d)", "(x(n, a) @ w(a, b)) @ w(b, c)"],
-    near_misses=["(y := x(a, b) @ x(b, c)) @ x(c, d), y"],
+    rounding=rounds(ROUNDED_PRODUCTS, NOT_WHOLE, IN_RANGE),
+    examples=["(Tanh(x(n, a, b)) @ x(n, b, c)) @ x(c, d)", "(x(n, a) @ w(a, b)) @ w(b, c)"],
+    near_misses=["(y := x(a, b) @ w(b, c)) @ x(c, d), y", "(x(a, b) @ x(b, c)) @ x(c, d)"],
 )
 def reassociate_to_the_right(m: Match, inner: Value, a: Value, b: Value, c: Value) -> Result:
     """(a @ b) @ c == a @ (b @ c)"""
@@ -75,8 +89,9 @@ def reassociate_to_the_right(m: Match, inner: Value, a: Value, b: Value, c: Valu
 
 @rule(
     "MatMul(a, inner := MatMul(b, c))",
+    rounding=rounds(ROUNDED_PRODUCTS, NOT_WHOLE, NO_ZEROS, IN_RANGE),
     examples=["x(a, b) @ (x(n, b, c) @ w(c, d))"],
-    near_misses=["x(a, b) @ (y := x(b, c) @ x(c, d)), y"],
+    near_misses=["x(a, b) @ (y := x(b, c) @ w(c, d)), y"],
 )
 def reassociate_to_the_left(m: Match, a: Value, inner: Value, b: Value, c: Value) -> Result:
     """a @ (b @ c) == (a @ b) @ c"""
@@ -85,6 +100,7 @@ def reassociate_to_the_left(m: Match, a: Value, inner: Value, b: Value, c: Value
 
 @rule(
     "Conv(inner := Conv(x, first), second)",
+    rounding=rounds(NOT_WHOLE, IN_RANGE),
     examples=[
         "conv(conv(x(n, a, 7, 6), w(b, a, 3, 2), pad=1, stride=2), w(c, b, 1, 1))",
         "conv(conv(x(n, a, 7), w(b, a, 1)), w(c, b, 3), pad=2, dilation=2)",
@@ -103,7 +119,11 @@ def compose_convolutions(m: Match, inner: Value, x: Value, first: Value, second:
     if windowed is None or m.shared(inner):
         return None
     shape = (second.shape[0], first.shape[1], *operands(windowed)[1].shape[2:])
-    return redo(windowed, x, derived(shape, partial(np.einsum, "fm...,mc...->fc...", optimize=True), second, first))
+    return redo(
+        windowed,
+        x,
+        derived(shape, partial(np.einsum, "fm...,mc...->fc...", optimize=True), second, first, multiplies=True),
+    )
 
 
 def _simplifies_in_a_product(m: Match, term: Value, whole: Value) -> bool:
@@ -113,12 +133,18 @@ def _simplifies_in_a_product(m: Match, term: Value, whole: Value) -> bool:
 
 @rule(
     "(MatMul | Conv)(total := (Add | Sub)(a, b), weights)",
+    rounding=rounds(ROUNDED_SUMS, NOT_WHOLE, BOTH_SIGNS),
     examples=[
-        "(x(n, 1, b) - x(a, b)) @ w(b, c)",
+        "(x(n, 1, d) @ w(d, b) - x(a, b)) @ w(b, c)",
         "conv(conv(x(n, a, 5), w(b, a, 1)) + x(n, b, 5), w(c, b, 3), pad=1)",
-        "conv(x(n, a, 4, 5) + x(n, a, 1, 1), w(b, a, 1, 1))",
+        "conv(x(n, a, 4, 5) + Tanh(x(n, a, 1, 1)), w(b, a, 1, 1))",
     ],
-    near_misses=["conv(x(n, a, 5) + x(n, a, 1), w(b, a, 3), pad=1)", "(x(n, a, b) + x(n, a, 1)) @ w(b, c)"],
+    near_misses=[
+        "conv(Tanh(x(n, a, 5)) + x(n, a, 1), w(b, a, 3), pad=1)",
+        "(Tanh(x(n, a, b)) + x(n, a, 1)) @ w(b, c)",
+        "(x(n, 1, b) - x(a, b)) @ w(b, c)",
+        "(Exp(x(n, 1, b)) - x(a, b)) @ gain(b, c)",
+    ],
 )
 def distribute_product(m: Match, total: Value, a: Value, b: Value, weights: Value) -> Result:
     """(a + b) @ w == a @ w + b @ w"""
@@ -137,6 +163,7 @@ def distribute_product(m: Match, total: Value, a: Value, b: Value, weights: Valu
 
 @rule(
     "(MatMul | Conv)(joined := Concat(...), weights)",
+    rounding=rounds(),
     examples=[
         "Concat(x(n, a), x(n, b), x(n, c), axis=1) @ w(a + b + c, d)",
         "conv(Concat(x(n, a, 5), x(n, 1, 5), Expand(x(n, b, 1), shape=(n, b, 5)), axis=1), w(c, a + b + 1, 3), pad=1)",
@@ -181,6 +208,7 @@ def _alike(a: Value, b: Value) -> bool:
 
 @rule(
     "(MatMul | Conv)(x, _)",
+    rounding=EXACT,
     examples=[
         "(y := x(n, a, b)) @ w(b, c) + w(c), y @ w(b, d), y @ w(b, 2) + 1",
         "conv(y := x(n, a, 5), w(b, a, 3), pad=1) + w(b, 1), conv(y, w(c, a, 3), pad=1) + w(c, 5)",

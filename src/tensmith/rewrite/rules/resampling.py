@@ -14,6 +14,13 @@ from tensmith.ops.tensor import replaced
 from tensmith.rewrite.axes import static
 from tensmith.rewrite.constants import derived, fixed_shape, scalar
 from tensmith.rewrite.linear import biased, is_pointwise, is_weighted, layer_from, layer_of, varies_only_along
+from tensmith.rewrite.rounding import (
+    EXACT,
+    NO_ZEROS,
+    NOT_WHOLE,
+    Case,
+    rounds,
+)
 from tensmith.rewrite.rule import SHARED, Declined, Match, Result, attrs, operands, producer, redo, rule
 
 
@@ -40,6 +47,10 @@ def _averages_within_channels(y: Value, axis: int) -> bool:
     return bool(scalar(element_of(scales, _resized_axes(y).index(axis))) == 1)
 
 
+def _only_repeats(y: Value) -> bool:
+    return y.op == "Expand" or attrs(y).get("mode") == "nearest"
+
+
 def _resampled_alike(y: Value, x: Value, axis: int) -> Value:
     """What `y` did to its input, done to `x`, which may have another number of channels."""
     rest = producer(y).inputs[1:]
@@ -56,6 +67,7 @@ _LINEAR = "Resize(x(n, a, 3, 4), sizes=(n, a, 7, 5), mode='linear')"
 
 @rule(
     "(Conv | MatMul)(y := (Resize | Expand)(x, ...), weights)",
+    rounding=rounds(NOT_WHOLE, exact=Case("for a broadcast or the nearest pixel", lambda m, y, **_: _only_repeats(y))),
     examples=[
         f"conv({_NEAREST}, w(b, a, 1, 1)) + w(b, 1, 1)",
         f"conv({_LINEAR}, w(b, a, 1, 1)) + w(b, 1, 1)",
@@ -76,11 +88,14 @@ def product_before_resize(m: Match, y: Value, x: Value, weights: Value) -> Resul
     layer = layer_from(m, m.value)
     if not _averages_within_channels(y, layer.axis):
         return Declined("the channels are resized too, or there is a value for what lies outside")
+    if not _only_repeats(y):  # The bias stays last: interpolated, it would not come out of a blank region unchanged.
+        return _resampled_alike(y, redo(m.value, x, weights), layer.axis)
     return {layer.result: _resampled_alike(y, biased(redo(m.value, x, weights), layer.bias), layer.axis)}
 
 
 @rule(
     "(Resize | AveragePool)(y := (Conv | MatMul | Add)(...), ...)",
+    rounding=rounds(NOT_WHOLE, NO_ZEROS, exact=Case("for the nearest pixel", lambda m, y: _only_repeats(m.value))),
     examples=[
         "avgpool(conv(x(n, a, 6, 5), w(b, a, 1, 1)) + w(b, 1, 1), 3, 2, pad=1)",
         "Resize(conv(x(n, a, 7), w(b, a, 1)), sizes=(n, b, 3), mode='linear')",
@@ -101,6 +116,7 @@ def product_after_pooling(m: Match, y: Value) -> Result:
 
 @rule(
     "Elementwise(y := Resize(x, ...), ...)",
+    rounding=EXACT,
     examples=[f"Relu({_NEAREST})", f"w(a, 1, 1) * {_NEAREST}"],
     near_misses=[f"Relu({_LINEAR})", f"{_NEAREST} * w(8)"],
 )
@@ -115,6 +131,7 @@ def elementwise_before_resize(m: Match, y: Value, x: Value) -> Result:
 
 @rule(
     "Conv(y := Resize(x, ...), weights)",
+    rounding=rounds(NOT_WHOLE),
     examples=[
         f"conv({_NEAREST}, w(b, a, 3, 3), pad=1)",
         "conv(Resize(x(1, 4, n), None, floats([1, 1, 3]), sizes=(1, 4, 3 * n)), w(6, 2, 2), pads=(1, 0), group=2)",
@@ -137,18 +154,17 @@ def upsampling_as_transposed_convolution(m: Match, y: Value, x: Value, weights: 
     (filters, depth, *kernel), pads = fixed_shape(weights), static(*m.attrs["pads"])
     if pads is None or any(not 0 <= pad < k for pad, k in zip(pads, kernel * 2, strict=True)):
         return None
-    # Zeros make the taps a multiple of the stride, so that every phase has as many.
-    spare = [-(k - 1) % r for k, r in zip(kernel, factors, strict=True)]
 
     def widened(w: Array) -> Array:
         w = w.reshape(group, -1, depth, *kernel).swapaxes(1, 2).reshape(group * depth, -1, *kernel)
-        for axis, (r, zeros) in enumerate(zip(factors, spare, strict=True), 2):
-            shifts = ([(n, r - 1 - n + zeros) if a == axis else (0, 0) for a in range(w.ndim)] for n in range(r))
+        for axis, r in enumerate(factors, 2):
+            shifts = ([(n, r - 1 - n) if a == axis else (0, 0) for a in range(w.ndim)] for n in range(r))
             w = np.sum([np.pad(np.flip(w, axis), widths) for widths in shifts], 0)
         return w
 
-    taps = (k + r - 1 + zeros for k, r, zeros in zip(kernel, factors, spare, strict=True))
-    cropped = (k - 1 - pad + zeros for k, pad, zeros in zip(kernel * 2, pads, [0] * len(kernel) + spare, strict=True))
+    # No taps of zero fill this up to a multiple of the stride: they would carry a NaN outside its window.
+    taps = (k + r - 1 for k, r in zip(kernel, factors, strict=True))
+    cropped = (k - 1 - pad for k, pad in zip(kernel * 2, pads, strict=True))
     window = {"strides": factors, "pads": tuple(cropped), "output_padding": (0,) * len(kernel)}
     wide = derived((group * depth, filters // group, *taps), widened, weights)
     return apply("ConvTranspose", x, wide, **{**m.attrs, **window})
@@ -156,6 +172,7 @@ def upsampling_as_transposed_convolution(m: Match, y: Value, x: Value, weights: 
 
 @rule(
     "ConvTranspose(x, weights)",
+    rounding=EXACT,
     examples=[
         "deconv(x(n, a, 3, 4), w(a, b, 4, 4), pad=1, stride=2, output_padding=(0, 1)) + w(b, 1, 1)",
         "deconv(x(1, 4, n), w(4, 3, 3), stride=3, output_padding=(0,), group=2) + w(6, 1)",

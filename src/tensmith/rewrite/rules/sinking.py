@@ -4,6 +4,11 @@ from tensmith.graph import sizes
 from tensmith.graph.nodes import Value
 from tensmith.ops.build import reshape, transpose
 from tensmith.rewrite.axes import inverse
+from tensmith.rewrite.rounding import (
+    EXACT,
+    Case,
+    rounds,
+)
 from tensmith.rewrite.rule import Match, Result, attrs, operands, redo, rule
 
 
@@ -18,6 +23,7 @@ def _undone(x: Value, perm: tuple[int, ...]) -> Value:
 
 @rule(
     "(Elementwise | Concat)(...)",
+    rounding=EXACT,
     examples=[
         "x(n, a, b).transpose(2, 0, 1) * w(a)",
         "Clip(x(n, a).transpose(1, 0), None, 0.5)",
@@ -36,10 +42,18 @@ def sink_transpose(m: Match) -> Result:
     return transpose(redo(m.value, *(v and _undone(v, perm) for v in m.node.inputs), **changed), *perm)
 
 
+def _keeps_the_order(m: Match, moved: Value, x: Value) -> bool:
+    sums = m.node.op.startswith("Reduce") and m.node.op not in ("ReduceMax", "ReduceMin")
+    axes = [attrs(moved)["perm"][axis] for axis in sorted(a % x.rank for a in m.attrs["axes"])] if sums else []
+    return axes == sorted(axes)
+
+
 @rule(
     "(Reduction | Pad | LayerNormalization | RMSNormalization)(moved := Transpose(x), ...)",
+    rounding=rounds(exact=Case("unless the axes of a sum change places", _keeps_the_order)),
     examples=[
         "mean(x(n, a, b, c).transpose(0, 3, 1, 2), 2, 3)",
+        "ReduceSum(x(n, a, b).transpose(0, 2, 1), axes=(1, 2))",
         "ReduceMax(x(n, a, b, c).transpose(3, 0, 2, 1), axes=(1,), keepdims=0)",
         "Softmax(x(n, a, b).transpose(2, 0, 1), axis=-1)",
         "Pad(x(n, a, b).transpose(2, 0, 1), floats(2), pads=(1, 0, 2, 3, 0, 0))",
@@ -76,6 +90,7 @@ def sink_transpose_by_axes(m: Match, moved: Value, x: Value) -> Result:
 
 @rule(
     "Elementwise(...)",
+    rounding=EXACT,
     examples=[
         "Relu(x(n, a * b).reshape(n, a, b))",
         "x(n, a, b).reshape(n * a, b) * w(1, b)",
@@ -106,6 +121,7 @@ def sink_reshape(m: Match) -> Result:
 
 @rule(
     "(Transpose | Reshape | Expand | Concat)(first := Cast(x), ...)",
+    rounding=EXACT,
     examples=[
         "Cast(flags(n, a), to=f64).transpose(1, 0)",
         "Concat(Cast(ids(9, n, a), to=f64), Cast(ids(9, n, b), to=f64), axis=1)",

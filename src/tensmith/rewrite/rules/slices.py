@@ -11,6 +11,9 @@ from tensmith.ops.registry import OPERATORS, Kind
 from tensmith.ops.tensor import replaced
 from tensmith.rewrite.axes import Cut, axis_groups, cuts_of, sliced, static
 from tensmith.rewrite.linear import QUANTIZED, channel_axis, is_quantized
+from tensmith.rewrite.rounding import (
+    EXACT,
+)
 from tensmith.rewrite.rule import SHARED, Declined, Match, Result, attrs, operands, producer, redo, rule
 
 Select = Callable[[Value, int], Value]
@@ -121,6 +124,7 @@ _ATTENTION = "FusedAttention(x(n, 2, 5, c), x(n, 2, b, c), x(n, 2, b, 4), x(n, 1
 
 @rule(
     "Slice(y)",
+    rounding=EXACT,
     examples=[
         "(x(n, 5, a) * x(5, 1) + x(a))[:, 1:3]",
         "Where(flags(n, 1), x(n, 6), x(6))[:, ::-2]",
@@ -192,6 +196,7 @@ def slice_first(m: Match, y: Value) -> Result:
 
 @rule(
     "Gather(y, indices)",
+    rounding=EXACT,
     examples=[
         "Gather(x(n, 7, a) @ w(a, b), ids(7, 2, 2), axis=1)",
         "Gather(x(n, 7) + x(n, 1), ids(7), axis=-1)",
@@ -227,6 +232,7 @@ def _only_subsamples(reader: Value, x: Value) -> tuple[int, ...] | None:
 
 @rule(
     "(Conv | MaxPool | AveragePool)(x, ...)",
+    rounding=EXACT,
     examples=["conv(y := Relu(x(n, a, 7, 6)), w(b, a, 1, 1), stride=2), maxpool(y, 1, 2)"],
     near_misses=["conv(y := Relu(x(n, a, 7)), w(b, a, 1), stride=2), conv(y, w(b, a, 3), stride=2)"],
 )

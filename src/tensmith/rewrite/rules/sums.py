@@ -25,6 +25,14 @@ from tensmith.rewrite.linear import (
     summed,
     varies_only_along,
 )
+from tensmith.rewrite.rounding import (
+    IN_RANGE,
+    NO_ZEROS,
+    NOT_WHOLE,
+    ROUNDED_PRODUCTS,
+    ROUNDED_SUMS,
+    rounds,
+)
 from tensmith.rewrite.rule import SHARED, Match, Result, attrs, operands, redo, rule
 
 _DEPTH = 3  # Of nested Adds. Every pair of their terms is tried, and RepVGG's block has only six.
@@ -128,18 +136,21 @@ def _absorbed(m: Match, a: Value, b: Value) -> list[Value] | None:
 
 @rule(
     "Add(...)",
+    rounding=rounds(ROUNDED_SUMS, NOT_WHOLE, NO_ZEROS, IN_RANGE),
     examples=[
         "(y := x(n, a)) @ w(a, b) + w(b) + x(n, b) + y @ w(a, b)",
-        "(y := x(n, a, b)) @ x(b, c) + y @ x(b, c)",
+        "(y := Tanh(x(n, a, b))) @ Tanh(x(b, c)) + y @ x(b, c)",
         "x(n, a) @ (k := w(a, b)) + x(n, a) @ k",
         "conv(y := x(n, a, 6, 5), w(b, a, 1, 1), stride=2) + (conv(y, w(b, a, 3, 3), pad=1, stride=2) + w(b, 1, 1))",
         "conv(y := x(n, a, 7), w(b, a, 3), pad=2, dilation=2) + conv(y, w(b, a, 1))",
         "conv(y := x(n, a, 7), w(b, a, 5), pad=2) + conv(y, w(b, a, 3), pad=1)",
-        "conv(y := x(n, 6, 5, 4), w(6, 2, 3, 3), pad=1, group=3) + ((y - w(6, 1, 1)) * w(6, 1, 1) + w(6, 1, 1))",
+        "conv(y := Tanh(x(n, 6, 5, 4)), w(6, 2, 3, 3), pad=1, group=3) + ((y - w(6, 1, 1)) * w(6, 1, 1) + w(6, 1, 1))",
         "(y := x(n, a)) + y @ w(a, a)",
     ],
     near_misses=[
         "x(n, a) @ w(a, b) + x(n, a) @ w(a, b)",
+        "(y := x(n, a)) @ w(a, b) + (y @ w(a, b) + (x(n, b) + Neg(x(n, b))))",
+        "(y := x(n, a)) @ w(a, a) + (y - w(a))",
         "conv(y := x(n, a, 7), w(b, a, 3), pad=2, dilation=2) + conv(y, w(b, a, 3), pad=1)",
         "conv(y := x(n, 4, 7), w(4, 2, 3), pad=1, group=2) + conv(y, w(4, 4, 1))",
         "(y := x(a, a)) * w(a, 1) + y @ w(a, a)",
@@ -159,21 +170,25 @@ def factor_sum(m: Match) -> Result:
 
 @rule(
     "(ReduceMean | ReduceSum)(y := (MatMul | Conv | Add | Sub | Mul | Div)(a, b))",
+    rounding=rounds(ROUNDED_SUMS, ROUNDED_PRODUCTS, NOT_WHOLE, NO_ZEROS, IN_RANGE),
     examples=[
         "mean(x(n, a, b) @ w(b, c), 1)",
         "ReduceSum(x(n, a, b) @ w(b, c), axes=(0, 1), keepdims=0)",
         "mean(conv(x(n, 4, a, b), w(6, 2, 1, 1), group=2), 2, 3, keepdims=0)",
-        "mean(x(n, a, b) - w(b), 1, keepdims=0)",
-        "mean(x(n, 1, b) + x(a, b), 0, 1)",
-        "ReduceSum(x(n, a, b) + x(n, a, 1), axes=(1,))",
-        "ReduceSum(x(n, a, b) / gain(b), axes=(1,))",
+        "mean(Tanh(x(n, a, b)) + w(b), 1, keepdims=0)",
+        "mean(Tanh(x(n, 1, b)) + x(a, b), 0, 1)",
+        "ReduceSum(Tanh(x(n, a, b)) - x(n, a, 1), axes=(1,))",
+        "ReduceSum(Tanh(x(n, a, b)) / gain(b), axes=(1,))",
     ],
     near_misses=[
         "mean(x(n, a, b) @ w(b, c), 2)",
         "mean(conv(x(n, a, 5), w(b, a, 3), pad=1), 2)",
-        "ReduceSum(x(n, a, b) + w(b), axes=(1,))",
-        "mean(x(n, a, b) * w(a, 1), 1)",
-        "mean(w(b) / x(n, a, b), 1)",
+        "ReduceSum(Tanh(x(n, a, b)) + w(b), axes=(1,))",
+        "mean(Tanh(x(n, a, b)) * w(a, 1), 1)",
+        "mean(w(b) / Exp(x(n, a, b)), 1)",
+        "mean(x(n, a, b) - x(n, a, b), 1)",
+        "mean(x(n, a, b) * 3, 1)",
+        "mean((y := Tanh(x(n, a, b))) - ReduceMin(y, axes=(1,)), 1)",
     ],
 )
 def reduce_first(m: Match, y: Value, a: Value, b: Value) -> Result:
@@ -196,8 +211,9 @@ def reduce_first(m: Match, y: Value, a: Value, b: Value) -> Result:
             return None
         inputs = [reduced(a), b]
     elif y.op in ("Add", "Sub"):
-        # A term that is broadcast counts once in a mean, but many times in a sum.
-        if m.node.op == "ReduceSum" and not extents(a) == extents(b) == extents(y):
+        # A term that is broadcast counts once in a mean, but many times in a sum. Nor would it be rounded as the mean
+        # that it is taken from is, so differences of one sign could come out with the other.
+        if (m.node.op == "ReduceSum" or y.op == "Sub") and not extents(a) == extents(b) == extents(y):
             return None
         inputs = [reduced(a), reduced(b)]
     else:

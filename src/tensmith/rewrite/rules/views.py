@@ -9,11 +9,15 @@ from tensmith.graph.sizes import Shape
 from tensmith.ops.build import apply, cast, narrow, reshape, transpose
 from tensmith.ops.tensor import broadcast_shapes
 from tensmith.rewrite.axes import carried_order, cuts_of, inverse, sliced
+from tensmith.rewrite.rounding import (
+    EXACT,
+)
 from tensmith.rewrite.rule import Declined, Match, Result, attrs, operands, redo, simplification
 
 
 @simplification(
     "(Reshape | Expand | Cast | Concat)(x)",
+    rounding=EXACT,
     examples=["Expand(x(n, a), shape=(1, a))", "Concat(x(n, a), axis=0)", "Cast(x(a), to=f64)"],
     near_misses=["x(2, 3).reshape(3, 2)", "Cast(x(a), to=i64)"],
 )
@@ -24,6 +28,7 @@ def drop_idle_view(m: Match, x: Value) -> Result:
 
 @simplification(
     "(Reshape | Expand)(inner := (Reshape | Expand)(x))",
+    rounding=EXACT,
     examples=["x(n, a, b).reshape(n * a, b).reshape(n, a * b)", "Expand(Expand(x(1, 1), shape=(a, 1)), shape=(a, n))"],
     near_misses=["Expand(x(1, a), shape=(b, a)).reshape(a * b)"],
 )
@@ -32,7 +37,9 @@ def merge_reshapes(m: Match, inner: Value, x: Value) -> Result:
     return redo(m.value, x, shape=m.value.shape) if inner.op == m.node.op else None
 
 
-@simplification("Transpose(inner := Transpose(x))", examples=["x(n, a, b).transpose(1, 2, 0).transpose(0, 2, 1)"])
+@simplification(
+    "Transpose(inner := Transpose(x))", rounding=EXACT, examples=["x(n, a, b).transpose(1, 2, 0).transpose(0, 2, 1)"]
+)
 def merge_transposes(m: Match, inner: Value, x: Value) -> Result:
     """x.transpose(p).transpose(q) == x.transpose(p[q])"""
     return transpose(x, *(attrs(inner)["perm"][axis] for axis in m.attrs["perm"]))
@@ -40,6 +47,7 @@ def merge_transposes(m: Match, inner: Value, x: Value) -> Result:
 
 @simplification(
     "Transpose(x)",
+    rounding=EXACT,
     examples=["x(n, 1, a).transpose(1, 0, 2)"],
     near_misses=["x(a, 1, a).transpose(2, 1, 0)"],
 )
@@ -58,6 +66,7 @@ def _holds_every(wide: DType, own: DType) -> bool:
 
 @simplification(
     "Cast(inner := Cast(x))",
+    rounding=EXACT,
     examples=["Cast(Cast(flags(n, a), to=i64), to=f64)", "Cast(Cast(Cast(x(a), to=f32), to=f64), to=f32)"],
     near_misses=["Cast(Cast(x(a), to=i64), to=f64)", "Cast(Cast(x(a), to=f32), to=f64)"],
 )
@@ -72,6 +81,7 @@ def merge_casts(m: Match, inner: Value, x: Value) -> Result:
 
 @simplification(
     "Gather(x, indices)",
+    rounding=EXACT,
     examples=["Gather(x(n, 5, a), ints(-2), axis=1)", "Gather(x(a, n), ints(0), axis=1)", "Gather(x(7), ints([1, 4]))"],
     near_misses=["Gather(x(7, a), ints([0, 1, 3]))", "Gather(x(n, a), ints(1))", "Gather(x(7), ints([-1, 0]))"],
 )
@@ -92,6 +102,7 @@ def gather_as_slice(m: Match, x: Value, indices: Value) -> Result:
 
 @simplification(
     "Elementwise(...)",
+    rounding=EXACT,
     examples=["Expand(x(1, a), shape=(n, a)) + x(n, a)", "Relu(Expand(x(a, 1), shape=(a, n)))"],
     near_misses=["x(1, a) + x(n, a)"],
 )
@@ -109,6 +120,7 @@ def broadcast_last(m: Match) -> Result:
 
 @simplification(
     "Concat(...)",
+    rounding=EXACT,
     examples=["Concat(Concat(x(n, a), x(n, b), axis=1), x(n, c), axis=-1)", "Concat(x(a, 0), x(a, b), axis=1)"],
     near_misses=["Concat(Concat(x(a, a), x(a, a), axis=0), x(2 * a, a), axis=1)"],
 )
@@ -133,6 +145,7 @@ def _cut_of(value: Value, axis: int) -> tuple[Value, sizes.Size]:
 
 @simplification(
     "Concat(...)",
+    rounding=EXACT,
     examples=["Concat((y := x(n, 7))[:, 1:3], y[:, 3:6], x(n, a), axis=1)"],
     near_misses=["Concat((y := x(n, 6))[:, 3:], y[:, :3], axis=1)", "Concat((y := x(a, 6))[:, :3], y[:, 3:], axis=0)"],
 )
@@ -153,6 +166,7 @@ def join_adjacent_slices(m: Match) -> Result:
 
 @simplification(
     "Slice(x)",
+    rounding=EXACT,
     examples=[
         "x(9, 8)[1::2, 1:][::-1, 2:5]",
         "Slice(x(n, a), axes=(0,), starts=(0,), counts=(n,), steps=(1,))",
@@ -189,6 +203,7 @@ def _transpose_last(x: Value, perm: tuple[int, ...], shape: Shape) -> Value | No
 
 @simplification(
     "Reshape(moved := Transpose(inner := Reshape(x)))",
+    rounding=EXACT,
     examples=[
         "x(n, a, b, c).reshape(n * a, b, c).transpose(0, 2, 1).reshape(n, a, c, b)",
         "x(b, n, a * c).reshape(b, n * a, c).transpose(1, 0, 2).reshape(n, a, b, c)",
@@ -206,6 +221,7 @@ def merge_reshapes_round_transpose(m: Match, moved: Value, inner: Value, x: Valu
 
 @simplification(
     "Transpose(reshaped := Reshape(inner := Transpose(x)))",
+    rounding=EXACT,
     examples=[
         "x(n, a, b, c).transpose(0, 3, 1, 2).reshape(n, c, a * b).transpose(0, 2, 1)",
         "x(n, a * b, c).transpose(1, 0, 2).reshape(a, b, n, 1, c).transpose(1, 2, 3, 0, 4)",

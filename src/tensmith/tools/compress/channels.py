@@ -15,6 +15,8 @@ from tensmith.graph.dtypes import Array
 from tensmith.graph.nodes import Graph, Node, Value
 from tensmith.ops.registry import Kind, kind_of
 from tensmith.rewrite.axes import cuts_of
+from tensmith.rewrite.exactness import Steps
+from tensmith.rewrite.weights import has_whole_weights
 from tensmith.tools.compress.layers import Layer
 
 LOCKED = 0
@@ -69,8 +71,16 @@ def trace_channels(graph: Graph, products: Sequence[Layer], scaling: bool) -> Ch
         else:
             tracer.lock(node.operands)
     tracer.lock(graph.roots)
+    for layer in kept_exact(graph, products) if scaling else ():
+        tracer.lock([layer.input, layer.node.outputs[0]])
     roots = np.array([tracer.root(label) for label in range(len(tracer.parents))])
     return Channels({value: Track(t.axis, roots[t.labels]) for value, t in tracer.tracks.items()}, len(roots))
+
+
+def kept_exact(graph: Graph, products: Sequence[Layer]) -> list[Layer]:
+    """The layers into which no scale may be folded, since they may stay in float: as for the rules of rewriting."""
+    steps = Steps(graph.nodes)
+    return [layer for layer in products if (y := layer.node.outputs[0]) in steps or has_whole_weights(y)]
 
 
 def own_axis(operand: Value, node: Node, axis: int) -> int | None:

@@ -14,7 +14,7 @@ import numpy as np
 from tensmith.graph.dtypes import FLOAT32, Array
 from tensmith.graph.nodes import Node, Value, constant
 from tensmith.ops.build import apply, per_channel
-from tensmith.tools.compress.channels import LOCKED, Channels, trace_channels
+from tensmith.tools.compress.channels import LOCKED, Channels, kept_exact, trace_channels
 from tensmith.tools.compress.layers import Current, Layer, rebuilt, replacing, unchanged
 from tensmith.tools.compress.network import Network
 from tensmith.tools.compress.samples import Samples
@@ -33,7 +33,8 @@ _WORTH_A_CHANGE, _WORTH_A_NODE = 1.05, 3
 def equalized(network: Network, samples: Samples, layers: Sequence[Layer], per_tensor: bool) -> Network:
     """For the sake of `layers`, which are the products that will be quantized."""
     stats = input_stats(network, samples, layers)
-    layers = [a for a in layers if all(a.axis == b.axis for b in layers if a.input is b.input)]
+    exact = kept_exact(network.graph, layers)
+    layers = [a for a in layers if a not in exact and all(a.axis == b.axis for b in layers if a.input is b.input)]
     channels = trace_channels(network.graph, network.products, scaling=True)
     read = {layer: channels.read_by(layer) for layer in layers}
     gains = np.ones(channels.count, FLOAT32)
