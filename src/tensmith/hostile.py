@@ -99,12 +99,14 @@ def first_fault(
     *,
     axis: int | None = None,
     scale: Array | None = None,
+    rounding: float = 0.0,
 ) -> Fault | None:
     """Where `found` first loses something of the float64 answer `exact` that the `original` model's answer keeps.
 
     That is finiteness, a position of zeros or whole numbers, or accuracy: an error above `tolerance` times the norm of
     the position, and `CLEARLY` above the original's. `axis` holds the channels. `scale`, such as Σ|x||w| for each
     element, takes the place of the answer in that norm. Elements that are not finite in either answer are not judged.
+    `rounding` is the relative error of what a Floor or a cast was given, so a large result may be off by one.
     """
     if not exact.size:
         return None
@@ -136,6 +138,8 @@ def first_fault(
         if shape[channels] < _FEW_CHANNELS:  # One quotient in seven is whole by chance.
             is_whole &= ~_around(~is_whole & judged.any(1))
         missed = is_whole & errors.any(1) & ~losses.any(1)
+        if (slipped := missed & (errors.max(1) == 1)).sum() <= rounding * np.abs(right[is_whole]).sum():
+            missed &= ~slipped
         if missed.sum() > _BY_CHANCE * is_whole.sum() + CLEARLY * (is_whole & losses.any(1)).sum():
             kept = "a whole number" if right[np.argmax(missed)].any() else "an exact zero"
             return fault(missed, errors, f"loses {kept} that the original keeps")
@@ -148,6 +152,15 @@ def first_fault(
             allowed = np.where(is_thin, np.maximum(_around(allowed), usual), allowed)
         wrong = _norms(errors) > allowed
         return fault(wrong, errors, "is less accurate than the original") if wrong.any() else None
+
+
+def worst_loss(exact: Array, original: Array) -> float:
+    """The greatest relative error of a position. Small positions count as middling: they may be so by cancellation."""
+    with np.errstate(all="ignore"):
+        judged = np.isfinite(exact) & np.isfinite(original)
+        right, theirs = (np.atleast_1d(np.where(judged, x, 0)).astype(np.float64) for x in (exact, original))
+        sizes, losses = (np.linalg.norm(x, axis=channel_axis(x.ndim), keepdims=True) for x in (right, theirs - right))
+        return float(np.max(losses / np.maximum(sizes, np.median(sizes[sizes > 0])))) if np.any(sizes) else 0.0
 
 
 def _norms(rows: Array) -> Array:

@@ -158,3 +158,10 @@ def test_help_imports_nothing_heavy():
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert done.returncode == 0 and "bench" in done.stdout
     assert "typer" in imported and not imported & {"numpy", "onnx", "llvmlite"}
+
+
+@pytest.mark.parametrize("line", ["run", "verify", "profile", "inspect", "build -o m.tsm", "bench --runs 1"])
+def test_commands_that_compile_take_the_arithmetic(tensmith, line):
+    assert tensmith(f"{line} m.onnx --arithmetic plain").status == 0
+    refused = tensmith(f"{line} m.onnx --arithmetic slow")
+    assert refused.status == 2 and '"fast" or "plain"' in refused.err

@@ -9,6 +9,7 @@ import onnx
 import onnxruntime
 import pytest
 
+import tensmith
 import tensmith.compat.onnxruntime as ours
 from tensmith.frontend.source import load_source
 from tensmith.tools.measure.oracle import ask_oracle
@@ -225,3 +226,18 @@ def test_exec_shows_the_programs_own_traceback_and_names_a_missing_one(tmp_path)
     for arguments in (["absent.py"], ["-m", "absent"]):
         done = launch(*arguments, cwd=tmp_path)
         assert done.returncode == 2 and "absent" in done.stderr and "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("settings", "arithmetic"),
+    [
+        ({}, "fast"),
+        ({"graph_optimization_level": ours.GraphOptimizationLevel.ORT_DISABLE_ALL}, "plain"),
+        ({"use_deterministic_compute": True}, "plain"),
+    ],
+)
+def test_options_that_ask_for_repeatable_answers_select_plain_arithmetic(path, monkeypatch, settings, arithmetic):
+    asked, compile = [], tensmith.compile
+    monkeypatch.setattr(tensmith, "compile", lambda *a, **k: asked.append(k["arithmetic"]) or compile(*a, **k))
+    ours.InferenceSession(path, ours.SessionOptions(**settings))
+    assert asked == [arithmetic]

@@ -23,6 +23,7 @@ def build(
     ] = None,
     threads: Annotated[int | None, typer.Option(min=1, help="The typical number; any will work.")] = None,
     strict: o.Strict = False,
+    arithmetic: o.Arithmetic = "fast",
     memory_limit: o.MemoryLimit = None,
     as_json: o.Json = False,
 ) -> None:
@@ -40,7 +41,9 @@ def build(
     o.check_destination(output, *source.paths)
     shapes = o.parse_shapes(shape, source)
     with progress_bar() as progress:
-        options = Options.of(threads=threads, shapes=shapes, strict=strict, memory_limit=memory_limit)
+        options = Options.of(
+            threads=threads, shapes=shapes, strict=strict, arithmetic=arithmetic, memory_limit=memory_limit
+        )
         programs = programs_for_file(source, replace(options, isa=isa), progress)
     built.write(output, programs)
     summary = summary_of(output, programs)

@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from tensmith.cli import options as o
 from tensmith.errors import InputError, quoted
 
 # Everything after the script is the script's, --help included.
@@ -18,11 +19,14 @@ def execute(
     target: Annotated[str, typer.Argument(metavar="SCRIPT", help="A Python file, or with -m a module.")],
     arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARGUMENTS]...", help="Passed on.")] = None,
     module: Annotated[bool, typer.Option("-m", help="Run a module, as python -m does.")] = False,
+    arithmetic: o.Arithmetic = "fast",
 ) -> None:
     """Run a Python program, unedited, with Tensmith in the place of onnxruntime."""
     from tensmith.compat import onnxruntime
     from tensmith.files import quoted_path
+    from tensmith.options import checked_arithmetic
 
+    onnxruntime.InferenceSession._usual_arithmetic = checked_arithmetic(arithmetic)
     onnxruntime.install()
     sys.argv = [target, *(arguments or ())]
     if not sys.flags.safe_path:  # The first entry is the launcher's folder, where Python would put the program's.

@@ -27,6 +27,7 @@ def inspect(
     stage: Annotated[Stage | None, typer.Option(help="Show the model after this stage of the compiler.")] = None,
     why: o.Why = False,
     cpu: o.Cpu = "native",
+    arithmetic: o.Arithmetic = "fast",
     as_json: o.Json = False,
 ) -> None:
     """List a model's inputs, outputs, operators, size and FLOPs, and the method that each layer will run by."""
@@ -34,8 +35,10 @@ def inspect(
 
     source = open_model(model)
     if isinstance(source, Built):
-        if stage or why:
-            raise InputError(f"--stage and --why need the ONNX model; {quoted_path(model)} is already built")
+        if stage or why or arithmetic != "fast":
+            raise InputError(
+                f"--arithmetic, --stage and --why need the ONNX model; {quoted_path(model)} is already built"
+            )
         _inspect_built(source, as_json)
         return
     from tensmith.backends.cpu.isa import named
@@ -45,7 +48,7 @@ def inspect(
 
     shapes = o.parse_shapes(shape, source)
     hinted = choose_shapes(input_ports(source), shapes, batch) if shapes or batch else None
-    options = replace(Options.of(shapes=hinted), isa=named(cpu))
+    options = replace(Options.of(shapes=hinted, arithmetic=arithmetic), isa=named(cpu))
     if stage:
         lines = list(listings.STAGES[stage](listings.Listing(source, options, why)))
         print_json({"stage": stage, "lines": lines}) if as_json else say_each(lines)

@@ -21,7 +21,9 @@ def optimize(
     inputs: o.Inputs,
     budget: Annotated[int | None, typer.Option(min=0, help="The most candidates that the search may try.")] = None,
     disable: Annotated[list[str] | None, typer.Option(metavar="RULE", help="A rule to leave out; repeatable.")] = None,
+    arithmetic: o.Arithmetic = "fast",
     tolerance: o.Tolerance = None,
+    hostile: o.Hostile = True,
     seconds: Annotated[float, typer.Option(min=0, help="About how long to time both models; 0 does not.")] = 1.0,
     html: o.Html = None,
     as_json: o.Json = False,
@@ -38,7 +40,9 @@ def optimize(
             source,
             budget=budget,
             disable=disable or (),
+            arithmetic=arithmetic,
             tolerance=tolerance,
+            hostile=hostile,
             seconds=seconds,
             progress=progress,
             **given,
@@ -46,7 +50,7 @@ def optimize(
     result.save(output)
     if html:
         page, written = _page(model, result.report), load_source(output)
-        add_profile_of(page, written, lambda: inputs.feeds(source))
+        add_profile_of(page, written, lambda: inputs.feeds(source), arithmetic=arithmetic)
         page.write(html)
     if as_json:
         print_json(result.report)
@@ -110,5 +114,7 @@ def _verdicts(report: "Report") -> Iterator[tuple[str, str]]:
     elif check.engine:
         errors = f"relative error {check.relative_error:.1e}, mean squared error {check.mean_squared_error:.1e}"
         yield f"Agrees with the original in {check.engine} at {len(check.shapes)} shape(s): {errors}", "green"
+        if check.hostile:
+            yield f"Also with {', '.join(check.hostile)}", "green"
     for note in (*report.notes, *[check.note] * bool(check.engine and check.note)):
         yield f"Note: {note}", "yellow"

@@ -41,6 +41,10 @@ Threads = Annotated[int | None, typer.Option(min=1, help="Default: the cores tha
 Device = Annotated[str, typer.Option(help="Where to run.")]
 MemoryLimit = Annotated[str | None, typer.Option(metavar="SIZE", help="Tile to keep working memory under, say, 200MB.")]
 Strict = Annotated[bool, typer.Option("--strict", help="Refuse to run any node outside generated code.")]
+Arithmetic = Annotated[
+    str, typer.Option(metavar="fast|plain", help="With plain, no method or rewrite may change the rounding.")
+]
+Hostile = Annotated[bool, typer.Option(help="Also check on badly scaled variants of the inputs.")]
 Tolerance = Annotated[float | None, typer.Option(min=0, help="The relative error allowed. Default: 1e-4 for float32.")]
 Cpu = Annotated[str, typer.Option(help="The instruction set to compile for, such as avx512, avx2 or neon.")]
 Why = Annotated[bool, typer.Option("--why", help="Also say why each layer runs by no other method.")]
@@ -83,6 +87,7 @@ class Target:
     device: Device = "cpu"
     precision: Annotated[str, typer.Option(help="The precision of the arithmetic.")] = "fp32"
     strict: Strict = False
+    arithmetic: Arithmetic = "fast"
 
 
 def with_shared_flags(command: Callable[..., None]) -> Callable[..., None]:

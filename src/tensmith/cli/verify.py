@@ -19,13 +19,16 @@ def verify(
     target: o.Target,
     other: Annotated[str | None, typer.Argument(help="A second model, whose outputs are the expected ones.")] = None,
     tolerance: o.Tolerance = None,
+    hostile: o.Hostile = True,
     as_json: o.Json = False,
 ) -> None:
     """Check a model's outputs against ONNX Runtime, onnx.reference or a second model."""
     from tensmith.tools.measure.opening import open_model
 
     source = open_model(model)
-    result = tensmith.verify(source, other, tolerance=tolerance, **inputs.keywords(source), **vars(target))
+    result = tensmith.verify(
+        source, other, tolerance=tolerance, hostile=hostile, **inputs.keywords(source), **vars(target)
+    )
     if as_json:
         print_json(result)
     else:
@@ -43,6 +46,8 @@ def print_verification(result: "Verification") -> None:
     say(verdict[0].upper() + verdict[1:], "bold green" if result.ok else "bold red")
     for line in details:
         say(line)
+    if result.ok and result.hostile:
+        say(f"Also with {', '.join(result.hostile)}")
 
 
 def _row(output: "Difference") -> tuple[str, ...]:

@@ -99,8 +99,11 @@ def _in_numpy(model: onnx.ModelProto, given: int | None) -> Callable[..., Any] |
         own = attrs.pop("seed", None)
         shared = _seeds and _seeds.spawn(1)[0] if given is None else given
         seed = shared if own is None else int(np.float32(own).view(np.uint32))
-        attrs["generator"] = np.random.default_rng(seed)
         attrs["dtype"] = _element_dtype(model.graph.output[0].type)
+        draw = partial(NUMPY_OPS[node.op_type], **attrs)
+        if seed is None:  # With no state to inherit, forked workers cannot repeat each other.
+            return lambda *arguments: draw(*arguments, generator=np.random.default_rng())
+        return partial(draw, generator=np.random.default_rng(seed))
     return partial(NUMPY_OPS[node.op_type], **attrs)
 
 

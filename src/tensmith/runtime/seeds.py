@@ -12,11 +12,14 @@ import numpy as np
 from tensmith.errors import InputError, quoted
 from tensmith.graph.arrays import Array
 from tensmith.runtime.program import HostCall, Program, Routine, Step
+from tensmith.runtime.system import after_fork
 
 # The node that gives a dropout its seed and the number of the call. It takes the ratio, to check it.
 RANDOM_KEY = "RandomKey"
 
 _streams: dict[int, tuple[int, Iterator[int]]] = {}
+_unseeded: dict[int, tuple[int, Iterator[int]]] = {}
+after_fork(_unseeded.clear)  # Or every worker would repeat its parent's numbers.
 
 
 def checked_seed(seed: Any) -> int | None:
@@ -47,9 +50,10 @@ def seeded(program: Program, seed: int | None) -> Program:
 def next_key(call: HostCall, arguments: list[Any], run_body: object) -> Sequence[Array]:
     if not 0 <= (ratio := float(arguments[0])) <= 1:
         raise InputError(f"node {quoted(call.node)} (Dropout): its ratio must be from 0 to 1, not {ratio:g}")
-    if id(call) not in _streams:
-        seed = call.attrs["seed"]
-        _streams.setdefault(id(call), (secrets.randbits(64) if seed is None else seed % 2**64, itertools.count()))
-        weakref.finalize(call, _streams.pop, id(call), None)
-    seed, numbers = _streams[id(call)]
+    seed = call.attrs["seed"]
+    streams = _unseeded if seed is None else _streams
+    if id(call) not in streams:
+        streams.setdefault(id(call), (secrets.randbits(64) if seed is None else seed % 2**64, itertools.count()))
+        weakref.finalize(call, streams.pop, id(call), None)
+    seed, numbers = streams[id(call)]
     return [np.array([seed, next(numbers)], np.uint64).view(np.int64)]

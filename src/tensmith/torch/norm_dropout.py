@@ -1,6 +1,7 @@
 """`InstanceNormDropout`: two PyTorch layers as one pass over memory."""
 
 import numbers
+import secrets
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import lru_cache
@@ -17,12 +18,23 @@ from tensmith.graph.nodes import Graph
 from tensmith.options import Options
 from tensmith.runtime.device.vendors import VENDORS
 from tensmith.runtime.model import Model
+from tensmith.runtime.system import after_fork
 from tensmith.torch.norm_graphs import TYPICAL_SIZES, Variant, backward_graph, forward_graph
 
 _DTYPES = {torch.float16: FLOAT16, torch.bfloat16: BFLOAT16, torch.float32: FLOAT32, torch.float64: FLOAT64}
 _TO_MEMORY, _FROM_MEMORY = (0, 2, 3, 1), (0, 3, 1, 2)
 _MOST_PLANES = 16  # Each costs a compilation, so a stream of new sizes must soon share one kernel.
 _planes: set[tuple[int, int]] = set()
+_salts: dict[int, int] = {}  # By the seed of PyTorch's generator, so that seeding it again ends the salting.
+
+
+def _salt_inherited_seed() -> None:
+    """A forked worker repeats its parent's generator. PyTorch seeds that with more than 32 bits, and people do not."""
+    if (seed := torch.initial_seed()) >= 2**32:
+        _salts[seed] = secrets.randbits(63)
+
+
+after_fork(_salt_inherited_seed)
 
 
 @lru_cache(maxsize=256)
@@ -155,7 +167,7 @@ class InstanceNormDropout(nn.InstanceNorm2d):  # type: ignore[misc]
         rest: dict[str, Tensor] = {}
         if variant.dropping:
             # Drawn from PyTorch's generator, the key follows manual_seed, and checkpointing replays it.
-            key = torch.empty(2, dtype=torch.int64, device="cpu").random_()
+            key = torch.empty(2, dtype=torch.int64, device="cpu").random_() ^ _salts.get(torch.initial_seed(), 0)
             rest |= {"key": key, "ratio": torch.tensor(ratio, dtype=like["dtype"], device="cpu")}
         if not variant.own_statistics:
             rest["mean"] = self.running_mean.to(**like, copy=True)

@@ -12,7 +12,7 @@ from tensmith.ops.build import apply
 from tensmith.rewrite import rule as rules
 from tensmith.rewrite.rounding import EXACT
 from tensmith.tools.measure.sessions import Sessions
-from tensmith.tools.optimize import checking
+from tensmith.tools.optimize import bisection, checking
 from tests.support import assert_same, onnxruntime_outputs, parse, random
 from tests.tools.measure import crashes
 
@@ -76,11 +76,29 @@ def test_the_budget_bounds_the_search_and_the_result_is_deterministic():
 
 
 def test_a_wrong_rule_is_named_and_not_the_one_that_led_to_it(add_rule):
-    add_rule("sound", "Tanh(x)", lambda m, x: apply("Div", apply("Sinh", x), apply("Cosh", x)))
+    def quotient(m, x):
+        x = apply("Max", apply("Min", x, 20.0), -20.0)  # Or both parts would overflow.
+        return apply("Div", apply("Sinh", x), apply("Cosh", x))
+
+    add_rule("sound", "Tanh(x)", quotient)
     add_rule("wrong", "Sinh(x)", lambda m, x: x)
     with pytest.raises(tensmith.CheckError, match='the rule "wrong" changes'):
         tensmith.optimize(first_token(), seconds=0)
     assert "sound" in tensmith.optimize(first_token(), disable=["wrong"], seconds=0).report.fired
+
+
+def test_a_rule_that_is_wrong_only_on_hostile_inputs_is_caught(add_rule):
+    add_rule("overflowing", "Tanh(x)", lambda m, x: apply("Div", apply("Sinh", x), apply("Cosh", x)))
+    with pytest.raises(tensmith.CheckError, match=r'"overflowing"(.|\n)*large common offset.*not finite'):
+        tensmith.optimize(first_token(), seconds=0)
+    assert "overflowing" in tensmith.optimize(first_token(), hostile=False, seconds=0).report.fired
+
+
+def test_plain_arithmetic_keeps_the_search_to_exact_rules(command, monkeypatch):
+    asked, search = [], bisection.superoptimize
+    monkeypatch.setattr(bisection, "superoptimize", lambda g, s, **k: asked.append(s.exact) or search(g, s, **k))
+    assert [command(f"in.onnx -o out.onnx --arithmetic {way}")[0] for way in ("plain", "fast", "slow")] == [0, 0, 2]
+    assert asked == [True, False]
 
 
 def test_a_rule_that_is_wrong_only_at_another_shape_is_caught(add_rule):

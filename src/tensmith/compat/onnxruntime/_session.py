@@ -12,7 +12,7 @@ import numpy as np
 
 import tensmith
 from tensmith.compat.onnxruntime._metadata import ModelMetadata, NodeArg, metadata_of, node_arg
-from tensmith.compat.onnxruntime._options import RunOptions, SessionOptions
+from tensmith.compat.onnxruntime._options import GraphOptimizationLevel, RunOptions, SessionOptions
 from tensmith.compat.onnxruntime._providers import ProviderOptions, Providers, chosen_providers, compile_options
 from tensmith.compat.onnxruntime._values import IOBinding, OrtValue
 from tensmith.compat.onnxruntime.capi import onnxruntime_pybind11_state as state
@@ -30,6 +30,8 @@ def set_seed(seed: int) -> None:
 
 
 class InferenceSession:
+    _usual_arithmetic = "fast"  # `tensmith exec` sets it for a program that cannot be edited.
+
     def __init__(
         self,
         path_or_bytes: str | bytes | os.PathLike[str],
@@ -45,11 +47,13 @@ class InferenceSession:
         # Private in ONNX Runtime too, but wrappers read them to pickle or reload a session.
         self._model_bytes = path_or_bytes if isinstance(path_or_bytes, bytes) else None
         self._model_path = None if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)
+        is_as_written = options.graph_optimization_level == GraphOptimizationLevel.ORT_DISABLE_ALL
+        self._arithmetic = "plain" if is_as_written or options.use_deterministic_compute else self._usual_arithmetic
         source = _open(path_or_bytes, options)
         try:
             self._model = self._compiled(source, self._providers)
             if options.optimized_model_filepath:
-                tensmith.optimize(source, seconds=0).save(options.optimized_model_filepath)
+                tensmith.optimize(source, arithmetic=self._arithmetic, seconds=0).save(options.optimized_model_filepath)
         except TensmithError as error:
             raise (state.InvalidGraph if isinstance(error, ModelError) else state.Fail)(str(error)) from error
         graph, required = source.proto.graph, {port.name for port in self._model.inputs}
@@ -63,7 +67,7 @@ class InferenceSession:
 
     def _compiled(self, source: Source, providers: Mapping[str, Mapping[str, str]]) -> tensmith.Model:
         threads = max(self._sess_options.intra_op_num_threads, 0) or None
-        return tensmith.compile(source, threads=threads, **compile_options(providers))
+        return tensmith.compile(source, threads=threads, arithmetic=self._arithmetic, **compile_options(providers))
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None

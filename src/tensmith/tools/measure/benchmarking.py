@@ -13,10 +13,10 @@ import numpy as np
 
 from tensmith.errors import InputError, needing_memory, quoted
 from tensmith.frontend.source import SourceLike
+from tensmith.options import checked_arithmetic
 from tensmith.progress import Progress, silently
-from tensmith.runtime.device.vendors import TOLERANCES
 from tensmith.tools.measure.child import EngineError
-from tensmith.tools.measure.compare import Comparison, check_tolerance, compare_outputs
+from tensmith.tools.measure.compare import Comparison, compare_outputs, tolerance_at
 from tensmith.tools.measure.engines import PEERS, TENSMITH, Job
 from tensmith.tools.measure.feeds import Feeds, Shapes, given_or_made_up, shapes_of
 from tensmith.tools.measure.opening import Built, input_ports, open_model
@@ -75,6 +75,7 @@ def benchmark(
     against: str | Sequence[str] = (),
     threads: int | None = None,
     device: str = "cpu",
+    arithmetic: str = "fast",
     seconds: float = 3.0,
     runs: int | None = None,
     warmup: int = 3,
@@ -91,9 +92,8 @@ def benchmark(
     devices, as in "cpu,cuda", each is timed, peers use the first, and `precision` is for those other than the CPU.
     """
     peers = _peer_names(against)
-    check_tolerance(tolerance)
-    if tolerance is None:
-        tolerance = TOLERANCES.get(options.get("precision", ""))
+    tolerance = tolerance_at(options.get("precision", "fp32"), tolerance)
+    options["arithmetic"] = checked_arithmetic(arithmetic)
     if not 0 <= seconds < math.inf or warmup < 0 or (runs is not None and runs < 1):
         raise InputError("seconds and warmup must be finite and at least 0, and runs at least 1")
     report = progress or silently

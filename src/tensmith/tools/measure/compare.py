@@ -14,6 +14,7 @@ import numpy as np
 
 from tensmith.errors import InputError, quoted
 from tensmith.graph.arrays import Array
+from tensmith.runtime.device.vendors import TOLERANCES
 from tensmith.tools.measure.array_files import flattened
 from tensmith.tools.measure.feeds import Feeds
 
@@ -34,6 +35,9 @@ class Difference:
     @property
     def ok(self) -> bool:
         return self.problem is None
+
+    def with_problem(self, problem: str, index: tuple[int, ...]) -> "Difference":
+        return replace(self, problem=problem, first_index=index)
 
 
 class Comparison(tuple[Difference, ...]):
@@ -69,6 +73,12 @@ class Drift(NamedTuple):
 def check_tolerance(tolerance: float | None) -> None:
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise InputError(f"the tolerance must be a number from 0 up, not {tolerance}")
+
+
+def tolerance_at(precision: str, tolerance: float | None) -> float | None:
+    """The given tolerance, or else that of a precision below float32."""
+    check_tolerance(tolerance)
+    return TOLERANCES.get(precision) if tolerance is None else tolerance
 
 
 def compare_outputs(
@@ -154,7 +164,7 @@ def _compare_arrays(name: str, found: Array, expected: Array, tolerance: float |
     relative = _ratio(error, size)
     if _is_exact(found):
         wrong = found != expected  # not `errors`: float64 cannot tell large integers apart
-    elif not relative <= (limit := _default_tolerance(found.dtype) if tolerance is None else tolerance):
+    elif not relative <= (limit := default_tolerance(found.dtype) if tolerance is None else tolerance):
         # Some element is off by more than the norm allows. Prefer one that is also off for its own size.
         clearly = errors > limit * np.maximum(sizes, size)
         wrong = wrong | (clearly if clearly.any() else errors == errors.max())
@@ -184,7 +194,9 @@ def _ratio(error: float, size: float) -> float:
     return float(error / size) if size else (math.inf if error else 0.0)
 
 
-def _default_tolerance(dtype: np.dtype[Any]) -> float:
+def default_tolerance(dtype: np.dtype[Any]) -> float:
+    if _is_exact(np.empty(0, dtype)):
+        return 0.0
     # A single rounding in a 16-bit type is already above float32's tolerance.
     epsilon = float(ml_dtypes.finfo(dtype).eps)  # type: ignore[no-untyped-call]
     return max(FLOAT32_TOLERANCE, min(4 * epsilon, 0.05))
@@ -197,5 +209,5 @@ def _at_first(wrong: Array, difference: Difference, found: Array, expected: Arra
     index = tuple(int(i) for i in np.unravel_index(np.argmax(wrong), found.shape))
     a, b = (quoted(x) if isinstance(x, str) else str(x) for x in (found[index], expected[index]))
     if a == b == "nan":
-        return replace(difference, problem=f"is NaN on both sides at {list(index)}", first_index=index)
-    return replace(difference, problem=f"first differs at {list(index)}: {a}, expected {b}", first_index=index)
+        return difference.with_problem(f"is NaN on both sides at {list(index)}", index)
+    return difference.with_problem(f"first differs at {list(index)}: {a}, expected {b}", index)

@@ -64,7 +64,7 @@ def load_or_compile(source: "Opened | str", progress: Progress = silently, **opt
 
 def _load(path: str | os.PathLike[str], options: Mapping[str, Any]) -> Model:
     """An option that can no longer take effect is refused."""
-    settled = {"device": "cpu", "precision": "fp32"}
+    settled = {"device": "cpu", "precision": "fp32", "arithmetic": "fast"}
     for name, value in options.items():
         if name not in ("threads", "strict") and value not in (settled.get(name), False):
             raise InputError(f"{name} {quoted(str(value))} needs the ONNX model; {quoted_path(path)} is already built")

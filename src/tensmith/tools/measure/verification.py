@@ -6,11 +6,13 @@ from typing import Any, Literal
 from tensmith.errors import InputError, TensmithError, needing_memory, quoted
 from tensmith.frontend.source import Source, SourceLike, is_module, load_source
 from tensmith.frontend.structure import needed_in_order
+from tensmith.options import checked_arithmetic
 from tensmith.runtime.model import Model
-from tensmith.tools.measure.compare import Difference, check_tolerance, compare_outputs, compare_values
+from tensmith.tools.measure.compare import FLOAT32_TOLERANCE, Difference, compare_outputs, compare_values, tolerance_at
 from tensmith.tools.measure.feeds import Feeds, Shapes, given_or_made_up, shapes_of
+from tensmith.tools.measure.judging import LOSES_TOO, Judge, Outputs, is_erratic, outputs_after
 from tensmith.tools.measure.opening import Built, Opened, input_ports, load_or_compile, open_model
-from tensmith.tools.measure.oracle import CrashedError, RejectedError, ask_oracle, with_outputs
+from tensmith.tools.measure.oracle import CrashedError, Oracle, RejectedError, ask_oracle, with_outputs
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,10 @@ class Divergence:
 
 @dataclass(frozen=True)
 class Verification:
-    """True only if it passed. "unchecked" means that there was no answer to compare with."""
+    """True only if it passed. "unchecked" means that there was no answer to compare with.
+
+    `hostile` names the kinds of hostile input that it passed as well.
+    """
 
     status: Literal["passed", "failed", "unchecked"]
     against: str | None
@@ -32,6 +37,7 @@ class Verification:
     outputs: tuple[Difference, ...] = ()
     first_node: Divergence | None = None
     note: str | None = None
+    hostile: tuple[str, ...] = ()
 
     @property
     def ok(self) -> bool:
@@ -59,25 +65,31 @@ def verify(
     inputs: Feeds | None = None,
     shapes: Shapes | None = None,
     batch: int | None = None,
+    arithmetic: str = "fast",
     tolerance: float | None = None,
+    hostile: bool = True,
     seed: int | None = None,
     example_inputs: Any = None,
     **options: Any,
 ) -> Verification:
     """Runs `source` in Tensmith and compares with `other`, or `source` itself, in ONNX Runtime or onnx.reference.
 
-    A float output passes if ‖found - expected‖ / ‖expected‖ is at most `tolerance` (1e-4 for float32); any other
-    must be equal. NaN fails. Without `inputs`, seeded ones are made up from `shapes` and `batch`. Other options go to
-    `tensmith.compile`.
+    A float output passes if ‖found - expected‖ / ‖expected‖ is at most `tolerance` (1e-4 for float32, more at a
+    lower `precision`); any other must be equal. NaN fails. Each row or pixel is then judged against float64, on these
+    inputs and on their `hostile` variants. Without `inputs`, seeded ones are made up from `shapes` and `batch`. Other
+    options go to `tensmith.compile`.
     """
-    check_tolerance(tolerance)
+    tolerance = tolerance_at(options.get("precision", "fp32"), tolerance)
+    options["arithmetic"] = checked_arithmetic(arithmetic)
     ours = open_model(source, example_inputs if is_module(source) or not is_module(other) else None)
     theirs = ours if other is None else load_source(other, example_inputs if is_module(other) else None)
     if inputs is None and not shapes and batch is None:
         inputs = ours.examples
     feeds = given_or_made_up(input_ports(ours), inputs, shapes, batch, seed)
     model = load_or_compile(ours, **options)
-    return verify_compiled(model, ours, feeds, theirs, made_up=inputs is None, tolerance=tolerance, **options)
+    return verify_compiled(
+        model, ours, feeds, theirs, made_up=inputs is None, tolerance=tolerance, hostile=hostile, **options
+    )
 
 
 def verify_compiled(
@@ -87,6 +99,7 @@ def verify_compiled(
     theirs: "Opened | None" = None,
     *,
     made_up: bool = False,
+    hostile: bool = False,
     tolerance: float | None = None,
     **options: Any,
 ) -> Verification:
@@ -96,8 +109,9 @@ def verify_compiled(
         raise InputError("a built file is checked against its ONNX model; give that as the second model")
     # The caller's own inputs go to Tensmith first, so that a mistake in them raises instead of going unchecked.
     found = None if made_up else model.run(feeds)
+    oracle, their_feeds = Oracle(theirs), _renamed(feeds, ours, theirs)
     try:
-        answer = ask_oracle(theirs, _renamed(feeds, ours, theirs))
+        answer = oracle.ask(their_feeds)
     except RejectedError as error:
         may_be_inputs = made_up and not isinstance(error, CrashedError)
         advice = "; the inputs were made up, so give real ones" if may_be_inputs else ""
@@ -106,8 +120,26 @@ def verify_compiled(
         found = model.run(feeds)
     against = answer.engine if theirs is ours else f"the second model in {answer.engine}"
     differences = compare_outputs(found, answer.outputs, tolerance)
+    judge, notes = Judge(theirs, tolerance), [answer.crash]
+    outputs = _paired(found, answer.outputs)
+    if not differences.ok and (excused := judge.excused(their_feeds, outputs, answer.outputs)):
+        differences, notes = excused, [*notes, LOSES_TOO]
+    if differences.ok and not _is_lossy(ours, theirs, tolerance, options):
+        faults = judge.by_position(their_feeds, outputs, answer.outputs)
+        if faults.ok and hostile:
+            judge.add_hostile(oracle, their_feeds, answer)
+
+            def run(varied: Feeds) -> Outputs:
+                return _paired(model.run(dict(zip(feeds, varied.values(), strict=True))), answer.outputs)
+
+            if fault := judge.hostile_fault(run):
+                faults, notes = fault[1], [f"that is with {fault[0]} in the inputs; the usual ones pass"]
+        if not faults.ok:
+            return Verification("failed", against, shapes, tuple(faults), note=notes[-1], hostile=tuple(judge.kinds))
+    del oracle  # The search for a node loads both models again.
     if differences.ok:
-        return Verification("passed", against, shapes, tuple(differences), note=answer.crash)
+        note = "; ".join(dict.fromkeys(filter(None, [*notes, *judge.notes]))) or None
+        return Verification("passed", against, shapes, tuple(differences), note=note, hostile=tuple(judge.kinds))
     if isinstance(ours, Built):
         return Verification("failed", against, shapes, tuple(differences))
     try:
@@ -115,6 +147,22 @@ def verify_compiled(
     except TensmithError as error:
         first, note = None, f"intermediate values could not be compared: {error}"
     return Verification("failed", against, shapes, tuple(differences), first, note)
+
+
+def _is_lossy(ours: Opened, theirs: Source, tolerance: float | None, options: dict[str, Any]) -> bool:
+    """A lower precision, or a compressed form of the second model, is meant to be close only on usual inputs."""
+    if options.get("precision", "fp32") != "fp32":
+        return True
+    if ours is theirs:
+        return False
+    quantizes = isinstance(ours, Source) and bool(outputs_after(ours.outline.proto, is_erratic))
+    return quantizes or (tolerance or 0) > FLOAT32_TOLERANCE
+
+
+def _paired(found: Outputs, expected: Outputs) -> Outputs:
+    """`found` under the expected names. Outputs whose names differ pair up in order."""
+    others = iter([name for name in expected if name not in found])
+    return {name if name in expected else next(others, name): value for name, value in found.items()}
 
 
 def _renamed(feeds: Feeds, ours: Opened, theirs: Source) -> Feeds:

@@ -30,16 +30,16 @@ class Rewrite:
 
 
 def checked_rewrite(
-    original: Original, checker: Checker, shapes: Shapes, budget: int | None, disabled: Set[str], progress: Progress
+    original: Original, checker: Checker, shapes: Shapes, settings: Settings, progress: Progress
 ) -> Rewrite | str:
     """A model that passed the check or could not be checked, or else the reason why none can be written.
 
     A rule whose result this opset or this runtime lacks is left out. One that changes the answers is an error.
     """
-    without = partial(_rewrite, original, checker, symbol_values(shapes), budget, progress)
+    without = partial(_rewrite, original, checker, symbol_values(shapes), settings, progress)
     refused: dict[str, dict[str, int]] = {}
-    while (rewrite := without({*disabled, *refused})).check.status in ("failed", "invalid"):
-        rule = _rule_at_fault(rewrite, lambda more: without({*disabled, *refused, *more}))
+    while (rewrite := without({*refused})).check.status in ("failed", "invalid"):
+        rule = _rule_at_fault(rewrite, lambda more: without({*refused, *more}))
         if rewrite.check.status == "failed":
             blamed = f"the rule {quoted(rule)} changes" if rule else "writing the graph back, with no rule, changes"
             advice = f"; leave it out with --disable {rule}" if rule else ""
@@ -54,11 +54,11 @@ def _rewrite(
     original: Original,
     checker: Checker,
     typical: Mapping[str, int],
-    budget: int | None,
+    settings: Settings,
     progress: Progress,
     disabled: Set[str],
 ) -> Rewrite:
-    settings = Settings(budget, tuple(disabled))
+    settings = replace(settings, disabled=(*settings.disabled, *disabled))
     outcome = superoptimize(original.graph, settings, target="onnx", typical=typical, progress=progress)
     tally = outcome.fired, outcome.declined, outcome.candidates
     progress("checking", 0, 1)

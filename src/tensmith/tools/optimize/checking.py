@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,28 +16,26 @@ import onnx
 
 from tensmith.compiler.entry import compile
 from tensmith.errors import InputError, TensmithError, quoted
-from tensmith.frontend.read.validation import FunctionKey, function_key, functions_of
 from tensmith.frontend.source import Source, load_source
-from tensmith.frontend.structure import all_nodes, needed_in_order
 from tensmith.frontend.write.saving import INLINE_LIMIT, save_model, size_on_disk
 from tensmith.frontend.write.value_info import without_weights
-from tensmith.runtime.numpy_ops import RANDOM
 from tensmith.tools.measure.compare import FLOAT32_TOLERANCE, Comparison, Difference, compare_outputs
 from tensmith.tools.measure.engines import failure_text
 from tensmith.tools.measure.feeds import Feeds, shapes_of
+from tensmith.tools.measure.judging import LOSES_TOO, MOST_NOISE, NOISE_FACTOR, Judge, Outputs, is_random, outputs_after
 from tensmith.tools.measure.oracle import ONNXRUNTIME, REFERENCE, Answer, CrashedError, Oracle, RejectedError
 
-# The error may be this many times what rounding alone does to the original, but never more than the second figure.
-_NOISE_FACTOR, _MOST_NOISE = 8, 0.05
 _NUDGES = 3  # One alone may happen to leave a small output as it was.
 
-Outputs = Mapping[str, Any]
 Waiver = tuple[Comparison, str]  # Another comparison, which passes, and why it counts.
 
 
 @dataclass(frozen=True)
 class Check:
-    """The errors are the worst of any output at any of `shapes`. An "invalid" model is one that cannot be loaded."""
+    """The errors are the worst of any output at any of `shapes`. An "invalid" model is one that cannot be loaded.
+
+    `hostile` names the kinds of hostile input that it passed as well.
+    """
 
     status: Literal["passed", "unchecked", "failed", "invalid"]
     engine: str | None = None
@@ -45,6 +43,7 @@ class Check:
     relative_error: float | None = None
     mean_squared_error: float | None = None
     note: str | None = None
+    hostile: tuple[str, ...] = ()
 
 
 @contextmanager
@@ -69,7 +68,9 @@ def checker_complaint(model: onnx.ModelProto) -> str | None:
 class Checker:
     """Holds the original's answers to those of the `input_sets` that it accepts."""
 
-    def __init__(self, original: Source, input_sets: Sequence[Feeds], tolerance: float | None) -> None:
+    def __init__(
+        self, original: Source, input_sets: Sequence[Feeds], tolerance: float | None, hostile: bool = True
+    ) -> None:
         self._original, self._tolerance = original, tolerance
         self.answers: list[tuple[Feeds, Answer]] = []
         self.rejections: dict[int, RejectedError] = {}
@@ -80,6 +81,9 @@ class Checker:
                 self.answers.append((feeds, oracle.ask(feeds)))
             except RejectedError as error:
                 self.rejections[place] = type(error)(str(error))  # Its traceback would keep the model loaded.
+        self._judge = Judge(original, tolerance)
+        if hostile and self.answers:
+            self._judge.add_hostile(oracle, *self.answers[0])
 
     def check(self, candidate: Source) -> Check:
         if (complaint := checker_complaint(candidate.proto)) and not checker_complaint(self._original.proto):
@@ -97,13 +101,18 @@ class Checker:
                 checks.append(check)
             elif not self._has_invalid_sizes(feeds):
                 return check
+        ask = oracle.ask if self.answers[0][1].engine == ONNXRUNTIME else oracle.ask_reference
+        if fault := self._judge.hostile_fault(lambda feeds: ask(feeds).outputs):
+            return Check("failed", note=f"with {fault[0]} in the inputs, {fault[1].problem}")
+        notes = [*(check.note for check in checks if check.note), *self._judge.notes]
         return Check(
             "passed",
             " and ".join(dict.fromkeys(str(check.engine) for check in checks)),
             tuple(shapes for check in checks for shapes in check.shapes),
             max(check.relative_error or 0.0 for check in checks),
             max(check.mean_squared_error or 0.0 for check in checks),
-            "; ".join(dict.fromkeys(check.note for check in checks if check.note)) or None,
+            "; ".join(dict.fromkeys(notes)) or None,
+            tuple(self._judge.kinds),
         )
 
     def _check_at(self, feeds: Feeds, expected: Answer, candidate: Oracle) -> Check:
@@ -122,9 +131,13 @@ class Checker:
             if expected.engine == ONNXRUNTIME:
                 waiver = self._within_noise(feeds, found.outputs, expected.outputs)
                 waiver = waiver or self._second_opinion(feeds, found.outputs)
+            if waiver is None and (excused := self._judge.excused(feeds, found.outputs, expected.outputs)):
+                waiver = excused, LOSES_TOO
             if waiver is None:
                 return Check("failed", note=f"with {where}, {compared.problem}")
             compared, note = waiver
+        if not (faults := self._judge.by_position(feeds, found.outputs, expected.outputs)).ok:
+            return Check("failed", note=f"with {where}, {faults.problem}")
         return Check("passed", expected.engine, (shapes,), compared.relative_error, compared.mean_squared_error, note)
 
     def _within_noise(self, feeds: Feeds, found: Outputs, expected: Outputs) -> Waiver | None:
@@ -146,7 +159,7 @@ class Checker:
         compared: list[Difference] = []
         for name, value in expected.items():
             own = Comparison(d for outputs in again for d in self._compare(outputs, {name: value}))
-            allowed = min(_NOISE_FACTOR * own.relative_error, _MOST_NOISE)
+            allowed = min(NOISE_FACTOR * own.relative_error, MOST_NOISE)
             differences = self._compare(found, {name: value}, allowed if allowed > FLOAT32_TOLERANCE else None)
             if _is_residue(value, differences, own):
                 differences = self._compare(found, {name: value}, math.inf)  # NaN and infinity must still match.
@@ -191,24 +204,7 @@ class Checker:
 
     @cached_property
     def _random_outputs(self) -> set[str]:
-        graph, functions = self._original.proto.graph, functions_of(self._original.proto)
-
-        @cache
-        def calls_random(key: FunctionKey) -> bool:
-            return key in functions and any_random(functions[key].node)
-
-        def any_random(nodes: Iterable[onnx.NodeProto]) -> bool:
-            return any(
-                node.op_type in RANDOM
-                or (node.op_type == "Dropout" and len(node.input) > 2)
-                or calls_random(function_key(node))
-                for node in all_nodes(nodes)
-            )
-
-        if not any_random(graph.node):
-            return set()
-        behind = {o.name: needed_in_order(graph.node, [o.name])[0] for o in graph.output}
-        return {name for name, places in behind.items() if any_random(graph.node[place] for place in places)}
+        return outputs_after(self._original.proto, is_random)
 
 
 def _is_residue(expected: Any, compared: Comparison, noise: Comparison) -> bool:
@@ -219,4 +215,4 @@ def _is_residue(expected: Any, compared: Comparison, noise: Comparison) -> bool:
     if not (isinstance(expected, np.ndarray) and expected.dtype.kind == "f"):
         return False
     error, own = compared.mean_squared_error, noise.mean_squared_error
-    return bool((np.abs(expected) <= FLOAT32_TOLERANCE).all()) and error <= _NOISE_FACTOR**2 * own
+    return bool((np.abs(expected) <= FLOAT32_TOLERANCE).all()) and error <= NOISE_FACTOR**2 * own

@@ -15,9 +15,11 @@ from tensmith.frontend.write.model import self_contained
 from tensmith.frontend.write.round_trip import Original, overridable, read_for_export
 from tensmith.frontend.write.size_tensors import UnwritableError
 from tensmith.graph.facts import Facts
+from tensmith.options import checked_arithmetic
 from tensmith.progress import Progress, silently
 from tensmith.rewrite.rewriter import MERGE
 from tensmith.rewrite.rule import RULES
+from tensmith.rewrite.settings import Settings
 from tensmith.runtime.program import Port
 from tensmith.tools.measure.check_inputs import at_several_sizes, with_small_indices
 from tensmith.tools.measure.compare import check_tolerance
@@ -52,7 +54,9 @@ def optimize(
     batch: int | None = None,
     budget: int | None = None,
     disable: Collection[str] = (),
+    arithmetic: str = "fast",
     tolerance: float | None = None,
+    hostile: bool = True,
     seconds: float = 0.5,
     seed: int | None = None,
     example_inputs: Any = None,
@@ -61,10 +65,11 @@ def optimize(
     """An equivalent ONNX model that is cheaper in an ordinary runtime, in the same opset and with the same interface.
 
     Candidates are priced at the shapes of `inputs`, which are made up from `shapes` and `batch` if not given; `budget`
-    bounds their number. The result is compared with the original on those inputs and at other sizes. If it differs by
-    more than `tolerance`, CheckError names the rule, which `disable` leaves out. Both are timed for about `seconds`.
+    bounds their number. The result is compared with the original on those inputs, at other sizes and on their
+    `hostile` variants. If it differs by more than `tolerance`, CheckError names the rule, which `disable` leaves out.
+    Both are timed for about `seconds`. With `arithmetic` "plain", only rules that change no rounding are used.
     """
-    disabled = _rule_names(disable)
+    settings = Settings(budget, tuple(_rule_names(disable)), exact=checked_arithmetic(arithmetic) == "plain")
     check_tolerance(tolerance)
     if (budget is not None and budget < 0) or not 0 <= seconds < math.inf:
         raise InputError("the budget and the seconds must be finite and at least 0")
@@ -82,19 +87,16 @@ def optimize(
             original = str(error)
         runnable = model if model.path else stack.enter_context(loadable(model.proto))
         facts = Facts() if isinstance(original, str) else original.graph.facts
-        checker = Checker(runnable, [] if feeds is None else at_several_sizes(needed, feeds, facts), tolerance)
+        input_sets = [] if feeds is None else at_several_sizes(needed, feeds, facts)
+        checker = Checker(runnable, input_sets, tolerance, hostile)
         if inputs is None and feeds and not checker.answers:
             modest = with_small_indices(feeds)
-            if (again := Checker(runnable, at_several_sizes(needed, modest, facts), tolerance)).answers:
+            if (again := Checker(runnable, at_several_sizes(needed, modest, facts), tolerance, hostile)).answers:
                 checker, feeds = again, modest
         if inputs is not None and (why := checker.rejections.get(0)) and not isinstance(why, CrashedError):
             raise InputError(f"the original model does not run on these inputs: {why}")
         typical = shapes_of(feeds or {})
-        best = (
-            original
-            if isinstance(original, str)
-            else checked_rewrite(original, checker, typical, budget, disabled, report)
-        )
+        best = original if isinstance(original, str) else checked_rewrite(original, checker, typical, settings, report)
         if isinstance(best, str):
             notes = [f"the model is unchanged, because it cannot be written back: {best}"]
             best = Rewrite(self_contained(model), Check("passed", note="it is the original"))
