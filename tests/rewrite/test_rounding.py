@@ -6,6 +6,7 @@ import pytest
 import tensmith
 from tensmith.frontend.read.model import import_graph
 from tensmith.frontend.source import load_source
+from tensmith.graph.dtypes import FLOAT32
 from tensmith.rewrite.examples import instantiate
 from tensmith.rewrite.rule import RULES
 from tensmith.rewrite.search import superoptimize
@@ -68,6 +69,16 @@ def test_a_scale_stays_out_of_weights_that_it_would_take_out_of_range(size, fact
     x, w = random(9, 16) * size, random(16, 16) * factor
     for y in answers(parse(text, w=w, c=np.float32(factor)), {"x": x}):
         assert relative_error(y.astype(float), x.astype(float) @ w * factor) < 1e-6
+
+
+@pytest.mark.parametrize("others", ["", ", y"])
+def test_the_range_is_kept_even_where_the_scaled_input_has_another_reader(others):
+    def reasons(factor):
+        graph = instantiate(f"(y := x(n, a) * {factor}) @ (w(a, b) * {factor}){others}", 0, real=FLOAT32).graph
+        outcome = superoptimize(graph, Settings(), target="kernels", typical={"n": 200})
+        return "".join(outcome.declined.get("scale_input_into_weights", {}))
+
+    assert "underflow" in reasons(1e-25) and "underflow" not in reasons(1e-3)
 
 
 def test_a_row_that_attention_clears_stays_clear_of_a_nan_among_the_values():

@@ -1,7 +1,7 @@
 """Applies rules to an editable graph: one at a node, or all that always help until none does."""
 
 from collections import deque
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from tensmith.errors import ModelError
 from tensmith.graph import facts, sizes
@@ -69,7 +69,8 @@ class Rewriter:
             return Declined(NOT_EXACT if self._exact else AHEAD_OF_A_STEP)
         edits = self.editable.replace(replacements)
         dropped, added = dropped_and_added(edits)
-        change = Change(dropped, self._is_rounded)
+        bypassed = _bypassed(dropped, added, replacements.values()) if rounding.conditions else []
+        change = Change([*dropped, *bypassed], self._is_rounded)
         unmet = (condition.refusal for condition in rounding.conditions if not condition.holds(change))
         if refusal := BLOATS if bloats(dropped, added, self.editable.weight_uses) else next(unmet, None):
             self.editable.retract(edits)
@@ -120,6 +121,12 @@ class Rewriter:
             if edits := self.attempt(rule, node):
                 return rule.name, edits
         return None
+
+
+def _bypassed(dropped: Sequence[Node], added: Sequence[Node], results: Iterable[Value]) -> list[Node]:
+    """The nodes that a change has done away with for itself, but that stay for their other readers."""
+    read = {*results, *(value for node in added for value in node.operands)}
+    return [v.node for node in dropped for v in node.operands if v.node and v not in read and v.node not in dropped]
 
 
 def _with_same_types(replacements: Mapping[Value, Value]) -> Mapping[Value, Value] | Declined | None:
