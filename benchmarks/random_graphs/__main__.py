@@ -1,59 +1,13 @@
 """Checks a range of seeds: `python -m benchmarks.random_graphs --count 10000`. Exits with 1 if any fails."""
 
 import argparse
-import multiprocessing
-import os
 import sys
 import time
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
-from functools import partial
-from unittest.mock import patch
-
-import onnx
 
 from benchmarks.random_graphs import comparison
-from benchmarks.random_graphs.generator import random_graph
-from benchmarks.random_graphs.large import comparison as large_comparison
-from benchmarks.random_graphs.large.generator import RELATIVES, large_graph
-
-
-def _check(arguments, seed):
-    """What to count, and what to print."""
-    ways, lines = [arguments.only] if arguments.only else comparison.WAYS, []
-    if arguments.large:
-        case = large_graph(seed)
-        model, (verdicts, tally) = case.model, large_comparison.judge(case, ways)
-    else:
-        model, feed_sets = random_graph(seed)
-        verdicts, tally = comparison.judge(model, feed_sets, ways), Counter()
-    for way, verdict in verdicts.items():
-        tally[way, verdict.kind] += 1
-        if verdict.kind == "failed":
-            lines.append(f"seed {seed}, {way}: {verdict.problem}")
-    if lines and arguments.show:
-        lines.append(f"opset {model.opset_import[0].version} {onnx.printer.to_text(_for_reading(model.graph))}")
-    return tally, lines
-
-
-def _for_reading(graph):
-    """Without the values of large weights."""
-    small = [tensor for tensor in graph.initializer if len(tensor.raw_data) <= 1024]
-    return onnx.helper.make_graph(graph.node, graph.name, graph.input, graph.output, small)
-
-
-def _each(check, seeds, jobs):
-    if jobs == 1:
-        yield from map(check, seeds)
-        return
-    pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"))
-    try:
-        # Each worker has a core, for which the threads of NumPy's BLAS would only compete.
-        with patch.dict(os.environ, OPENBLAS_NUM_THREADS="1"):
-            results = pool.map(check, seeds, chunksize=RELATIVES)
-        yield from results
-    finally:
-        pool.shutdown(cancel_futures=True)
+from benchmarks.random_graphs.large.generator import RELATIVES
+from benchmarks.random_graphs.running import check_each
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -70,7 +24,7 @@ def main(argv: list[str] | None = None) -> int:
     jobs = arguments.jobs or (2 if arguments.large and count > 10 * RELATIVES else 1)
     seeds = range(arguments.first, arguments.first + count)
     tally, end, done = Counter(), time.monotonic() + arguments.seconds, 0
-    for counts, lines in _each(partial(_check, arguments), seeds, jobs):
+    for counts, lines in check_each(arguments, seeds, jobs):
         tally, done = tally + counts, done + 1
         if lines:
             print(*lines, sep="\n", flush=True)
