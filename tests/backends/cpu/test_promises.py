@@ -165,3 +165,15 @@ def test_masked_taps_and_blocks_keep_inputs_apart(case, isa):
     else:
         w[:50, 100:], x[:, 100:] = 0, x[:, 100:] * 1e6
     assert (np.abs(case.model(w, isa)(x) - case.exact(x, w)) <= 1e-4 * case.exact(np.abs(x), np.abs(w))).all()
+
+
+def test_the_largest_float_overflows_no_sum_that_small_weights_keep_finite(case, isa):
+    x, w = random(*case.x), case.weights() / np.float32(1e4)
+    x[-1, :, *[slice(2)] * (x.ndim - 2)] = np.finfo(np.float32).min
+    assert_own_scale(case, chosen(case, isa, w), x, w)
+
+
+def test_each_of_two_merged_layers_keeps_its_own_scale(case, isa):
+    x, w, half = random(*case.x), case.weights(), case.w[0] // 2
+    w[:half, 7], x[:, 7] = w[:half, 7] * 1e-5, x[:, 7] * 1e6
+    assert_own_scale(case, chosen(case, isa, w), x, w, filters=slice(half))

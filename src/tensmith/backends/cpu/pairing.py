@@ -24,6 +24,8 @@ TRIPLE = 3
 _OWN_PRODUCTS, _SCALE = -2, -1
 # Squares and their reciprocals stay far from the ends of float32.
 SMALLEST, LARGEST = 1e-30, 1e30
+# A larger row is divided by this power of two, or its sums could overflow before the columns' scales bring them down.
+HEADROOM = 16
 # What a row's rounding is relative to may have this many times the energy of its solid inputs: see `balance.py`.
 MOST_ENERGY = 256
 # Random rows stay within this many standard deviations. One that does not has two outliers in one pair.
@@ -75,6 +77,7 @@ def prepare_row(
     in_range = (mean > SMALLEST) & (mean < LARGEST)
     # Half of the exponent field, which is biased by 127, gives the root.
     exponent = in_range.choose(mean.converted("bitcast", INT32).binary("lshr", 24) + 64, 127)
+    exponent = (mean >= LARGEST).choose(exponent + HEADROOM, exponent)
     scale, inverse = (e.binary("shl", 23).converted("bitcast", FLOAT32) for e in (exponent, exponent * -1 + 254))
     with f.loop(0, depth, group) as place:
         x = (row + place).load(group) * inverse
@@ -144,4 +147,4 @@ def correct(f: Function, sums: Sums, rows: Sequence[Pointer], terms: Pointer) ->
     for row, totals in zip(rows, sums, strict=True):
         scale = row[_SCALE]
         for v, total in enumerate(totals):
-            total.set(total.get() * scale * (terms + (vectors + v) * lanes).load(lanes))
+            total.set(total.get() * ((terms + (vectors + v) * lanes).load(lanes) * scale))

@@ -90,6 +90,9 @@ def _balanced(matrix: Array, guess: Array) -> Balance | str:
         energies = np.einsum("dc->d", squares) / len(shares)
         # A step that matters only to the smallest columns gives the others' errors nothing to hide behind.
         felt = 64 * np.einsum("dc,c->d", squares, shares) >= energies * shares.sum()
+        # Nor may a whole group of columns all but ignore it, as one of two merged layers might.
+        some = squares[:, :: max(len(shares) // _SAMPLED_STEPS, 1)]
+        felt &= (some < _NEGLIGIBLE**2 * energies[:, None]).mean(1) < 1 / 5
         used = energies > 0
         used[~used] = piece[~used].any(1)
         found.append((energies, felt & (squares.min(1) > _AS_ZERO**2 * energies), used))

@@ -31,7 +31,7 @@ from tensmith.backends.cpu.methods.method import (
     solid_steps,
     tile_cost,
 )
-from tensmith.backends.cpu.pairing import LARGEST, MOST_ENERGY, SMALLEST
+from tensmith.backends.cpu.pairing import HEADROOM, LARGEST, MOST_ENERGY, SMALLEST
 from tensmith.backends.cpu.panels import LANE, Panels
 from tensmith.backends.cpu.primitives import across_lanes
 from tensmith.backends.cpu.product import Product, padding_row, row_or_padding
@@ -102,14 +102,16 @@ class Strassen(Method):
 @cache
 def _plain_function(isa: InstructionSet, width: int) -> tuple[str, str]:
     """One row, given in halves, by plain sums. The weights come back out of the first four factors, zeros exactly."""
-    f = Function(5)
-    (first, second, factors, out), steps = (p.pointer(FLOAT32) for p in f.parameters[:4]), f.parameters[4]
+    f = Function(6)
+    (first, second, scale, factors, out), steps = (p.pointer(FLOAT32) for p in f.parameters[:5]), f.parameters[5]
+    inverse = f.constant(1, FLOAT32).binary("fdiv", scale[0])
     sums = {c: Variable(f.constant(0, FLOAT32, isa.lanes)) for c in range(0, 2 * width, isa.lanes)}
     with f.loop(0, steps) as d:
+        left, right = first[d] * inverse, second[d] * inverse
         for c in range(0, width, isa.lanes):
             b11, lower, upper, b22 = ((factors + ((steps * n + d) * width + c)).load(isa.lanes) for n in range(4))
             for total, above, below in (sums[c], b11, lower + b11), (sums[width + c], upper + b22, b22):
-                total.set(below.fma(second[d], above.fma(first[d], total.get())))
+                total.set(below.fma(right, above.fma(left, total.get())))
     for c, total in sums.items():
         (out + c).store(total.get())
     name = f"strassen_plain_{isa.name}_{width}"
@@ -134,6 +136,7 @@ class _Kernel:
         self.in_plane, self.out_plane = slots * self.length, slots * self.panels.width + CACHE_LINE // LANE
         self.inputs, self.products = k.scratch(PRODUCTS * self.in_plane), k.scratch(PRODUCTS * self.out_plane)
         self.members, self.fit, self.used = k.scratch(2 * slots, WORD), k.scratch(slots, BOOL), k.scratch(1, WORD)
+        self.row_scales = k.scratch(slots)
         self.paired = k.size(self.rows) >= FEWEST_ROWS
 
     def generate(self) -> Code:
@@ -203,6 +206,7 @@ class _Kernel:
         both = across_lanes(Register.__add__, energies[0].get() + energies[1].get())
         a, b = (across_lanes(Register.__add__, x.get()) for x in (felt if self.solid else energies))
         least = a.at_most(b)
+        self.row_scales[slot] = (both < LARGEST).choose(k.f.constant(1, FLOAT32), k.f.constant(2**HEADROOM, FLOAT32))
         # A NaN fails every comparison. A row of zeros is fit on its own, and gives zeros.
         return (both <= least * MOST_ENERGY) & (both < LARGEST) & ((least > SMALLEST) | top.equals(bottom))
 
@@ -241,7 +245,9 @@ class _Kernel:
             with k.when(~self.fit[slot]):
                 first, second = (self.inputs + (slot * self.length + n * self.in_plane) for n in (2, 1))
                 factors = self.weights + first_column * (PRODUCTS * self.steps)
-                k.run(_plain_function(k.isa, width), first, second, factors, quarters, self.steps)
+                k.run(
+                    _plain_function(k.isa, width), first, second, self.row_scales + slot, factors, quarters, self.steps
+                )
             with k.when(top < bottom):
                 for c in range(0, width, k.isa.lanes):
                     m = [(line + (n * self.out_plane + c)).load(k.isa.lanes) for n in range(PRODUCTS)]
@@ -252,5 +258,5 @@ class _Kernel:
                 k.bind(self.row, ((n + 1) & 2).equals(0).choose(bottom, top))
                 column = first_column + n % 2 * cast(int, self.panels.columns)
                 sums = quarters + n * width
-                sums.store(sums.load(width) * (self.scales + column).load(width))
+                sums.store(sums.load(width) * ((self.scales + column).load(width) * self.row_scales[slot]))
                 finish_row(k, self.store, self.column, column, width, sums)
