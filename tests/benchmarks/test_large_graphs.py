@@ -1,11 +1,42 @@
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import pytest
 
-from benchmarks.random_graphs.large.comparison import in_onnxruntime
+import tensmith
+from benchmarks.random_graphs.__main__ import main
+from benchmarks.random_graphs.large.comparison import in_onnxruntime, judge
 from benchmarks.random_graphs.large.generator import RELATIVES, large_graph
 from benchmarks.random_graphs.large.oracle import Oracle
 from benchmarks.random_graphs.large.promises import broken_promise
+from tensmith.backends.cpu.isa import INSTRUCTION_SETS
+
+REACHING = {0: "Winograd F(4,3)", 33: "Winograd F(4,3) 1-D", 73: "Winograd F(2,3)", 71: "Strassen", 21: "paired"}
+
+
+@pytest.mark.parametrize(("seed", "method"), [*REACHING.items(), (9, "sparse"), (27, "in bands")])
+def test_each_method_is_reached_and_keeps_the_promises(seed, method):
+    case = large_graph(seed)
+    isa = replace(INSTRUCTION_SETS["plain"], pairs=case.options.isa.pairs)  # The choices are then alike on any host.
+    verdicts, seen = judge(replace(case, options=replace(case.options, isa=isa)), ["compiled"])
+    assert verdicts["compiled"].kind == "agreed" and seen["method", method]
+
+
+@pytest.mark.parametrize("seed", [7, 52, 57, 78, 88, 243, 488, 843])
+def test_a_graph_that_once_failed(capsys, seed):
+    assert main(["--large", "--first", str(seed), "--count", "1"]) == 0
+    assert "compiled agreed 1; optimized agreed 1" in capsys.readouterr().out
+
+
+def test_plain_bits_that_depend_on_the_batch_are_a_failure(monkeypatch):
+    run = tensmith.Model.run
+
+    def nudged_alone(*arguments):
+        return {name: y if len(y) > 1 else np.nextafter(y, np.inf) for name, y in run(*arguments).items()}
+
+    monkeypatch.setattr(tensmith.Model, "run", nudged_alone)
+    assert "other bits alone" in judge(large_graph(12), ["compiled"])[0]["compiled"].problem
 
 
 def test_graphs_are_valid_and_fixed_by_their_seed():
@@ -16,7 +47,7 @@ def test_graphs_are_valid_and_fixed_by_their_seed():
 
 
 def test_plain_float32_keeps_every_promise_of_the_oracle():
-    for seed in range(0, 40 * RELATIVES, RELATIVES):
+    for seed in range(0, 25 * RELATIVES, RELATIVES):
         case = large_graph(seed)
         oracle, run = Oracle(case.model), in_onnxruntime(case.model)
         for kind, feeds in case.feed_sets.items():

@@ -28,7 +28,8 @@ def _options(b, pairing):
     """The best row of the table is taken most often. What a seed gives here therefore depends on the processor."""
     rows = [row for row in INSTRUCTION_SETS.values() if row.runs_here()]
     place = b.random.random()
-    isa = replace(rows[int(place**2 * len(rows))], pairs=b.chance(pairing))
+    # Any row may pair, and run Strassen on few rows: whether that gains there does not matter.
+    isa = replace(rows[int(place**2 * len(rows))], pairs=b.chance(pairing), strassen_fetch=0)
     return Options(b.pick(1, 2), isa=isa, arithmetic="plain" if b.chance(0.1) else "fast")
 
 

@@ -244,10 +244,8 @@ class _Kernel:
                 (quarters + (width + c)).store(m[2] + m[3])
             with k.when(~self.fit[slot]):
                 first, second = (self.inputs + (slot * self.length + n * self.in_plane) for n in (2, 1))
-                factors = self.weights + first_column * (PRODUCTS * self.steps)
-                k.run(
-                    _plain_function(k.isa, width), first, second, self.row_scales + slot, factors, quarters, self.steps
-                )
+                scale, factors = self.row_scales + slot, self.weights + first_column * (PRODUCTS * self.steps)
+                k.run(_plain_function(k.isa, width), first, second, scale, factors, quarters, self.steps)
             with k.when(top < bottom):
                 for c in range(0, width, k.isa.lanes):
                     m = [(line + (n * self.out_plane + c)).load(k.isa.lanes) for n in range(PRODUCTS)]
