@@ -131,7 +131,7 @@ def first_fault(
             return fault(np.asarray(lost.any(1)), lost, "is not finite where the original is")
         ours, right, theirs = (np.where(judged, x, 0) for x in (ours, right, theirs))
         errors, losses = np.abs(ours - right), np.abs(theirs - right)
-        errors[errors < np.finfo(np.float32).tiny] = 0  # Subnormal results may be flushed.
+        errors[errors < 1e-31] = 0  # What a flushed subnormal, times a weight, may change.
 
         is_whole = ((right == np.round(right)) & (np.abs(right) < 2**24)).all(1) & judged.any(1)
         is_thin = np.count_nonzero(right, 1) < _FEW_CHANNELS

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import tensmith
+from benchmarks.random_graphs.generator import random_graph
 from tensmith import hostile
 from tensmith.frontend.source import Source
 from tensmith.tools.measure import judging
@@ -58,6 +59,11 @@ def test_verify_tries_hostile_inputs_and_allows_what_the_original_loses():
     far = {name: x + 1e5 for name, x in FEEDS.items()}
     assert tensmith.verify(right, wrong, inputs=far).note == judging.LOSES_TOO
     assert not tensmith.verify(wrong, right, inputs=far)
+
+
+def test_a_lucky_rounding_of_the_original_is_no_fault():
+    source, (feeds, *_) = random_graph(2323)  # A norm of one row, whose mean happens to be nearly exact.
+    assert hostile.OFFSET in tensmith.optimize(source, inputs=feeds, seconds=0).report.check.hostile
 
 
 def test_one_quiet_row_that_is_wrong_fails():

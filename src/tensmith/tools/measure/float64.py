@@ -78,6 +78,9 @@ def _results(source: Source, node: NodeProto, given: dict[str, Any]) -> Sequence
     if op == "Cast" and np.asarray(x).dtype.kind == "f":
         _require_in_range(np.asarray(x), helper.tensor_dtype_to_np_dtype(attrs["to"]))
     model = _alone(source, node, given)
+    if op == "DequantizeLinear":  # onnx.reference has it only from opset 19, which changed nothing that it had.
+        for opset in (opset for opset in model.opset_import if not domain_of(opset.domain)):
+            opset.version = max(opset.version, 19)
     for tensor in all_tensors(model):
         if is_external(tensor) or tensor.data_type in (TensorProto.FLOAT, TensorProto.FLOAT16):
             tensor.CopyFrom(numpy_helper.from_array(_widened(source.array(tensor)), tensor.name))

@@ -22,8 +22,8 @@ _INDEXED_FROM = dict.fromkeys(["Gather", "GatherElements", "GatherND"], 1)
 _KEEPING_VALUES = ("Identity", "Cast", "Unsqueeze", "Squeeze", "Reshape", "Flatten")
 
 
-def hostile_feeds(source: Source, feeds: Feeds) -> Iterator[tuple[str, Feeds]]:
-    """Each kind's name and inputs. `feeds` are not changed."""
+def hostile_feeds(source: Source, feeds: Feeds, draw: int = 0) -> Iterator[tuple[str, Feeds]]:
+    """Each kind's name and inputs. Each `draw` rounds differently. `feeds` are not changed."""
     steering, indexing = _reaching(source, _STEERED_FROM), _reaching(source, _INDEXED_FROM)
     data = {name: x for name, x in feeds.items() if name not in steering and _is_data(name, x)}
     # One table may hold both measurements and categories, which are its columns of whole numbers.
@@ -35,12 +35,12 @@ def hostile_feeds(source: Source, feeds: Feeds) -> Iterator[tuple[str, Feeds]]:
     for kind in hostile.KINDS:
         # One seed gives equal units and blanks to inputs that are compared, but must not make them equal.
         varied = {
-            name: np.where(kept[name], x, hostile.variant(kind, x, place if kind == hostile.WHOLE else 0))
+            name: np.where(kept[name], x, hostile.variant(kind, x * 1.37**draw, place if kind == hostile.WHOLE else 0))
             for place, (name, x) in enumerate(data.items())
             if name == largest or kind not in (hostile.HUGE, hostile.NAN)
         }
         yield kind, {**feeds, **varied}
-    if near := _near_baselines(source, data):
+    if near := _near_baselines(source, data, draw):
         yield NEAR_BASELINE, {**feeds, **{name: np.where(kept[name], data[name], x) for name, x in near.items()}}
 
 
@@ -70,7 +70,7 @@ def _reaching(source: Source, operands: Mapping[str, int]) -> set[str]:
     return reached
 
 
-def _near_baselines(source: Source, data: Feeds) -> Feeds:
+def _near_baselines(source: Source, data: Feeds, draw: int) -> Feeds:
     """A model that takes a constant from an input expects values near it, which no other offset would meet."""
     source = source.outline
     graph = source.proto.graph
@@ -93,6 +93,6 @@ def _near_baselines(source: Source, data: Feeds) -> Feeds:
                 baseline = baseline[0]
             if baseline.ndim > x.ndim or any(a not in (1, b) for a, b in zip(baseline.shape[::-1], x.shape[::-1])):  # noqa: B905
                 baseline = np.asarray(baseline.mean() if baseline.size else 0)
-            noise = np.random.default_rng(0).standard_normal(x.shape)
+            noise = np.random.default_rng(draw).standard_normal(x.shape)
             near[name] = (noise - baseline if node.op_type == "Add" else noise + baseline).astype(x.dtype)
     return near

@@ -23,7 +23,7 @@ from tensmith.tools.measure.array_files import flattened
 from tensmith.tools.measure.compare import Comparison, Difference, compare_outputs, default_tolerance, drift
 from tensmith.tools.measure.feeds import Feeds
 from tensmith.tools.measure.float64 import UndefinedError, in_float64
-from tensmith.tools.measure.hostile_feeds import hostile_feeds
+from tensmith.tools.measure.hostile_feeds import NEAR_BASELINE, hostile_feeds
 from tensmith.tools.measure.oracle import REFERENCE, Answer, Oracle, RejectedError
 
 Outputs: TypeAlias = Mapping[str, Any]
@@ -73,6 +73,7 @@ class Judge:
         self._erratic = outputs_after(original.outline.proto, is_erratic)
         self._hostile: list[tuple[str, Feeds, Outputs]] = []
         self._exact: dict[int, tuple[Feeds, Outputs | None]] = {}  # Holding the feeds keeps their id from reuse.
+        self._usual: Feeds = {}
         self.notes: list[str] = []
         self.kinds: list[str] = []
 
@@ -80,6 +81,7 @@ class Judge:
         """Asks the original about the variants of `feeds`, on which it gave `answer`. It may reject any of them."""
         if answer.crash or self._erratic.issuperset(answer.outputs):
             return
+        self._usual = feeds
         for kind, varied in hostile_feeds(self._original, feeds):
             if answer.engine == REFERENCE and not oracle.is_small(feeds):
                 self.notes.append(f"hostile inputs were left out, as too much work for {REFERENCE}")
@@ -93,10 +95,19 @@ class Judge:
         for kind, feeds, expected in self._hostile:
             is_lost = all(y.dtype.kind == "f" and np.isnan(y).all() for _, y in flattened(expected))
             with suppress(RejectedError, InputError):
-                if not is_lost and not (faults := self.by_position(feeds, run(feeds), expected)).ok:
+                faults = Comparison() if is_lost else self.by_position(feeds, run(feeds), expected)
+                if not faults.ok and self._recurs(kind, run):
                     return kind, faults
                 self.kinds.append(kind)
         return None
+
+    def _recurs(self, kind: str, run: Callable[[Feeds], Outputs]) -> bool:
+        """Under an offset, one rounding may decide a whole output, and the original's may have been a lucky one."""
+        if kind not in (hostile.OFFSET, NEAR_BASELINE):
+            return True
+        oracle = Oracle(self._original)
+        again = (dict(hostile_feeds(self._original, self._usual, draw))[kind] for draw in (1, 2))
+        return not any(self.by_position(feeds, run(feeds), oracle.ask(feeds).outputs).ok for feeds in again)
 
     def by_position(self, feeds: Feeds, found: Outputs, expected: Outputs) -> Comparison:
         """A difference for each output that has a wrong position. `found` has the original's names."""
