@@ -6,7 +6,7 @@ import onnx
 import pytest
 from PIL import Image
 
-from benchmarks import cross, growth, optimized_files, photos, scaling, search, serving, startup, suite, weights
+from benchmarks import cross, growth, optimized_files, photos, plain, scaling, search, serving, startup, suite, weights
 from tests.tools.measure.models import parse
 
 
@@ -24,6 +24,7 @@ def models(tmp_path):
     [
         (suite, ["tiny@3", "--seconds", "0"], "tiny, batch 3"),
         (optimized_files, ["tiny", "--seconds", "0", "--starts", "1"], "tiny"),
+        (plain, ["tiny", "--seconds", "0"], "tiny"),
         (scaling, ["tiny", "--seconds", "0"], "tiny"),
         (search, ["tiny", "--seconds", "0"], "tiny"),
         (weights, ["tiny", "--scale", "0.01"], "Peak memory up to the first answer, with 0 MB of inline weights"),
