@@ -126,6 +126,15 @@ def test_a_kernel_that_serves_two_nodes_blames_the_right_one():
             model(*given)
 
 
+def test_a_narrow_layer_does_not_drown_beside_a_wide_one_on_the_same_input():
+    wide, narrow, x = random(256, 480), random(256, 32), random(128, 256)
+    narrow[7], x[:, 7] = narrow[7] * 1e-5, x[:, 7] * 1e5
+    text = "g (float[128, 256] x) => (a, b) { p = MatMul(x, u) q = MatMul(x, v) a = Relu(p) b = Relu(q) }"
+    model = compiled(parse(text, u=wide, v=narrow), replace(RUNNABLE[0], strassen_fetch=0))
+    assert {"MatMul Strassen", "MatMul paired"} & set(kinds(model))
+    np.testing.assert_allclose(model(x)[1], np.maximum(x.astype(float) @ narrow, 0), atol=1e-4)
+
+
 def test_weights_are_packed_alike_in_pieces_of_any_size(monkeypatch):
     text = """g (float[2,96,20,20] x) => (y) { a = Conv(x, u) b = Conv<strides=[2,2]>(a, v) y = Conv(b, w) }"""
     model = parse(text, u=random(100, 96, 3, 3), v=random(512, 100, 3, 3), w=random(512, 512, 1, 1))

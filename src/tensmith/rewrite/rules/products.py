@@ -40,6 +40,8 @@ _SPREADING = ("Expand", "Resize")
 # Each part of a Concat adds a pass over the result, so many small parts never pay.
 _MOST_PARTS = 6
 
+_TOO_NARROW_FOR_FAST_METHODS = 15  # Columns.
+
 
 def _product(a: Value, b: Value) -> Value:
     if is_constant(a) and is_constant(b):
@@ -229,6 +231,9 @@ def merge_siblings(m: Match, x: Value) -> Result:
     layers = [layer_from(m, product) for product in products]
     axis, stacked = layers[0].axis, 1 if m.node.op == "MatMul" else 0
     widths = [layer.channels for layer in layers]
+    # The guards of the fast methods see what a wide group of columns ignores, but not a narrow one.
+    if m.target == "kernels" and sum(widths) > max(4 * min(widths), _TOO_NARROW_FOR_FAST_METHODS):
+        return Declined("a narrow product could drown in the rounding of the wide ones")
     shape = replaced(layers[0].weights.shape, stacked, sum(widths))
     weights = derived(shape, lambda *parts: np.concatenate(parts, stacked), *(layer.weights for layer in layers))
 
