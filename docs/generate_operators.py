@@ -9,9 +9,8 @@ from pathlib import Path
 import onnx
 from onnx.defs import OpSchema
 
-from tensmith.frontend.read import operators  # noqa: F401  (fills READERS)
-from tensmith.frontend.read.binding import READERS
-from tensmith.frontend.read.contrib import CONTRIBUTED
+from tensmith.frontend.read import contributed, operators  # noqa: F401  (they fill the tables of readers)
+from tensmith.frontend.read.binding import CONTRIBUTED, READERS
 from tensmith.frontend.read.functions import has_body
 from tensmith.ops.registry import OPERATORS
 from tensmith.runtime.numpy_ops import NUMPY_OPS
@@ -91,7 +90,7 @@ def page() -> str:
     names: dict[str, dict[str, list[str]]] = {title: defaultdict(list) for title in SECTIONS}
     for schema in onnx.defs.get_all_schemas():
         names[section_of(schema)][schema.domain].append(schema.name)
-    for domain, name in CONTRIBUTED:
+    for domain, _, name in (full.rpartition(".") for full in CONTRIBUTED):
         names["Native through their definition"][domain or "com.microsoft"].append(name)
     parts = [INTRODUCTION.format(newest=onnx.defs.onnx_opset_version())]
     for title, meaning in SECTIONS.items():

@@ -7,6 +7,7 @@ from tensmith.graph.nodes import Graph, Node, Value
 from tensmith.ops.build import apply, cast, expand
 from tensmith.ops.rebuild import rebuild
 from tensmith.ops.registry import Kind, kind_of
+from tensmith.schedule.compressed import lower_compressed
 from tensmith.schedule.quantized import lower_quantized
 
 _FLOAT_PRODUCTS = ("Conv", "MatMul")
@@ -34,7 +35,7 @@ def _lowered(node: Node) -> Sequence[Value] | None:
 
 
 def lower(graph: Graph) -> Graph:
-    graph = lower_quantized(graph)
+    graph = lower_compressed(lower_quantized(graph))
     while (lowered := rebuild(graph, _lowered)).roots != graph.roots:
         graph = lowered
     return graph

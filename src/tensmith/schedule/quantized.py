@@ -1,11 +1,10 @@
-"""Finds where a quantized graph can compute in integers, or keep its weights compressed.
+"""Finds where a quantized graph can compute in integers.
 
 Every spelling (QDQ, QLinear*, MatMulInteger, ConvInteger) comes down to one: a product of unsigned bytes with signed
 weights, followed by elementwise corrections that become its epilogue.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import numpy as np
@@ -17,57 +16,13 @@ from tensmith.ops import build
 from tensmith.ops.build import apply, as_column, expand, per_channel, reshape
 from tensmith.ops.rebuild import rebuild, with_inputs
 from tensmith.ops.registry import OPERATORS, Kind
+from tensmith.schedule.compressed import dequantized_weights
 
 # A dot-product instruction sums this many neighbouring bytes.
 WORD = 4
 # No more products of a byte and a weight than this can overflow int32.
 DEEPEST = 2**31 // (255 * 128)
 _MOVES_BYTES = frozenset(["MaxPool", "Reshape", "Transpose", "Slice"])
-
-
-@dataclass(frozen=True)
-class _Weights:
-    """`scales` and `zeros` have the rank of `codes`; along each axis, one of them serves `blocks` elements."""
-
-    codes: Array
-    scales: Array
-    zeros: Array
-    blocks: tuple[int, ...]
-
-    def varies_only_along(self, axis: int) -> bool:
-        shapes = zip(self.scales.shape, self.blocks, strict=True)
-        return all(n == 1 or (place == axis and block == 1) for place, (n, block) in enumerate(shapes))
-
-
-def _dequantized_weights(value: Value) -> _Weights | None:
-    node = value.node
-    if node and node.op == "Transpose" and (inner := _dequantized_weights(node.operands[0])):
-        perm = node.attrs["perm"]
-        codes, scales, zeros = (a.transpose(perm) for a in (inner.codes, inner.scales, inner.zeros))
-        return _Weights(codes, scales, zeros, tuple(inner.blocks[axis] for axis in perm))
-    if not node or node.op != "DequantizeLinear" or value.dtype != FLOAT32:
-        return None
-    arrays = [v.array for v in node.operands if v.array is not None]
-    if len(arrays) < len(node.operands) or arrays[0].dtype.name not in ("int8", "uint8", "int4", "uint4"):
-        return None
-    codes, scales, zeros = (*arrays, np.zeros(arrays[1].shape, np.int8))[:3]
-    axis, block = node.attrs["axis"] % max(codes.ndim, 1), node.attrs["block_size"]
-    shape = scales.shape if block else tuple(scales.size if a == axis else 1 for a in range(codes.ndim))
-    blocks = tuple(block or 1 if a == axis else 1 for a in range(codes.ndim))
-    return _Weights(codes, scales.astype(FLOAT32).reshape(shape), zeros.astype(np.int16).reshape(shape), blocks)
-
-
-def _unpacking(weights: _Weights) -> Value:
-    codes, zeros, bits = weights.codes, weights.zeros, 4 if weights.codes.dtype.name.endswith("4") else 8
-    if bits == 4:
-        lift = 0 if codes.dtype.name == "uint4" else 8
-        halves = np.pad(codes.astype(INT8) + lift, [(0, len(codes) % 2), (0, 0)]).astype(UINT8)
-        codes, zeros = halves[::2] | halves[1::2] << 4, zeros + lift
-    zeros = zeros[:1, :1] if (zeros == zeros.flat[0]).all() else zeros
-    operands = [constant(codes), constant(weights.scales), constant(zeros.astype(codes.dtype))]
-    attrs = {"rows": len(weights.codes), "bits": bits, "blocks": weights.blocks}
-    # Made directly, because `apply` would fold it.
-    return Node("UnpackWeights", operands, attrs, [replace(operands[1].type, shape=weights.codes.shape)]).outputs[0]
 
 
 def _unsigned(x: Value) -> Value:
@@ -158,7 +113,6 @@ def _follows_integer_product(value: Value, steps: int = 12) -> bool:
 class _Lowering:
     def __init__(self) -> None:
         self._unsigned: dict[Value, Value] = {}
-        self._unpacked: dict[Value, Value] = {}
 
     def __call__(self, node: Node) -> Sequence[Value] | None:
         if node.op in ("QLinearConv", "QLinearMatMul"):
@@ -168,7 +122,6 @@ class _Lowering:
         handlers = {
             "Conv": self._product,
             "MatMul": self._product,
-            "Gather": self._lookup,
             "QuantizeLinear": self._quantize,
         }
         handlers |= {"ConvInteger": self._integer, "MatMulInteger": self._integer, "DequantizeLinear": self._dequantize}
@@ -188,7 +141,7 @@ class _Lowering:
         return _integer_matmul(_unsigned(x), as_column(zero), w.array, zeros)
 
     def _product(self, node: Node) -> Value | None:
-        weights, is_conv = _dequantized_weights(node.operands[1]), node.op == "Conv"
+        weights, is_conv = dequantized_weights(node.operands[1]), node.op == "Conv"
         if weights is None or not weights.codes.size:
             return None
         activation = _per_tensor(node.operands[0], "DequantizeLinear")
@@ -199,36 +152,7 @@ class _Lowering:
             if sums:
                 factor = apply("Mul", scale, per_channel(constant(weights.scales), x.rank if is_conv else 2))
                 return apply("Mul", build.cast(sums, FLOAT32), factor)
-        if is_conv:
-            return self._compressed_convolution(node, weights)
-        if weights.codes.ndim != 2:
-            return None
-        return apply("MatMul", node.operands[0], self._unpack(node.operands[1], weights))
-
-    def _compressed_convolution(self, node: Node, weights: _Weights) -> Value | None:
-        """The filters are stored as the matrix that a direct convolution multiplies by. Depthwise ones are too few."""
-        filters, channels, *kernel = weights.codes.shape
-        block = weights.blocks[1]
-        in_blocks = block > 1 and channels % block == 0
-        if channels == 1 or not (in_blocks or weights.varies_only_along(0)):
-            return None
-        order = (*range(2, 2 + len(kernel)), 1, 0)
-        parts = weights.codes, weights.scales, weights.zeros
-        codes, scales, zeros = (part.transpose(order).reshape(-1, len(part)) for part in parts)
-        matrix = self._unpack(node.operands[1], _Weights(codes, scales, zeros, (block, 1)))
-        unpacked = build.transpose(reshape(matrix, *kernel, channels, filters), *np.argsort(order).tolist())
-        return with_inputs(node, [node.operands[0], unpacked])[0]
-
-    def _unpack(self, value: Value, weights: _Weights) -> Value:
-        if value not in self._unpacked:
-            self._unpacked[value] = _unpacking(weights)
-        return self._unpacked[value]
-
-    def _lookup(self, node: Node) -> Value | None:
-        table = _dequantized_weights(node.operands[0])
-        if table is None or table.codes.ndim != 2 or not table.codes.size or node.operands[1].data is not None:
-            return None
-        return apply("Gather", self._unpack(node.operands[0], table), node.operands[1], **node.attrs)
+        return None
 
     def _dequantize(self, node: Node) -> Value | None:
         """Signed activations are stored unsigned instead, as the integer kernels read them."""

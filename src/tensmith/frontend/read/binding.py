@@ -20,20 +20,39 @@ F = TypeVar("F", bound=Callable[..., Any])
 _OPEN_TO_ATTRIBUTES = frozenset(["LayerNormalization", "RMSNormalization"])
 _OPTIONAL = OpSchema.FormalParameterOption.Optional
 
+MICROSOFT = "com.microsoft"
+
+# All three go by `full_name`.
 READERS: dict[str, Callable[..., Any]] = {}
+CONTRIBUTED: dict[str, Callable[..., Any]] = {}  # For operators of which the model's opset has no schema.
 TAKES_ANY_TYPE: set[str] = set()  # Readers that also take values which generated code cannot handle.
 
 
-def reader(*ops: str, any_type: bool = False) -> Callable[[F], F]:
+def full_name(domain: str, op: str) -> str:
+    return f"{domain}.{op}" if domain else op
+
+
+def reader(*ops: str, domain: str = "", any_type: bool = False) -> Callable[[F], F]:
     """Declares a function that brings an ONNX operator to the form of the operator table. Most operators need none.
 
     Its parameters are bound like an operator's. It may also ask, by keyword, for `op` (the operator's name), `version`
     (of its schema), `node`, `outputs` (the names of the node's outputs, empty where unused) and `scope`.
     """
+    return _entered_in(READERS, [full_name(domain, op) for op in ops], any_type)
 
+
+def contributed(*ops: str, domain: str = MICROSOFT, any_type: bool = False) -> Callable[[F], F]:
+    """Declares a reader for an operator that ONNX does not define. Its signature stands in for the schema.
+
+    The inputs go to its positional parameters in order. It may give None for an output that is not wanted.
+    """
+    return _entered_in(CONTRIBUTED, [full_name(domain, op) for op in ops], any_type)
+
+
+def _entered_in(table: dict[str, Callable[..., Any]], names: Sequence[str], any_type: bool) -> Callable[[F], F]:
     def register(function: F) -> F:
-        READERS.update(dict.fromkeys(ops, function))
-        TAKES_ANY_TYPE.update(ops if any_type else ())
+        table.update(dict.fromkeys(names, function))
+        TAKES_ANY_TYPE.update(names if any_type else ())
         return function
 
     return register

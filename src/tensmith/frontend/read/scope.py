@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import zip_longest
 from typing import Any
 
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TypeProto, ValueInfoProto, helper
@@ -13,10 +14,18 @@ from onnx.defs import OpSchema
 from tensmith.errors import ModelError, UnsupportedError, quoted
 from tensmith.frontend.onnx_types import UNKNOWN, dtype_of, map_sizes
 from tensmith.frontend.read import fallback, functions
-from tensmith.frontend.read.binding import READERS, TAKES_ANY_TYPE, bind, check_signature, formal_inputs, without_unread
+from tensmith.frontend.read.binding import (
+    CONTRIBUTED,
+    READERS,
+    TAKES_ANY_TYPE,
+    bind,
+    check_signature,
+    formal_inputs,
+    full_name,
+    without_unread,
+)
 from tensmith.frontend.read.common_nodes import identity
 from tensmith.frontend.read.context import ImportContext, densified, initializers
-from tensmith.frontend.read.contrib import CONTRIBUTED, contributed_body
 from tensmith.frontend.read.dead_symbols import pruned
 from tensmith.frontend.read.sequences import Contents
 from tensmith.frontend.read.validation import function_key, opsets_of, schema_of
@@ -201,11 +210,9 @@ class Scope:
         domain, op, _ = key = function_key(node)
         if key in self.context.functions:
             return self._inline_function(self.context.functions[key], node, inputs, wanted, self.block.stands_for)
-        if (domain, op) in CONTRIBUTED:
-            return self._inline_function(contributed_body(domain, op), node, inputs, wanted, current_origin())
         schema = schema_of(domain, op, self.block.opsets.get(domain, 0))
         if schema is None:
-            raise UnsupportedError("its operator is unknown")
+            return self._read_contributed(node, inputs, wanted)
         check_signature(schema, node, inputs)
         node = without_unread(schema, node, wanted)
         if (same := identity(schema, node, inputs)) is None:
@@ -254,24 +261,45 @@ class Scope:
         names = [absent.get(own, own) if theirs in wanted else "" for own, theirs in outputs]
         return self._inline(block, functions.called(function, call, absent), names)
 
+    def _read_contributed(self, node: NodeProto, inputs: Values, wanted: set[str]) -> Values:
+        """Nothing else knows these, so they have no fallback."""
+        domain, op, _ = function_key(node)
+        if (reader := CONTRIBUTED.get(full_name(domain, op))) is None:
+            raise UnsupportedError("its operator is unknown")
+        outputs = [name if name in wanted else "" for name in node.output]
+        try:
+            return self._read_with(reader, node, [("", v) for v in inputs], outputs, self.block.opsets.get(domain, 1))
+        except NotNative as refusal:
+            raise UnsupportedError(str(refusal)) from None
+
     def _read_natively(self, schema: OpSchema, node: NodeProto, inputs: Values) -> Values:
-        op = node.op_type
-        if schema.domain or (op not in READERS and op not in OPERATORS):
+        name = full_name(schema.domain, node.op_type)
+        if name not in READERS and name not in OPERATORS:
             raise NotNative("generated code does not cover this operator")
-        reader = READERS.get(op)
-        for value in inputs:
-            if value and not value.is_native and op not in TAKES_ANY_TYPE:
+        named = [(formal.name, v) for formal, v in zip(formal_inputs(schema, len(inputs)), inputs, strict=False)]
+        return self._read_with(READERS.get(name), node, named, node.output, schema.since_version)
+
+    def _read_with(
+        self,
+        reader: Callable[..., Any] | None,
+        node: NodeProto,
+        inputs: Sequence[tuple[str, Value | None]],
+        outputs: Sequence[str],
+        version: int,
+    ) -> Values:
+        domain, op, _ = function_key(node)
+        for _, value in inputs:
+            if value and not value.is_native and full_name(domain, op) not in TAKES_ANY_TYPE:
                 what = "is not a tensor" if value.type.dtype is None else f"is of type {value.dtype}"
                 unranked = value.type.dtype is not None and value.type.shape is None
                 raise NotNative("the rank of an input is unknown" if unranked else f"an input {what}")
-        named = [(formal.name, v) for formal, v in zip(formal_inputs(schema, len(inputs)), inputs, strict=False)]
         attributes = dict(map(self._attribute, own_attributes(node)))
-        context = {"op": op, "version": schema.since_version, "node": node, "outputs": node.output, "scope": self}
+        context = {"op": op, "version": version, "node": node, "outputs": outputs, "scope": self}
         function = reader or OPERATORS[op].declared
-        operands, attrs = bind(function, named, attributes, context if reader else {}, self.sizes_of)
+        operands, attrs = bind(function, inputs, attributes, context if reader else {}, self.sizes_of)
         made = function(*operands, **attrs) if reader else apply_all(op, *operands, **attrs)
-        results: Sequence[Value] = [made] if isinstance(made, Value) else made
-        if any(node.output[len(results) :]):
+        results: Values = [made] if isinstance(made, Value) else made
+        if any(name and not result for name, result in zip_longest(outputs, results)):
             raise NotNative("generated code does not cover its optional outputs")
         return results
 

@@ -11,8 +11,7 @@ from onnx.defs import OpSchema
 
 from tensmith.errors import ModelError, UnsupportedError, quoted
 from tensmith.frontend.external_data import external_tensors
-from tensmith.frontend.read.binding import READERS
-from tensmith.frontend.read.contrib import CONTRIBUTED
+from tensmith.frontend.read.binding import CONTRIBUTED, READERS, full_name
 from tensmith.frontend.read.functions import has_body
 from tensmith.frontend.read.limits import CALL_DEPTH_LIMIT, NESTING_LIMIT, NODE_LIMIT
 from tensmith.frontend.source import Source
@@ -119,8 +118,8 @@ class _NodeCounter:
             domain, op, _ = key = function_key(node)
             if key in self._functions:
                 total += self._count_call(key, opsets, callers)
-            elif (domain, op) not in CONTRIBUTED and not _known(domain, op, opsets.get(domain, 0)):
-                name = quoted(f"{domain}.{op}" if domain else op)
+            elif not _known(domain, op, opsets.get(domain, 0)):
+                name = quoted(full_name(domain, op))
                 standard = onnx.defs.has(op, domain) if isinstance(op, str) and isinstance(domain, str) else False
                 where = f" in opset {opsets[domain]}" if domain in opsets else " without an opset"
                 self.unknown[name + where * standard] += 1
@@ -140,8 +139,7 @@ class _NodeCounter:
 
 @cache
 def _known(domain: str, op: str, opset: int) -> bool:
-    schema = schema_of(domain, op, opset)
+    schema, name = schema_of(domain, op, opset), full_name(domain, op)
     if schema is None:
-        return False
-    ours = not domain and (op in READERS or op in OPERATORS)
-    return ours or has_body(schema) or fallback.knows(domain, op, opset)
+        return name in CONTRIBUTED
+    return name in READERS or name in OPERATORS or has_body(schema) or fallback.knows(domain, op, opset)
