@@ -43,7 +43,7 @@ def build_program(
     """The weights are packed into `spool`. The arguments before it are those of `built.Recompile`."""
     progress("reading the model", 0, 1)
     typical = typical_for(source, options)
-    graph = import_graph(source, supplied, example, general=beside is not None)
+    graph = import_graph(source, supplied, example, general=beside is not None, on_device=bool(options.device))
     if options.strict:
         refuse_fallbacks(graph)
     graph = rewritten(graph, typical, options, progress).graph

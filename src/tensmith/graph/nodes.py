@@ -13,6 +13,9 @@ from tensmith.graph.dtypes import NATIVE, Array, DType
 from tensmith.graph.facts import Facts
 from tensmith.graph.sizes import Shape, Size, Sym
 
+# The operator of a node that has a hand-written kernel and no index map. Its attribute "op" names the kernel.
+PROCEDURE = "Procedure"
+
 
 @dataclass(frozen=True)
 class Type:

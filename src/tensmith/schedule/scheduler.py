@@ -4,16 +4,17 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
+from typing import cast
 
 from tensmith.graph import sizes
-from tensmith.graph.nodes import Graph, Node, Value, ancestors, origins_of
+from tensmith.graph.nodes import PROCEDURE, Graph, Node, Value, ancestors, origins_of
 from tensmith.ops.build import flops_of, index_map
 from tensmith.ops.registry import Kind, Update, kind_of
 from tensmith.ops.tensor import Tensor
 from tensmith.schedule.fusion import fusion_groups
 from tensmith.schedule.layout import choose_orders
 from tensmith.schedule.lowering import is_tuned, lower
-from tensmith.schedule.storage import Buffer, Order, View, allocate, constant_tensor, whole
+from tensmith.schedule.storage import Buffer, Order, View, allocate, constant_tensor, plain_weight, whole
 from tensmith.schedule.work import (
     Binding,
     Held,
@@ -21,6 +22,7 @@ from tensmith.schedule.work import (
     Kernel,
     Loops,
     Opaque,
+    Procedure,
     Schedule,
     Tuned,
     computed,
@@ -72,7 +74,7 @@ class _Scheduler:
         return Schedule(inputs, tuple(self.steps), outputs, self.graph.facts)
 
     def _received(self, value: Value) -> Held:
-        """Notes a value that arrives from Python."""
+        """Notes a value that arrives whole, from Python or a procedure."""
         if value.is_native:
             self.views[value] = whole(Buffer(value.dtype, value.shape))
         self.held[value] = self.views[value].buffer if value.is_native else Opaque()
@@ -100,7 +102,18 @@ class _Scheduler:
             self.tensors[value] = constant_tensor(value)
         return self.tensors[value]
 
+    def _in_buffer(self, value: Value) -> Buffer:
+        return cast(Buffer, self._exposed(value)) if value.array is None else plain_weight(value.array)
+
+    def _add_procedure(self, node: Node) -> None:
+        inputs = tuple(value and self._in_buffer(value) for value in node.inputs)
+        work = Procedure.of(node, inputs, tuple(cast(Buffer, self._received(value)) for value in node.outputs))
+        self.steps.append(Kernel(work, node.attrs["op"], node.origins, node.attrs["work"]))
+
     def _add(self, node: Node) -> None:
+        if node.op == PROCEDURE:
+            self._add_procedure(node)
+            return
         if kind_of(node) is None:
             inputs = tuple(self._exposed(value) if value else None for value in node.inputs)
             bodies = {name: schedule(body) for name, body in node.bodies.items()}

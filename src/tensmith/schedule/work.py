@@ -13,7 +13,7 @@ from tensmith.graph.nodes import Node
 from tensmith.graph.sizes import Shape, Size
 from tensmith.ops.registry import Update
 from tensmith.ops.tensor import Tensor, loop_variables
-from tensmith.schedule.storage import Buffer, Order, Store, View
+from tensmith.schedule.storage import Buffer, Order, Store, View, whole
 
 
 def computed(dtype: DType) -> expr.Expr:
@@ -57,6 +57,19 @@ class Tuned:
 
     def store(self, *position: Size) -> Store:
         return self.out.store(position, self.epilogue[position])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Procedure(Tuned):
+    """A node with a hand-written kernel, over whole row-major arrays. It has no epilogue: `out` is its first result."""
+
+    inputs: tuple[Buffer | None, ...]
+    results: tuple[Buffer, ...]
+
+    @staticmethod
+    def of(node: Node, inputs: tuple[Buffer | None, ...], results: tuple[Buffer, ...]) -> Procedure:
+        operands, out = tuple(buffer and whole(buffer).tensor for buffer in inputs), whole(results[0])
+        return Procedure(node, operands, out.tensor, out, inputs=inputs, results=results)
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from tensmith.graph import facts
 from tensmith.runtime.program import Program
 from tensmith.runtime.workers import Workers
 from tensmith.schedule.storage import Buffer
-from tensmith.schedule.work import Loops, Schedule, Tuned
+from tensmith.schedule.work import Loops, Procedure, Schedule, Tuned
 
 
 class _Assembler(Assembler[Code]):
@@ -32,7 +32,7 @@ class _Assembler(Assembler[Code]):
 
     def generate(self, work: Loops | Tuned) -> list[Code]:
         reuse = self._reuse.setdefault(id(facts.current()), Reuse(partial(generate, target=self.target)))
-        codes = generate(work, self.target) if isinstance(work, Chain) else reuse(work)
+        codes = generate(work, self.target) if isinstance(work, Chain | Procedure) else reuse(work)
         for code in (code for code in codes if code.tasks != 0 and code.text not in self._names):
             name = self._names[code.text] = "kernel_" + hashlib.blake2b(code.text.encode(), digest_size=10).hexdigest()
             for function, text in {**code.callees, name: code.text.replace("@kernel(", f"@{name}(")}.items():

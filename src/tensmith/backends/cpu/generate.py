@@ -8,9 +8,10 @@ from tensmith.backends.cpu.bands import Chain, chain_kernels
 from tensmith.backends.cpu.loops import loop_kernel
 from tensmith.backends.cpu.operands import Preparation
 from tensmith.backends.cpu.plan import Planned
+from tensmith.backends.cpu.procedures.table import GENERATORS
 from tensmith.backends.cpu.product import product_of
 from tensmith.backends.cpu.recurrent import recurrence_kernels
-from tensmith.schedule.work import Loops, Tuned
+from tensmith.schedule.work import Loops, Procedure, Tuned
 
 _TUNED = {"FusedAttention": attention_kernels, "Recurrence": recurrence_kernels}
 
@@ -18,6 +19,8 @@ _TUNED = {"FusedAttention": attention_kernels, "Recurrence": recurrence_kernels}
 def generate(work: Loops | Tuned, target: Target) -> list[Code]:
     if isinstance(work, Loops):
         return [loop_kernel(work, target)]
+    if isinstance(work, Procedure):
+        return GENERATORS[work.node.attrs["op"]](work, target)
     if isinstance(work, Chain):
         return chain_kernels(work, target)
     if not isinstance(work, Planned):

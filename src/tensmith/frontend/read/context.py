@@ -22,8 +22,8 @@ class Restart(Exception):
 
 
 class ImportContext:
-    def __init__(self, source: Source, input_symbols: Iterable[str] = ()) -> None:
-        self.source, self.functions = source, functions_of(source.proto)
+    def __init__(self, source: Source, input_symbols: Iterable[str] = (), on_device: bool = False) -> None:
+        self.source, self.functions, self.on_device = source, functions_of(source.proto), on_device
         self._free = [atom for name in input_symbols if (atom := sizes.as_atom(sizes.symbol(name)))]
         self._input_sizes = frozenset(self._free)
         self.solved: dict[Atom, Size] = {}  # Input sizes in terms of others.

@@ -46,11 +46,15 @@ def input_values(
 
 
 def import_graph(
-    source: Source, supplied: Collection[str] = (), example: Mapping[str, int] | None = None, general: bool = False
+    source: Source,
+    supplied: Collection[str] = (),
+    example: Mapping[str, int] | None = None,
+    general: bool = False,
+    on_device: bool = False,
 ) -> Graph:
     """Reads the model, and reads it again for as long as that shows more of its input sizes to be equal.
 
-    `example` and `general` say which assumptions may be made: see `Facts`.
+    `example` and `general` say which assumptions may be made: see `Facts`. A device has no procedures.
     """
     source = validated(source)
     proto = source.proto.graph
@@ -60,7 +64,8 @@ def import_graph(
     inputs = [declared[port.name] for port in ports(source, supplied)[0]]
     arrays = initializers(source, proto)
     _, definitions = input_values(inputs, {})
-    context = ImportContext(source, (name for definition in definitions for name in definition.symbols if name))
+    symbols = (name for definition in definitions for name in definition.symbols if name)
+    context = ImportContext(source, symbols, on_device)
     errors: list[ModelError] = []
     while True:
         context.begin_reading()

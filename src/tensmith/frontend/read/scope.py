@@ -160,6 +160,12 @@ class Scope:
             self._sizes[value] = tuple(sizes.symbol(name, signed=True) for name in names)
         return self._sizes[value]
 
+    def count_of(self, value: Value) -> Size:
+        """A size that kernels have counted: the one element of an integer tensor, which is never negative."""
+        name = self._symbol_name(0)
+        self.definitions.append(Definition(value, (name,), from_elements=True))
+        return sizes.symbol(name)
+
     def mark(self) -> tuple[int, int]:
         return len(self.facts.checks), len(self.definitions)
 

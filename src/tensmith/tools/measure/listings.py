@@ -23,7 +23,7 @@ from tensmith.options import Options
 from tensmith.rewrite.search import Outcome
 from tensmith.runtime.program import HostCall, Segment
 from tensmith.schedule.storage import Buffer
-from tensmith.schedule.work import HostWork, Kernel, Loops, Schedule
+from tensmith.schedule.work import HostWork, Kernel, Loops, Procedure, Schedule
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ def _schedule_lines(schedule: Schedule) -> Iterator[str]:
             read = dict.fromkeys(text(load.label) for value in values for load in loads_under(value))
             yield f"{step.kind} kernel for {', '.join(step.origins) or 'a copy'}"
             yield f"    reads {', '.join(read) or 'nothing'}"
-            yield f"    writes {text(out)}"
+            yield f"    writes {', '.join(map(text, work.results if isinstance(work, Procedure) else [out]))}"
 
 
 def _rows_of(kernel: Kernel) -> Iterator[LayerRow]:
@@ -105,8 +105,12 @@ class Listing:
         self._typical = stages.typical_for(source, options)
 
     @cached_property
+    def _read(self) -> Graph:
+        return import_graph(self._source, on_device=bool(self._options.device))
+
+    @cached_property
     def _rewritten(self) -> Outcome:
-        return stages.rewritten(import_graph(self._source), self._typical, self._options)
+        return stages.rewritten(self._read, self._typical, self._options)
 
     @cached_property
     def _scheduled(self) -> Schedule:
@@ -121,7 +125,7 @@ class Listing:
         return tuple(chain(*self._planned.each_kernel(_rows_of)))
 
     def read(self) -> Iterator[str]:
-        return _graph_lines(import_graph(self._source))
+        return _graph_lines(self._read)
 
     def rewrite(self) -> Iterator[str]:
         yield from _graph_lines(self._rewritten.graph)
