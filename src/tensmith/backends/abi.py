@@ -1,7 +1,8 @@
 """What the targets of all back ends have in common, and what their kernels have."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 from tensmith.graph import sizes
 from tensmith.graph.sizes import Size
@@ -16,6 +17,11 @@ class BaseTarget:
         return sizes.evaluate(size, lambda name: self.symbols.get(name, 64))
 
 
+@dataclass(frozen=True, eq=False)
+class Repeat:
+    turns: Size
+
+
 @dataclass(frozen=True)
 class BaseCode:
     """What a kernel is launched with."""
@@ -26,7 +32,20 @@ class BaseCode:
     detail: str
     scratch: Size = field(default=0, kw_only=True)
     shifts: Mapping[Buffer, Size] = field(default_factory=dict, kw_only=True)  # Elements by which an address is moved.
+    repeat: Repeat | None = field(default=None, kw_only=True)  # The loop that it shares with its neighbours.
 
     @property
     def buffers(self) -> list[Buffer]:
         return [a for a in self.arguments if isinstance(a, Buffer)]
+
+
+Code = TypeVar("Code", bound=BaseCode)
+
+
+def repeated(codes: Iterable[Code], turns: Size) -> list[Code]:
+    """A loop that launches these kernels in order, `turns` times. For the CPU, where `Emitter.turn` counts the turns.
+
+    Each launch is shared among the threads, and Ctrl-C is seen between turns.
+    """
+    repeat = Repeat(turns)
+    return [replace(code, repeat=repeat) for code in codes]

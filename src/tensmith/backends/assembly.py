@@ -5,13 +5,13 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Container, Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import accumulate
-from typing import Generic, TypeVar
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, groupby
+from typing import Generic
 
 import numpy as np
 
-from tensmith.backends.abi import BaseCode
+from tensmith.backends.abi import Code
 from tensmith.backends.arena import plan_arena
 from tensmith.backends.tape import record
 from tensmith.backends.weight_store import WeightStore
@@ -24,8 +24,6 @@ from tensmith.runtime.program import Bind, Guard, HostCall, Launch, Passed, Rout
 from tensmith.schedule.storage import Buffer
 from tensmith.schedule.work import Binding, Held, HostWork, Kernel, Loops, Opaque, Schedule, Tuned
 
-Code = TypeVar("Code", bound=BaseCode)
-
 
 @dataclass
 class _Stretch(Generic[Code]):
@@ -33,6 +31,11 @@ class _Stretch(Generic[Code]):
 
     checks: list[Check]
     codes: list[tuple[Kernel, Code]] = field(default_factory=list)
+
+    def units(self) -> list[list[int]]:
+        """The places of the codes: each alone, but those of one loop together."""
+        loops = [(id(kernel), code.repeat) if code.repeat else n for n, (kernel, code) in enumerate(self.codes)]
+        return [list(places) for _, places in groupby(range(len(loops)), loops.__getitem__)]
 
 
 def _symbols(check: Check) -> set[str]:
@@ -132,7 +135,9 @@ class Assembler(ABC, Generic[Code]):
 
     def _segment(self, stretch: _Stretch[Code], inputs: dict[Buffer, int], results: dict[Buffer, int]) -> Segment:
         passed = {buffer: layout.FIRST_ARRAY + n for n, buffer in enumerate((*inputs, *results))}
-        uses = [[b for b in code.buffers if b.contents is None and b not in passed] for _, code in stretch.codes]
+        units = stretch.units()
+        touched = ([b for n in unit for b in stretch.codes[n][1].buffers] for unit in units)
+        uses = [[b for b in each if b.contents is None and b not in passed] for each in touched]
         cells, cell_bytes = plan_arena(uses, self.typical)
         starts = list(accumulate([0, *cell_bytes]))
 
@@ -160,6 +165,7 @@ class Assembler(ABC, Generic[Code]):
                 *checked,
                 starts[-1],
                 *scratch,
+                *(code.repeat.turns for _, code in stretch.codes if code.repeat),
                 *(s for b in passed for s in b.shape),
                 *(s for each in numbers for s in each),
             ]
@@ -173,11 +179,20 @@ class Assembler(ABC, Generic[Code]):
             tasks, flops, traffic, *arguments = registers(each)
             name, kind = self.function(code, passed), f"{kernel.kind} {code.detail}".strip()
             launches.append(Launch(name, tasks, tuple(arguments), kind, kernel.origins, flops, traffic, code.blamed))
+
+        def whole(unit: Sequence[int]) -> Launch:
+            first, repeat = launches[unit[0]], stretch.codes[unit[0]][1].repeat
+            if repeat is None:
+                return first
+            body = tuple(launches[n] for n in unit)
+            return replace(first, function="", tasks=register[repeat.turns], arguments=(), blamed=(), body=body)
+
         guards = tuple(Guard(register[c.condition], c.message, registers(c.shown), c.node) for c in stretch.checks)
         entering, leaving = (
             tuple(Passed(n, b.dtype, registers(b.shape)) for b, n in each.items()) for each in (inputs, results)
         )
-        return Segment(tape, guards, tuple(launches), entering, leaving, register[starts[-1]], registers(scratch))
+        table = tuple(map(whole, units))
+        return Segment(tape, guards, table, entering, leaving, register[starts[-1]], registers(scratch))
 
 
 def _frozen(array: Array) -> Array:

@@ -72,6 +72,7 @@ class Launch:
     flops: int
     bytes: int
     blamed: tuple[str, ...]  # The node behind each index check in the kernel.
+    body: tuple[Launch, ...] = ()  # A loop has these in place of a function, and `tasks` counts its turns.
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,11 @@ class Segment:
     results: tuple[Passed, ...]
     arena: int  # The register with its bytes.
     scratch: tuple[int, ...]  # Registers. Each thread needs as many bytes of its own as the largest says.
+
+    @property
+    def all_launches(self) -> list[Launch]:
+        """With those inside loops, in the order of the table."""
+        return [each for launch in self.launches for each in (launch, *launch.body)]
 
 
 @dataclass(frozen=True)

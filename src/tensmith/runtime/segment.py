@@ -121,9 +121,12 @@ class LoadedSegment:
         # A table is this template, with the registers' values put in at `_places`.
         template, places, registers = [0] * layout.FIRST_LAUNCH, list[int](), []
         self._starts = []
-        for number, launch in enumerate(segment.launches):
-            self._starts.append(len(template))
-            template += [engine.library.address(launch.function), layout.ARGUMENTS + len(launch.arguments), number, 0]
+        outer = set(map(id, segment.launches))
+        for number, launch in enumerate(segment.all_launches):
+            if id(launch) in outer:
+                self._starts.append(len(template))
+            length = sum(layout.ARGUMENTS + len(each.arguments) for each in (launch, *launch.body))
+            template += [0 if launch.body else engine.library.address(launch.function), length, number, 0]
             places += range(len(template), len(template) + 1 + len(launch.arguments))
             registers += [launch.tasks, *launch.arguments]
             template += [0] * (1 + len(launch.arguments))
@@ -131,7 +134,7 @@ class LoadedSegment:
         template[layout.ARRAYS] = len(segment.inputs) + len(segment.results)
         self._template, self._places = np.array(template, np.int64), np.array(places, np.intp)
         self._used, self._sources = np.unique(np.array(registers, np.intp), return_inverse=True)
-        self._tasks = {launch.tasks for launch in segment.launches}
+        self._tasks = {launch.tasks for launch in segment.all_launches}
         self._amounts = [(launch.flops, launch.bytes) for launch in segment.launches]
 
     def plan(self, symbols: tuple[int, ...]) -> Plan:
@@ -209,7 +212,7 @@ class LoadedSegment:
             engine.pool.run(frame.address, plan.address, tuple(arrays))
         if frame.words[layout.FAULT_CHECK]:
             check, value, extent, launch = frame.words[: layout.FAULT_LAUNCH + 1]
-            raise out_of_range(self.segment.launches[launch].blamed[check - 1], value, extent)
+            raise out_of_range(self.segment.all_launches[launch].blamed[check - 1], value, extent)
         if arena is not None:
             frame.reserve(0)
         engine.idle.append(frame)

@@ -18,7 +18,7 @@ from tensmith.graph import expr, sizes
 from tensmith.graph.dtypes import BOOL, FLOAT32, FLOATS, HALVES, INT32, DType
 from tensmith.graph.expr import Expr
 from tensmith.graph.sizes import Atom, Size
-from tensmith.runtime.call import BASES, FAULT_CHECK, FAULT_EXTENT, FAULT_VALUE
+from tensmith.runtime.call import BASES, FAULT_CHECK, FAULT_EXTENT, FAULT_VALUE, TURN
 from tensmith.runtime.program import ALIGNMENT
 from tensmith.schedule.storage import Buffer, Store
 from tensmith.schedule.work import computed
@@ -74,6 +74,12 @@ class Emitter:
     def finish(self, tasks: Size, detail: str = "") -> Code:
         arguments, blamed, text = tuple(self._arguments), tuple(self._blamed), self.f.text("kernel")
         return Code(arguments, tasks, blamed, detail, text, self._callees, scratch=self._scratch_bytes)
+
+    @property
+    def turn(self) -> Register:
+        """In a kernel that is `repeated`, the number of the turn."""
+        with self.f.at_entry():
+            return self._call[TURN]
 
     def run(self, callee: tuple[str, str], *arguments: Register | Pointer | int) -> None:
         """Calls a shared function, given as its name and its IR."""

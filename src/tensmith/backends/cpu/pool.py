@@ -6,6 +6,7 @@ so a worker that is asleep or descheduled holds nobody up.
 """
 
 from tensmith.backends.cpu.language import WORD, Function, Pointer, Register, Variable
+from tensmith.graph.dtypes import BOOL
 from tensmith.runtime import call as layout
 
 # Polls before a waiting thread offers its core to others, and before an idle worker sleeps: about 1.5 µs and 0.5 ms.
@@ -98,34 +99,62 @@ def _share(f: Function, pool: Pointer, launch: Pointer, call: Pointer, team: Reg
         polls.set(polls.get() + 1)
 
 
-def _run(architecture: str) -> str:
+def _launch(architecture: str) -> str:
+    """Runs the launch at an address, on at most that many threads."""
+    f = Function(3)
+    call, launch, threads = f.parameters[0].pointer(WORD), f.parameters[1].pointer(WORD), f.parameters[2]
+    pool, first, tasks = call[layout.CALL_POOL].pointer(WORD), launch[layout.FIRST_TASK], launch[layout.TASKS]
+    with f.when(launch[layout.FUNCTION].equals(0)):
+        with f.loop(first, first + tasks) as turn:
+            call[layout.TURN], cursor = turn, Variable(f.constant(layout.ARGUMENTS))
+            with f.forever() as finished:
+                f.leave_if(cursor.get() >= launch[layout.LENGTH], finished)
+                _step(f, call, launch, cursor, threads)
+        f.return_if(f.constant(1, BOOL))
+    team, shared = threads.at_most(tasks), Variable(f.constant(0))
+    with f.when(team > 1), f.when((pool + layout.OWNER).replace_if(0, 1)):
+        _share(f, pool, launch, call, team, architecture)
+        (pool + layout.OWNER).release(0)
+        shared.set(f.constant(1))
+    # A caller that finds the pool busy with another's launch works alone.
+    with f.when(shared.get().equals(0)), f.loop(0, tasks) as n:
+        _run_task(f, launch, call, f.constant(0), first + n, (n > 0).choose(first + n - 1, -1))
+    with f.when(~call[layout.FAULT_CHECK].equals(0)):
+        call[layout.FAULT_LAUNCH] = launch[layout.LAUNCH_NUMBER]
+    return f.text("launch")
+
+
+def _step(f: Function, call: Pointer, launches: Pointer, cursor: Variable, threads: Register) -> None:
+    launch = launches + cursor.get()
+    f.run("launch", call.address, launch.address, threads)
+    f.return_if(~call[layout.FAULT_CHECK].equals(0))
+    cursor.set(cursor.get() + launch[layout.LENGTH])
+
+
+def _run_table() -> str:
+    """For a call whose base addresses are in place."""
+    f = Function(2)
+    call, table = (p.pointer(WORD) for p in f.parameters)
+    call[layout.SCRATCH] = call[layout.BASES + layout.ARENA] + table[layout.TABLE_SCRATCH]
+    call[layout.SCRATCH_STRIDE] = table[layout.TABLE_SCRATCH_STRIDE]
+    cursor = Variable(f.constant(layout.FIRST_LAUNCH))
+    with f.loop(0, table[layout.LAUNCHES]):
+        _step(f, call, table, cursor, table[layout.TABLE_THREADS])
+    return f.text("run_table")
+
+
+def _run() -> str:
     f = Function(3)
     call, table, arrays = (p.pointer(WORD) for p in f.parameters)
     pool = call[layout.CALL_POOL].pointer(WORD)
     with f.loop(0, table[layout.ARRAYS]) as n:
         array = (arrays + pool[layout.TUPLE_ITEMS])[n].pointer(WORD)
         call[n + (layout.BASES + layout.FIRST_ARRAY)] = array[pool[layout.ARRAY_DATA]]
-    call[layout.SCRATCH] = call[layout.BASES + layout.ARENA] + table[layout.TABLE_SCRATCH]
-    call[layout.SCRATCH_STRIDE] = table[layout.TABLE_SCRATCH_STRIDE]
-    cursor = Variable(f.constant(layout.FIRST_LAUNCH))
-    with f.loop(0, table[layout.LAUNCHES]):
-        launch = table + cursor.get()
-        team, shared = table[layout.TABLE_THREADS].at_most(launch[layout.TASKS]), Variable(f.constant(0))
-        with f.when(team > 1), f.when((pool + layout.OWNER).replace_if(0, 1)):
-            _share(f, pool, launch, call, team, architecture)
-            (pool + layout.OWNER).release(0)
-            shared.set(f.constant(1))
-        # A caller that finds the pool busy with another's launch works alone.
-        with f.when(shared.get().equals(0)), f.loop(0, launch[layout.TASKS]) as n:
-            task = launch[layout.FIRST_TASK] + n
-            _run_task(f, launch, call, f.constant(0), task, (n > 0).choose(task - 1, -1))
-        call[layout.FAULT_LAUNCH] = launch[layout.LAUNCH_NUMBER]
-        f.return_if(~call[layout.FAULT_CHECK].equals(0))
-        cursor.set(cursor.get() + launch[layout.LENGTH])
+    f.run("run_table", call.address, table.address)
     return f.text("run")
 
 
 def pool_source(architecture: str) -> str:
-    lines = "".join([_take_tasks(), _work(architecture), _run(architecture)]).splitlines()
-    declarations = dict.fromkeys(line for line in lines if line.startswith("declare") and "@take_tasks" not in line)
+    lines = "".join([_take_tasks(), _work(architecture), _launch(architecture), _run_table(), _run()]).splitlines()
+    declarations = dict.fromkeys(line for line in lines if line.startswith("declare") and "@llvm." in line)
     return "\n".join([*declarations, *(line for line in lines if not line.startswith("declare"))])
