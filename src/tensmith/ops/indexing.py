@@ -31,10 +31,10 @@ def _require_integers(indices: Tensor) -> None:
 
 
 @operator("CheckPositions", Kind.MAPPED)
-def check_positions(positions: Tensor, *, extent: Size) -> Tensor:
+def check_positions(positions: Tensor, *, extent: Size, blame: str = "") -> Tensor:
     """The same numbers, as int64. Each must be at least 0 and less than `extent`."""
     _require_integers(positions)
-    node = current_origin()
+    node = blame or current_origin()
     return Tensor(positions.shape, INT64, lambda *i: of_size(checked_position(positions[i], extent, node)))
 
 

@@ -42,10 +42,14 @@ def rotary_embedding(
     *,
     interleaved: int = 0,
     num_heads: int = 0,
-    rotary_embedding_dim: int = 0,
+    rotary_embedding_dim: Size = 0,
 ) -> Value:
     cos, sin = (c if position_ids is None else apply("Gather", c, position_ids) for c in (cos_cache, sin_cache))
-    if (x.rank != 4 and (x.rank != 3 or num_heads < 1)) or (cos.rank, sin.rank) != (3, 3) or rotary_embedding_dim < 0:
+    if (
+        (x.rank != 4 and (x.rank != 3 or num_heads < 1))
+        or (cos.rank, sin.rank) != (3, 3)
+        or sizes.less(rotary_embedding_dim, 0) == 1
+    ):
         raise ModelError("it needs a batch, a sequence and heads, and one row of angles for each token")
     if not x.dtype == cos.dtype == sin.dtype:
         raise ModelError(f"it cannot turn {x.dtype} by angles of {cos.dtype} and {sin.dtype}")

@@ -20,7 +20,7 @@ from tensmith.runtime.executor import Executor, kernel_ready
 from tensmith.runtime.feeds import check_destination, check_names, conform
 from tensmith.runtime.memory import aligned_copy
 from tensmith.runtime.pool import thread_count
-from tensmith.runtime.program import Bind, Fallback, Port, Program, Segment
+from tensmith.runtime.program import UNUSUAL_DATA, Bind, Fallback, Port, Program, Segment
 from tensmith.runtime.segment import KEPT_PLANS, BrokenAssumption, LoadedSegment, Plan
 from tensmith.runtime.system import after_fork, release_freed_memory, release_llvm_pages
 from tensmith.tiling.run.blending import run_blended
@@ -181,7 +181,8 @@ class Model:
             try:
                 return executor, symbols, executor.run([given[port.name] for port in program.inputs], symbols, slots)
             except BrokenAssumption as broken:
-                seen, blamed = seen | symbols, str(broken)
+                blamed = str(broken)
+                seen |= symbols | ({UNUSUAL_DATA: 1} if blamed == UNUSUAL_DATA else {})
                 tried.append(executor)
         raise InputError("the ranks inside the model keep changing with these inputs, so no program fits them")
 
@@ -264,5 +265,8 @@ class _Shortcut:
         arrays = [given[slot] for slot in self._read]
         for shape, dtype in plan.results:
             arrays.append(np.empty(shape, dtype))
-        self._loaded.run(plan, arrays)
+        try:
+            self._loaded.run(plan, arrays)
+        except BrokenAssumption:  # One on data, which shapes do not tell.
+            return None
         return {name: arrays[place] for name, place in self._outputs}

@@ -16,6 +16,8 @@ ALIGNMENT = 64
 
 # The symbol for the number of threads, by which kernels divide their work.
 THREADS = "<threads>"
+# What a check on data blames if it only tests an assumption. Once one has failed, it is a symbol of the next example.
+UNUSUAL_DATA = "<unusual data>"
 
 
 def axis_symbol(port: str, axis: int) -> str:

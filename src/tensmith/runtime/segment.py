@@ -15,7 +15,7 @@ from tensmith.runtime import call as layout
 from tensmith.runtime.linker import Library
 from tensmith.runtime.memory import aligned_bytes
 from tensmith.runtime.pool import Pool
-from tensmith.runtime.program import ALIGNMENT, Segment
+from tensmith.runtime.program import ALIGNMENT, UNUSUAL_DATA, Segment
 
 # A plan is a few kilobytes and takes a fraction of a millisecond to make again.
 KEPT_PLANS = 256
@@ -33,7 +33,9 @@ class BrokenAssumption(Exception):
     """These sizes are valid, but need a program compiled for them. The argument is the node that assumed."""
 
 
-def out_of_range(node: str, index: int, extent: int) -> InputError:
+def out_of_range(node: str, index: int, extent: int) -> Exception:
+    if node == UNUSUAL_DATA:
+        return BrokenAssumption(node)
     return InputError(f"node {quoted(node)}: index {index} is out of range for an axis of size {extent}")
 
 

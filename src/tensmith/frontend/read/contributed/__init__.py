@@ -2,5 +2,7 @@
 
 from tensmith.frontend.read.contributed import (  # noqa: F401  (they fill CONTRIBUTED)
     activations,
+    grouped_attention,
     norms,
+    rotary,
 )

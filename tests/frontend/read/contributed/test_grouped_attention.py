@@ -1,0 +1,95 @@
+import numpy as np
+import pytest
+
+import tensmith
+from tensmith.frontend.read.model import import_graph
+from tensmith.frontend.source import Source
+from tests.frontend.read.contributed.nodes import Fed, Nodes
+from tests.support import assert_same, onnxruntime_outputs, random
+
+HEADS, SHARED, DEPTH = 4, 2, 32
+COS, SIN = (wave(random(20, DEPTH // 2)) for wave in (np.cos, np.sin))
+
+
+def add_attention(nodes, lengths, tokens, held, total=None, packed=False, extra=(), outputs=3, **attributes):
+    batch = len(lengths)
+    q, k, v = (random(batch, tokens, n * DEPTH, seed=seed) for seed, n in enumerate((HEADS, SHARED, SHARED)))
+    new = [Fed(np.concatenate([q, k, v], 2)), None, None] if packed else map(Fed, (q, k, v))
+    past = (None if held is None else Fed(random(batch, SHARED, held, DEPTH, seed=seed)) for seed in (0, 1))
+    counts = Fed(np.int32(lengths) - 1), np.int32(total or max(lengths))
+    heads = {"num_heads": HEADS, "kv_num_heads": SHARED}
+    nodes.add("GroupQueryAttention", *new, *past, *counts, *extra, outputs=outputs, **heads, **attributes)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "tokens", "held"),
+    [([5], 5, None), ([8], 3, 5), ([7, 3, 5], 1, 6), ([7, 4], 1, 11), ([5, 2], 5, 0)],
+    ids=["prompt", "more tokens", "ragged step", "long buffer", "padded prompt"],
+)
+def test_every_attribute_and_input(lengths, tokens, held):
+    nodes, batch, total = Nodes(), len(lengths), max(lengths)
+    ids = Fed(np.arange(tokens) + 2 + np.zeros((batch, 1), np.int64))
+    bias, sinks = Fed(random(1, HEADS, tokens, total)), random(HEADS)
+    for options in (
+        {"packed": True, "extra": (COS, SIN), "do_rotary": 1, "local_window_size": 3},
+        {"extra": (COS[:, :8], SIN[:, :8], ids, bias), "do_rotary": 1, "rotary_interleaved": 1, "scale": 0.3},
+        {"softcap": 1.5, "smooth_softmax": 1, "outputs": 4, "qk_output": 1},
+        {"extra": (None, None, None, bias, sinks), "outputs": 4, "qk_output": 2},
+        {"causal": 0},
+    ):
+        add_attention(nodes, lengths, tokens, held, **options)
+    nodes.check()
+
+
+def decoder():
+    """As ONNX Runtime's builder writes it, with the lengths taken from a mask."""
+    nodes = Nodes()
+    x, mask = nodes.name(Fed(random(1, 1, 8 * DEPTH), 0, 1)), nodes.name(Fed(np.ones((1, 1), np.int32), 0, 1))
+    past = [nodes.name(Fed(random(1, SHARED, 0, DEPTH), 0, 2)) for _ in "kv"]
+    hidden = {"domain": "", "shown": False}
+    last = nodes.add("Sub", nodes.add("ReduceSum", mask, [1], keepdims=0, **hidden), np.int32([1]), **hidden)
+    total = nodes.add("Cast", nodes.add("Gather", nodes.add("Shape", mask, **hidden), 1, **hidden), to=6, **hidden)
+    inputs = x, None, None, *past, last, total, COS, SIN
+    nodes.add("GroupQueryAttention", *inputs, outputs=3, num_heads=HEADS, kv_num_heads=SHARED, do_rotary=1)
+    return nodes
+
+
+def step(lengths, tokens, held, total):
+    mask = (np.arange(total) < np.int32(lengths)[:, None]).astype(np.int32)
+    past = (random(len(lengths), SHARED, held, DEPTH, seed=seed) for seed in (0, 1))
+    return dict(zip(("x0", "x1", "x2", "x3"), (random(len(lengths), tokens, 8 * DEPTH), mask, *past), strict=True))
+
+
+def test_the_usual_step_appends_to_the_cache_in_one_call():
+    nodes = decoder()
+    graph = import_graph(Source(nodes.model))
+    (attention,) = (node for node in graph.nodes if node.op == "FusedAttention")
+    assert tuple(attention.inputs[1:3]) == graph.outputs[1:]
+    assert [(v.node.op, v.node.inputs[0].name) for v in graph.outputs[1:]] == [("Concat", "x2"), ("Concat", "x3")]
+    assert not any(definition.from_elements for definition in graph.definitions)
+
+
+def test_unusual_steps_get_programs_of_their_own(tmp_path):
+    nodes = decoder()
+    usual = step([6], 6, 0, 6), step([4], 6, 0, 6), step([7], 1, 6, 7), step([9], 3, 6, 9)
+    unusual = step([5], 1, 6, 7), step([7, 2], 1, 6, 7), step([4], 1, 11, 11), step([6], 2, 11, 6), step([3], 3, 11, 3)
+    nodes.check(*usual, *unusual, *usual)
+    tensmith.compile(nodes.model).save(tmp_path / "decoder.tsm")
+    built = tensmith.load(tmp_path / "decoder.tsm")
+    for feeds in (usual[2], *unusual):
+        for actual, expected in zip(built.run(feeds).values(), onnxruntime_outputs(nodes.model, feeds), strict=True):
+            assert_same(actual, expected)
+    for feeds in (step([0], 1, 6, 7), step([9], 1, 6, 9), step([21], 1, 20, 21)):
+        with pytest.raises(tensmith.InputError, match="GroupQueryAttention"):
+            built.run(feeds)
+
+
+def test_rotary_embedding():
+    nodes, ids = Nodes(), Fed(random(2, 5, dtype=np.uint8).astype(np.int64))
+    for positions in (ids, Fed([3])):
+        for x in (Fed(random(2, 5, 3 * DEPTH), 0, 1), Fed(random(2, 3, 5, DEPTH))):
+            nodes.add("RotaryEmbedding", x, positions, COS, SIN, scale=2.0)
+            part = {"rotary_embedding_dim": 12, "num_heads": 3, "interleaved": 1}
+            nodes.add("RotaryEmbedding", x, positions, COS[:, :6], SIN[:, :6], **part)
+            nodes.add("RotaryEmbedding", x, positions, COS, SIN, **part)
+    nodes.check()
