@@ -19,6 +19,13 @@ F = TypeVar("F", bound=Callable[..., Any])
 # Their schemas allow attributes that they do not list.
 _OPEN_TO_ATTRIBUTES = frozenset(["LayerNormalization", "RMSNormalization"])
 _OPTIONAL = OpSchema.FormalParameterOption.Optional
+_ATTRIBUTE_TYPES = {
+    "int": AttributeProto.INT,
+    "float": AttributeProto.FLOAT,
+    "str": AttributeProto.STRING,
+    "tuple[int, ...]": AttributeProto.INTS,
+    "tuple[float, ...]": AttributeProto.FLOATS,
+}
 
 MICROSOFT = "com.microsoft"
 
@@ -45,6 +52,7 @@ def contributed(*ops: str, domain: str = MICROSOFT, any_type: bool = False) -> C
     """Declares a reader for an operator that ONNX does not define. Its signature stands in for the schema.
 
     The inputs go to its positional parameters in order. It may give None for an output that is not wanted.
+    An input may be left out if it has a default or is annotated `| None`.
     """
     return _entered_in(CONTRIBUTED, [full_name(domain, op) for op in ops], any_type)
 
@@ -91,9 +99,34 @@ def _check_signature(
         if name not in kinds and expected.required:
             raise ModelError(f"its attribute {quoted(name)} is missing")
         kind = int(cast(SupportsInt, expected.type))
-        if kinds.get(name, kind) != kind:
-            right, found = map(AttributeProto.AttributeType.Name, (kind, kinds[name]))
-            raise ModelError(f"its attribute {quoted(name)} must be of type {right}, not {found}")
+        _check_type(name, kinds.get(name, kind), kind)
+
+
+def check_declared(function: Callable[..., Any], node: NodeProto) -> None:
+    """As `check_signature`, for a contributed operator, by the annotations of its reader."""
+    parameters = _parameters(function)
+    if not parameters.varargs and any(node.input[len(parameters.args) :]):
+        raise ModelError(f"the number of its inputs is {len(node.input)}, but must be at most {len(parameters.args)}")
+    for name in parameters.args[len(node.input) : len(parameters.args) - len(parameters.defaults or ())]:
+        raise ModelError(f"its input {name!r} is missing")
+    kinds = {attribute.name: attribute.type for attribute in own_attributes(node)}
+    for name in parameters.kwonlyargs:
+        if (kind := _ATTRIBUTE_TYPES.get(_annotation(function, name).removesuffix(" | None"))) is None:
+            continue
+        if name not in kinds and name not in (*(parameters.kwonlydefaults or ()), "op", "version"):
+            raise ModelError(f"its attribute {name!r} is missing")
+        _check_type(name, kinds.get(name, kind), kind)
+
+
+def _check_type(name: str, given: int, kind: int) -> None:
+    if given != kind:
+        right, found = map(AttributeProto.AttributeType.Name, (kind, given))
+        raise ModelError(f"its attribute {quoted(name)} must be of type {right}, not {found}")
+
+
+def _annotation(function: Callable[..., Any], name: str) -> str:
+    found = _parameters(function).annotations.get(name, "")
+    return found if isinstance(found, str) else inspect.formatannotation(found)
 
 
 def without_unread(schema: OpSchema, node: NodeProto, wanted: Collection[str]) -> NodeProto:
@@ -157,7 +190,8 @@ def _check_arguments(function: Callable[..., Any], present: tuple[bool, ...], ke
     except TypeError as error:
         raise ModelError(f"its inputs or attributes are wrong: {error}") from None
     for name, given in bound.arguments.items():
-        if given is False and signature.parameters[name].default is inspect.Parameter.empty:
+        is_optional = _annotation(function, name).endswith("| None")
+        if given is False and signature.parameters[name].default is inspect.Parameter.empty and not is_optional:
             raise ModelError(f"its input {name!r} is missing")
 
 

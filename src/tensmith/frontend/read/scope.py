@@ -9,7 +9,7 @@ from itertools import zip_longest
 from typing import Any
 
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TypeProto, ValueInfoProto, helper
-from onnx.defs import OpSchema
+from onnx.defs import OpSchema, onnx_opset_version
 
 from tensmith.errors import ModelError, UnsupportedError, quoted
 from tensmith.frontend.onnx_types import UNKNOWN, dtype_of, map_sizes
@@ -19,6 +19,7 @@ from tensmith.frontend.read.binding import (
     READERS,
     TAKES_ANY_TYPE,
     bind,
+    check_declared,
     check_signature,
     formal_inputs,
     full_name,
@@ -32,7 +33,7 @@ from tensmith.frontend.read.validation import function_key, opsets_of, schema_of
 from tensmith.frontend.structure import name_of, needed_in_order, own_attributes, subgraphs
 from tensmith.graph import sizes
 from tensmith.graph.facts import Facts
-from tensmith.graph.nodes import Definition, Graph, Node, Type, Value
+from tensmith.graph.nodes import Definition, Graph, Node, Type, Value, constant
 from tensmith.graph.sizes import Shape, Size
 from tensmith.ops.build import apply_all, current_origin, standing_for
 from tensmith.ops.folding import SHAPE_ELEMENTS_LIMIT
@@ -125,6 +126,31 @@ class Scope:
     def add_node(self, op: str, inputs: Values, attrs: Mapping[str, Any], types: Iterable[Type]) -> list[Value]:
         """The outputs of a node from outside the operator table. Each UNKNOWN size becomes a symbol."""
         return self.bound(Node(op, inputs, attrs, map(self.with_fresh_sizes, types), (current_origin(),)).outputs)
+
+    def standard(self, op: str, *operands: Value | float | None, **attrs: Any) -> Value:
+        return self.standard_outputs(op, operands, 1, attrs)[0]
+
+    def standard_outputs(
+        self, op: str, operands: Sequence[Value | float | None], count: int, attrs: Mapping[str, Any]
+    ) -> list[Value]:
+        """Reads an operator of the newest opset as if the model held it, so it is checked and may fall back.
+
+        A Python number takes the type of the first tensor. An attribute that is None is left out.
+        """
+        if (schema := schema_of("", op, newest := onnx_opset_version())) is None:
+            raise UnsupportedError(f"it stands for {op}, which the installed onnx package lacks; upgrade onnx")
+        dtype = next(v.dtype for v in operands if isinstance(v, Value))
+        inputs = [v if v is None or isinstance(v, Value) else constant(v, dtype) for v in operands]
+        names, outputs = [f"x{n}" if v else "" for n, v in enumerate(inputs)], [f"y{n}" for n in range(count)]
+        node = helper.make_node(op, names, outputs, **{key: a for key, a in attrs.items() if a != ()})
+        check_signature(schema, node, inputs)
+        saved = self.block, self._path
+        self.block = replace(self.block, opsets={**self.block.opsets, "": newest}, declared={})
+        self._path += f"+{len(self.definitions) - self._first_definition}"
+        try:
+            return list(filter(None, self._read_operator(schema, node, inputs, set(outputs))))
+        finally:
+            self.block, self._path = saved
 
     def with_fresh_sizes(self, kind: Type) -> Type:
         return map_sizes(kind, lambda size: self.fresh_size() if size == UNKNOWN else size)
@@ -273,6 +299,13 @@ class Scope:
         if (reader := CONTRIBUTED.get(full_name(domain, op))) is None:
             raise UnsupportedError("its operator is unknown")
         outputs = [name if name in wanted else "" for name in node.output]
+        check_declared(reader, node)
+        for name, value in zip(node.input, inputs, strict=True):
+            if value and value.type.dtype and value.type.shape is None and full_name(domain, op) not in TAKES_ANY_TYPE:
+                raise UnsupportedError(
+                    f"it needs the rank of its input {quoted(name)}, which is unknown; "
+                    "declare a shape for that value in the model, with names for the sizes that vary"
+                )
         try:
             return self._read_with(reader, node, [("", v) for v in inputs], outputs, self.block.opsets.get(domain, 1))
         except NotNative as refusal:

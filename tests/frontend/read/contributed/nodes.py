@@ -44,6 +44,8 @@ class Nodes:
             helper.make_node(op, list(map(self.name, inputs)), names, node, None, domain, **attributes)
         )
         self.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name and shown)
+        if op.endswith("MultiHeadAttention") and len(names) == 4:  # ONNX Runtime infers no type for the scores.
+            self.graph.output[-1].type.tensor_type.elem_type = onnx.TensorProto.FLOAT
         return names[0]
 
     @property

@@ -2,6 +2,8 @@
 
 from tensmith.frontend.read.contributed import (  # noqa: F401  (they fill CONTRIBUTED)
     activations,
+    attention,
+    embedding,
     grouped_attention,
     norms,
     rotary,
