@@ -13,6 +13,7 @@ from tensmith.runtime.linker import Library
 from tensmith.runtime.pool import shared_pool
 from tensmith.runtime.program import THREADS, Bind, HostCall, Program, Routine, Segment
 from tensmith.runtime.segment import Engine, LoadedSegment, Plan
+from tensmith.runtime.stopping import checkpoint
 from tensmith.tiling.run.runner import check_untiled, tiled_calls
 
 
@@ -80,10 +81,14 @@ class Executor:
         arguments: Sequence[Any],
         out: Mapping[int, Array] | None = None,
     ) -> list[Any]:
+        if check_stop := checkpoint.get():  # A loop's body may have no steps.
+            check_stop()
         slots = [*arguments, *[None] * (routine.slots - len(arguments))]
         for slot, array in routine.constants.items():
             slots[slot] = array
         for step, finished in zip(routine.steps, self._finished[id(routine)], strict=True):
+            if check_stop:
+                check_stop()
             if isinstance(step, Segment):
                 self._segment(self.segments[id(step)], slots, symbols, out)
             elif id(step) in self.tiled:

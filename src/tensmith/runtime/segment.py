@@ -16,6 +16,7 @@ from tensmith.runtime.linker import Library
 from tensmith.runtime.memory import aligned_bytes
 from tensmith.runtime.pool import Pool
 from tensmith.runtime.program import ALIGNMENT, UNUSUAL_DATA, Segment
+from tensmith.runtime.stopping import checkpoint
 
 # A plan is a few kilobytes and takes a fraction of a millisecond to make again.
 KEPT_PLANS = 256
@@ -205,8 +206,10 @@ class LoadedSegment:
         if frame.capacity < plan.arena:
             frame.reserve(plan.arena)
         # Only the main thread handles signals. Another would just have to win the GIL back between the pieces.
-        if plan.pieces and threading.current_thread() is threading.main_thread():
+        if plan.pieces and ((check_stop := checkpoint.get()) or threading.current_thread() is threading.main_thread()):
             for table in plan.pieces:
+                if check_stop:
+                    check_stop()
                 engine.pool.run(frame.address, table.ctypes.data, tuple(arrays))
                 if frame.words[layout.FAULT_CHECK]:
                     break
