@@ -36,6 +36,7 @@ _MISTAKES = (
     (0, b"PK\x03\x04", f"is a PyTorch checkpoint or another zip archive, {_EXPORT_ADVICE}"),
     (0, b"\x80\x02", f"is a PyTorch checkpoint or another pickle, {_EXPORT_ADVICE}"),
     (8, b'{"', f"is a safetensors file of weights, {_EXPORT_ADVICE}"),
+    (4, b"ORTM", "is in ONNX Runtime's own .ort format; use the ONNX model that it was made from"),
     (0, b"<", "is a web page, not an ONNX model; download the raw file"),
 )
 
@@ -138,12 +139,12 @@ class StoredSource(Source):
     def __init__(self, files: Snapshot) -> None:
         assert files.model
         self._model, self._files, self.path = files.model, files, files.path
-        self._outline = Source(_parse(files.model, in_outline=True), files.path, files)
+        self._outline = Source(parse_model(files.model, in_outline=True), files.path, files)
         self.file = files.path if isinstance(files.model, FileCopy) else None
 
     @cached_property
     def proto(self) -> onnx.ModelProto:
-        return _parse(self._model, in_outline=False)
+        return parse_model(self._model, in_outline=False)
 
     @property
     def outline(self) -> Source:
@@ -188,7 +189,9 @@ def load_source(source: SourceLike, example_inputs: Any = None) -> Source:
     if isinstance(source, str) and source.startswith(HUB_SCHEME):
         files = Snapshot.of_file(hub.download(source))
         assert files.model
-        locations = {extent_of(tensor).location for tensor in external_tensors(_parse(files.model, in_outline=True))}
+        locations = {
+            extent_of(tensor).location for tensor in external_tensors(parse_model(files.model, in_outline=True))
+        }
         for location in sorted(locations - {_ITSELF}):
             hub.download(source, beside=location)
         return StoredSource(files)
@@ -218,7 +221,7 @@ def reopen(path: Path, stamps: dict[Path, Stamp]) -> Source:
     return load_source(path)
 
 
-def _parse(copy: Copy, in_outline: bool) -> onnx.ModelProto:
+def parse_model(copy: Copy, in_outline: bool) -> onnx.ModelProto:
     if not copy.size:
         raise ModelError(f"{copy.name} is empty")
     if copy.size > _PROTOBUF_LIMIT and isinstance(copy, FileCopy):

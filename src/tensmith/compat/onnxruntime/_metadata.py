@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -54,6 +56,29 @@ def node_arg(info: ValueInfoProto) -> NodeArg:
         for d in tensor.tensor_type.shape.dim
     )
     return NodeArg(info.name, type_text(info.type), tuple(sizes))
+
+
+def inferred_outputs(model: ModelProto, order: Sequence[int]) -> list[NodeArg]:
+    """The declared outputs, with what ONNX's shape inference adds to them. `order` is that of the nodes that run."""
+    from onnx import checker, shape_inference
+
+    outputs = [node_arg(info) for info in model.graph.output]
+    if all(arg.shape and all(isinstance(size, int) for size in arg.shape) for arg in outputs):
+        return outputs
+    ordered = copy.deepcopy(model)
+    del ordered.graph.node[:]
+    ordered.graph.node.extend(model.graph.node[place] for place in order)
+    try:
+        graph = shape_inference.infer_shapes(ordered).graph
+    except (shape_inference.InferenceError, checker.ValidationError, RuntimeError, ValueError):
+        return outputs
+    declared = (*model.graph.input, *model.graph.value_info, *model.graph.output)
+    names = {size for info in declared for size in node_arg(info).shape}
+
+    def without_new_names(arg: NodeArg) -> NodeArg:
+        return replace(arg, _sizes=tuple(n if isinstance(n, int) or n in names else None for n in arg.shape))
+
+    return [without_new_names(node_arg(info)) for info in graph.output]
 
 
 def type_text(kind: TypeProto) -> str:

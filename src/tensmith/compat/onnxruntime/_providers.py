@@ -12,6 +12,8 @@ Providers = Sequence[str | tuple[str, Mapping[Any, Any]]] | None
 ProviderOptions = Sequence[Mapping[Any, Any]] | None
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+# Options of the CUDA provider that do more than tune it.
+_IGNORED = {"gpu_mem_limit", "user_compute_stream", "gpu_external_alloc"}
 
 
 def _obstacle(device: str) -> str | None:
@@ -46,11 +48,11 @@ def chosen_providers(providers: Providers, options: ProviderOptions) -> dict[str
         raise ValueError("`providers` and `provider_options` must be equally long")
     asked: dict[str, Mapping[Any, Any]] = {}
     for place, entry in enumerate(entries):
-        match entry:
-            case str() as name:
-                asked.setdefault(name, options[place] if options else {})
+        match (entry, options[place] if options else {}) if isinstance(entry, str) else entry:
+            case (str() as name, _) if name in asked:
+                warnings.warn(f"the provider {quoted(name)} is listed twice; the first counts", stacklevel=3)
             case (str() as name, Mapping() as own):
-                asked.setdefault(name, own)
+                asked[name] = own
             case _:
                 raise ValueError("a provider is a name, or a pair of a name and a dict of options")
     chosen, missing = {}, {}
@@ -63,6 +65,8 @@ def chosen_providers(providers: Providers, options: ProviderOptions) -> dict[str
         else:
             missing[name] = ""
     chosen.setdefault(CPU, {})
+    for key in _IGNORED & chosen.get(CUDA, {}).keys():
+        warnings.warn(f"Tensmith ignores the provider option {quoted(key)}", stacklevel=3)
     for name, cause in missing.items():
         warnings.warn(f"the provider {quoted(name)} is not available{cause}; using {next(iter(chosen))}", stacklevel=3)
     return chosen

@@ -1,58 +1,110 @@
-"""OrtValue and IOBinding, for tensors in the host's memory."""
+"""OrtValue, for tensors in the host's memory."""
 
 from __future__ import annotations
 
-import ctypes
-import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from tensmith.compat.onnxruntime import _dlpack
+from tensmith.compat.onnxruntime._devices import OrtMemoryInfo, require_cpu
+from tensmith.compat.onnxruntime._errors import both, refusing
 from tensmith.compat.onnxruntime._metadata import element_text
-from tensmith.compat.onnxruntime.capi import onnxruntime_pybind11_state as state
-from tensmith.errors import quoted
 from tensmith.graph.dtypes import Array, DType
-
-if TYPE_CHECKING:
-    from tensmith.compat.onnxruntime._options import RunOptions
-    from tensmith.compat.onnxruntime._session import InferenceSession
 
 
 class OrtValue:
     """Shares the memory of the array that it is made from."""
 
-    def __init__(self, value: Any) -> None:
-        self._value = value
+    _declared = ""  # The type of a sequence or a map, which an empty one would not show.
+
+    def __init__(self, value: Any, declared: str = "") -> None:
+        self._value, self._declared = value, declared
 
     @classmethod
-    def ortvalue_from_numpy(cls, numpy_obj: Array, device_type: str = "cpu", device_id: int = 0) -> OrtValue:
-        _require_cpu(device_type)
+    def ortvalue_from_numpy(
+        cls, numpy_obj: Array, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
+    ) -> OrtValue:
+        require_cpu(device_type)
         return cls(np.asarray(numpy_obj, order="C"))
 
     @classmethod
+    def ortvalue_from_numpy_with_onnx_type(cls, data: Array, /, onnx_element_type: int) -> OrtValue:
+        """Takes the bytes of `data` for that type. Types narrower than a byte are packed at its start, and copied."""
+        from onnx import TensorProto, numpy_helper
+
+        data, dtype = np.asarray(data, order="C"), dtype_named(onnx_element_type)
+        if dtype.itemsize != data.itemsize or dtype.hasobject or data.dtype.hasobject:
+            raise RuntimeError(f"an array of {data.dtype} cannot be taken for {element_text(onnx_element_type)}")
+        value = cls(data.view(dtype))
+        if (size := value.tensor_size_in_bytes()) < data.nbytes:
+            packed = TensorProto(data_type=onnx_element_type, dims=data.shape, raw_data=data.tobytes()[:size])
+            return cls(numpy_helper.to_array(packed))
+        return value
+
+    @classmethod
     def ortvalue_from_shape_and_type(
-        cls, shape: Sequence[int], element_type: Any, device_type: str = "cpu", device_id: int = 0
+        cls,
+        shape: Sequence[int],
+        element_type: Any,
+        device_type: str = "cpu",
+        device_id: int = 0,
+        vendor_id: int = -1,
+        memory_info: OrtMemoryInfo | None = None,
     ) -> OrtValue:
-        _require_cpu(device_type)
-        return cls(np.zeros(shape, _dtype(element_type)))
+        require_cpu(memory_info._device_type if memory_info else device_type)
+        dtype = dtype_named(element_type)
+        try:
+            return cls(np.zeros(shape, dtype))
+        except ValueError as error:
+            raise both(RuntimeError, ValueError, f"a tensor cannot have shape {shape}: {error}") from None
+
+    @classmethod
+    def from_dlpack(cls, data: Any, /) -> OrtValue:
+        return cls(_dlpack.imported(data))
+
+    def __dlpack__(self, *, stream: Any = None) -> Any:
+        return _dlpack.exported(self._tensor)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _dlpack.HOST
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return self._tensor.__array__(dtype) if copy is None else np.array(self._tensor, dtype, copy=copy)
+
+    @property
+    def _tensor(self) -> Array:
+        if not isinstance(self._value, np.ndarray):
+            raise RuntimeError(f"this value is {self._declared if self.has_value() else 'empty'}, not a tensor")
+        return self._value
 
     def numpy(self) -> Any:
         return self._value
 
     def shape(self) -> list[int]:
-        return list(self._value.shape)
+        return list(self._tensor.shape)
 
     def element_type(self) -> int:
         from onnx import helper
 
-        return int(helper.np_dtype_to_tensor_dtype(self._value.dtype))
+        tensor = self._value[0] if self.is_tensor_sequence() and self._value else self._tensor
+        return int(helper.np_dtype_to_tensor_dtype(tensor.dtype))
 
     def data_type(self) -> str:
-        return f"tensor({element_text(self.element_type())})"
+        return (
+            self._declared if isinstance(self._value, list | dict) else f"tensor({element_text(self.element_type())})"
+        )
+
+    def tensor_size_in_bytes(self) -> int:
+        from onnx import TensorProto
+
+        from tensmith.frontend.external_data import bits_per_element
+
+        return -(-self._tensor.size * bits_per_element(TensorProto(data_type=self.element_type())) // 8)
 
     def data_ptr(self) -> int:
-        return int(self._value.ctypes.data)
+        return int(self._tensor.ctypes.data) if self._tensor.size else 0
 
     def device_name(self) -> str:
         return "cpu"
@@ -61,104 +113,43 @@ class OrtValue:
         return isinstance(self._value, np.ndarray)
 
     def is_tensor_sequence(self) -> bool:
-        return isinstance(self._value, list)
+        return isinstance(self._value, list) and "map(" not in self._declared
+
+    def is_sparse_tensor(self) -> bool:
+        return False
 
     def has_value(self) -> bool:
         return self._value is not None
 
-    def update_inplace(self, np_arr: Array) -> None:
-        np.copyto(self._value, np_arr.reshape(self._value.shape), casting="no")
+    def update_inplace(self, data: Array | OrtValue | None = None, *, np_arr: Array | None = None) -> None:
+        """Older releases of ONNX Runtime call the argument `np_arr`."""
+        given = np_arr if data is None else data
+        if not isinstance(given, np.ndarray | np.generic | OrtValue):
+            raise TypeError(f"a value is updated from an array or an OrtValue, not {type(given).__name__}")
+        source, target = np.asarray(given), self._tensor
+        if source.size != target.size:
+            raise both(RuntimeError, ValueError, f"a value of shape {target.shape} cannot take one of {source.shape}")
+        if source.dtype != target.dtype:
+            raise both(RuntimeError, TypeError, f"a value of {target.dtype} cannot take one of {source.dtype}")
+        target[...] = source.reshape(target.shape)
+
+    as_sparse_tensor = ort_value_from_sparse_tensor = refusing("sparse tensors")
 
 
-class IOBinding:
-    def __init__(self, session: InferenceSession) -> None:
-        self._inputs: dict[str, Any] = {}
-        self._targets: dict[str, Array | None] = {}  # None asks for a fresh array.
-        self._results: list[Any] = []
-
-    def bind_cpu_input(self, name: str, arr_on_cpu: Array) -> None:
-        self._inputs[name] = arr_on_cpu
-
-    def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
-        self._inputs[name] = ortvalue.numpy()
-
-    def bind_input(
-        self, name: str, device_type: str, device_id: int, element_type: Any, shape: Sequence[int], buffer_ptr: int
-    ) -> None:
-        _require_cpu(device_type)
-        self._inputs[name] = _array_at(buffer_ptr, element_type, shape)
-
-    def bind_output(
-        self,
-        name: str,
-        device_type: str = "cpu",
-        device_id: int = 0,
-        element_type: Any = None,
-        shape: Sequence[int] | None = None,
-        buffer_ptr: int | None = None,
-    ) -> None:
-        _require_cpu(device_type)
-        if buffer_ptr is None:
-            self._targets[name] = None
-        elif element_type is None or shape is None:
-            raise ValueError("an output that is bound to a buffer needs `element_type` and `shape`")
-        else:
-            self._targets[name] = _array_at(buffer_ptr, element_type, shape)
-
-    def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
-        self._targets[name] = ortvalue.numpy()
-
-    def get_outputs(self) -> list[OrtValue]:
-        return [OrtValue(result) for result in self._results]
-
-    def copy_outputs_to_cpu(self) -> list[Any]:
-        return [result.copy() for result in self._results]
-
-    def clear_binding_inputs(self) -> None:
-        self._inputs.clear()
-
-    def clear_binding_outputs(self) -> None:
-        self._targets.clear()
-        self._results = []
-
-    def synchronize_inputs(self) -> None:
-        """Runs are synchronous."""
-
-    synchronize_outputs = synchronize_inputs
-
-    def _run(self, session: InferenceSession, run_options: RunOptions | None) -> None:
-        if not self._targets:
-            raise state.InvalidArgument("no output is bound")
-        results = session.run(list(self._targets), self._inputs, run_options)
-        for place, (name, target) in enumerate(self._targets.items()):
-            if target is None:
-                continue
-            made = results[place]
-            if (made.shape, made.dtype) != (target.shape, target.dtype):
-                raise state.InvalidArgument(
-                    f"output {quoted(name)} is {made.dtype} {made.shape}, "
-                    f"but is bound to a buffer of {target.dtype} {target.shape}"
-                )
-            target[...], results[place] = made, target
-        self._results = results
+def copy_tensors(src: Sequence[OrtValue], dst: Sequence[OrtValue], stream: None = None) -> None:
+    if not src or len(src) != len(dst):
+        raise RuntimeError("copy_tensors takes as many destinations as sources, and at least one")
+    for source, destination in zip(src, dst, strict=True):
+        destination.update_inplace(source)
 
 
-def _require_cpu(device_type: str) -> None:
-    if device_type != "cpu":
-        raise state.NotImplemented(f"tensors must be on the CPU, not on {quoted(device_type)}")
-
-
-def _dtype(element_type: Any) -> DType:
+def dtype_named(element_type: Any) -> DType:
+    """By ONNX's number for it, or by anything that NumPy understands."""
     from onnx import helper
 
-    return helper.tensor_dtype_to_np_dtype(element_type) if isinstance(element_type, int) else np.dtype(element_type)
-
-
-def _array_at(address: int, element_type: Any, shape: Sequence[int]) -> Array:
-    dtype = _dtype(element_type)
-    if not math.prod(shape):
-        return np.empty(shape, dtype)
-    if not address or dtype.hasobject:
-        raise state.InvalidArgument("a bound buffer must hold numbers, and its address cannot be null")
-    memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address)
-    return np.frombuffer(memoryview(memory), dtype).reshape(shape)
+    try:
+        return (
+            helper.tensor_dtype_to_np_dtype(element_type) if isinstance(element_type, int) else np.dtype(element_type)
+        )
+    except KeyError:
+        raise both(RuntimeError, KeyError, f"{element_type} is not an ONNX element type") from None

@@ -4,7 +4,7 @@ from typing import Any
 
 
 class Fail(Exception):
-    """The model needs something that is not offered, or a run was stopped."""
+    """The model needs something that is not offered, a node refused its inputs, or a run was stopped."""
 
 
 class InvalidArgument(Exception):
@@ -31,10 +31,13 @@ class RuntimeException(Exception):
     """Memory ran out."""
 
 
+class ModelLoadCanceled(Exception):
+    """The session's options asked for it."""
+
+
 # Tensmith never raises these. They are here for the `except` clauses that name them.
-_UNUSED = ("DeviceReset", "EPFail", "EngineError", "NoModel", "NotFound")
-_UNUSED_FOR_LOADING = ("ModelLoadCanceled", "ModelLoaded", "ModelRequiresCompilation")
-for _name in _UNUSED + _UNUSED_FOR_LOADING:
+_UNUSED = ("DeviceReset", "EPFail", "EngineError", "NoModel", "NotFound", "ModelLoaded", "ModelRequiresCompilation")
+for _name in _UNUSED:
     globals()[_name] = type(_name, (Exception,), {})
 
 
@@ -42,6 +45,6 @@ def __getattr__(name: str) -> Any:
     """The classes and functions of the top level are found here too."""
     from tensmith.compat import onnxruntime
 
-    if name not in onnxruntime.__all__:
+    if name.startswith("_") or not hasattr(onnxruntime, name):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(onnxruntime, name)
