@@ -16,13 +16,23 @@ from tensmith.backends.arena import plan_arena
 from tensmith.backends.tape import record
 from tensmith.backends.weight_store import WeightStore
 from tensmith.graph import sizes
-from tensmith.graph.dtypes import Array
+from tensmith.graph.dtypes import NATIVE, Array, DType
 from tensmith.graph.facts import Check
 from tensmith.graph.sizes import Size
 from tensmith.runtime import call as layout
 from tensmith.runtime.program import Bind, Guard, HostCall, Launch, Passed, Routine, Segment, Step
 from tensmith.schedule.storage import Buffer
 from tensmith.schedule.work import Binding, Held, HostWork, Kernel, Loops, Opaque, Schedule, Tuned
+
+# A tensor's type, and its shape with None for what is not fixed.
+Kind = tuple[DType, tuple[int | None, ...]]
+
+
+def _kind(held: Held) -> Kind | None:
+    known = held if isinstance(held, Buffer) else held.data
+    if known is None or known.dtype not in NATIVE:
+        return None
+    return known.dtype, tuple(n if isinstance(n, int) else None for n in known.shape)
 
 
 @dataclass
@@ -46,6 +56,7 @@ class Assembler(ABC, Generic[Code]):
     def __init__(self, typical: Callable[[Size], int], store: WeightStore) -> None:
         self.typical, self._store = typical, store
         self._weights: dict[Buffer, int] = {}
+        self.kinds: dict[int, list[Kind | None]] = {}  # By a routine's id, for each slot with a native tensor.
 
     @abstractmethod
     def generate(self, work: Loops | Tuned) -> list[Code]: ...
@@ -131,7 +142,9 @@ class Assembler(ABC, Generic[Code]):
         constants = {
             n: _frozen(held.data) for held, n in slots.items() if isinstance(held, Opaque) and held.data is not None
         }
-        return Routine(len(slots), constants, tuple(steps), outputs)
+        routine = Routine(len(slots), constants, tuple(steps), outputs)
+        self.kinds[id(routine)] = list(map(_kind, slots))
+        return routine
 
     def _segment(self, stretch: _Stretch[Code], inputs: dict[Buffer, int], results: dict[Buffer, int]) -> Segment:
         passed = {buffer: layout.FIRST_ARRAY + n for n, buffer in enumerate((*inputs, *results))}

@@ -7,9 +7,10 @@ from dataclasses import replace
 from functools import partial
 
 from tensmith.backends.cpu.abi import Target
-from tensmith.backends.cpu.assemble import assemble
+from tensmith.backends.cpu.assemble import assemble, pool_code
 from tensmith.backends.cpu.bands import chained
 from tensmith.backends.cpu.methods.choice import METHODS
+from tensmith.backends.cpu.objects import architecture_of
 from tensmith.backends.cpu.plan import planned
 from tensmith.backends.weight_store import WeightStore
 from tensmith.frontend.read.fallback import refuse_fallbacks
@@ -42,16 +43,19 @@ def build_program(
 ) -> Program:
     """The weights are packed into `spool`. The arguments before it are those of `built.Recompile`."""
     progress("reading the model", 0, 1)
-    typical = typical_for(source, options)
-    graph = import_graph(source, supplied, example, general=beside is not None, on_device=bool(options.device))
-    if options.strict:
-        refuse_fallbacks(graph)
-    graph = rewritten(graph, typical, options, progress).graph
-    work, typical = scheduled(graph, typical, options)
-    work = with_methods(work, typical, options)
-    del graph
-    gc.collect(0)  # The earlier graphs may hold weights that were only a step on the way.
-    program = generated(work, typical, options, progress, spool, beside)
+    with Workers() as meanwhile:
+        if not options.device:  # The other cores have nothing else to do until there are kernels.
+            meanwhile.start(pool_code, architecture_of(options.isa))
+        typical = typical_for(source, options)
+        graph = import_graph(source, supplied, example, general=beside is not None, on_device=bool(options.device))
+        if options.strict:
+            refuse_fallbacks(graph)
+        graph = rewritten(graph, typical, options, progress).graph
+        work, typical = scheduled(graph, typical, options)
+        work = with_methods(work, typical, options)
+        del graph
+        gc.collect(0)  # The earlier graphs may hold weights that were only a step on the way.
+        program = generated(work, typical, options, progress, spool, beside, meanwhile)
 
     inputs, outputs = ports(source, supplied)
     every_input = ports(source, [declared.name for declared in source.outline.proto.graph.input])[0]
@@ -116,8 +120,9 @@ def generated(
     progress: Progress = silently,
     spool: Spool | None = None,
     beside: Program | None = None,
+    meanwhile: Workers | None = None,
 ) -> Program:
-    """Code and weights, without the ports."""
+    """Code and weights, without the ports. `meanwhile` may have begun the pool's code."""
     with closing(spool or Spool()) as spool, Workers(progress) as workers:
         store = WeightStore(spool, workers, beside)
         if device := options.device:
@@ -126,4 +131,7 @@ def generated(
 
             target = DeviceTarget(device.hardware, device.precision, options.is_plain, symbols=typical)
             return assemble_for_device(work, target, store)
-        return assemble(work, cpu_target(typical, options), store, workers)
+        program = assemble(work, cpu_target(typical, options), store, workers)
+    if meanwhile:
+        meanwhile.wait()
+    return replace(program, pool=pool_code(architecture_of(options.isa)))

@@ -25,3 +25,17 @@ SEATS = 64
 # A thread's seat in it. The range holds the first task in its low half and the end in its high half.
 RANGE, ASLEEP, LOCK, POOL, NUMBER = range(5)
 SEAT_WORDS = 16
+
+# The memory of a script. A number takes a cell of two words, the low one first. The interpreter leaves why it stopped,
+# and a detail. The host sets the work until the next pause, the work above which it wants to run a segment itself, the
+# bytes of the arena, and the most bytes that a segment may need.
+PLACE, STOPPED, DETAIL, BUDGET, HEAVY_WORK, ARENA_BYTES, MEMORY_LIMIT = range(0, 14, 2)
+FREE_BLOCKS = 16  # For each power of two, the first free block of that many bytes.
+SCRIPT_CALL = 80  # The call that its kernels see.
+# Why it stopped, unless at one of the script's own `stops`: at its end, to let signals be seen, for a block whose power
+# of two is the detail, at a fault in the table that is the detail, or at something that only Python can deal with.
+FINISHED, PAUSED, NEEDS_BLOCK, FAULTED, GAVE_UP = range(-5, 0)
+# A block of memory for a tensor. Its data comes after these words.
+REFERENCES, POWER, NEXT_BLOCK = range(3)
+BLOCK_WORDS = 8
+UNBOUND = 1 << 64  # In the cell of a symbol that has no value yet.

@@ -1,6 +1,7 @@
-"""Steps through a program: segments, the binding of symbols, and the nodes that Python runs."""
+"""Steps through a program: scripts, segments, the binding of symbols, and the nodes that Python runs."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -10,29 +11,32 @@ from tensmith.errors import InputError
 from tensmith.graph.arrays import Array, DType
 from tensmith.runtime.host import run_host
 from tensmith.runtime.linker import Library
+from tensmith.runtime.memory import kernel_ready
 from tensmith.runtime.pool import shared_pool
-from tensmith.runtime.program import THREADS, Bind, HostCall, Program, Routine, Segment
+from tensmith.runtime.program import THREADS, Bind, HostCall, Program, Routine, Script, Segment, Step, slots_of, within
+from tensmith.runtime.script import LoadedScript
 from tensmith.runtime.segment import Engine, LoadedSegment, Plan
 from tensmith.runtime.stopping import checkpoint
 from tensmith.tiling.run.runner import check_untiled, tiled_calls
 
 
-def kernel_ready(array: Array) -> Array:
-    flags = array.flags
-    return array if flags.c_contiguous and flags.aligned else np.array(array, order="C")
+@dataclass(frozen=True)
+class _Part:
+    """One step, or all those of a script. Each comes with the slots that nothing needs after it."""
+
+    steps: list[tuple[Step, list[int]]]
+    script: Script | None = None
 
 
-def _last_uses(routine: Routine) -> list[list[int]]:
-    """For each step, the slots that nothing needs after it."""
-    last: dict[int | None, int] = {}
-    for place, step in enumerate(routine.steps):
-        read = [step.slot] if isinstance(step, Bind) else step.inputs
-        last.update((slot if isinstance(slot, int | None) else slot.slot, place) for slot in read)
-    finished: list[list[int]] = [[] for _ in routine.steps]
-    for slot, place in last.items():
-        if slot is not None and slot not in routine.outputs:
-            finished[place].append(slot)
-    return finished
+def _parts(routine: Routine) -> Iterator[_Part]:
+    last = {slot: place for place, step in enumerate(routine.steps) for slot in slots_of(step)[0]}
+    steps: list[tuple[Step, list[int]]] = [(step, []) for step in routine.steps]
+    for slot in last.keys() - routine.outputs:
+        steps[last[slot]][1].append(slot)
+    scripts, place = {script.first: script for script in routine.scripts}, 0
+    while place < len(steps):
+        script = scripts.get(place)
+        yield _Part(steps[place : (place := script.end if script else place + 1)], script)
 
 
 def _run_segment(loaded: LoadedSegment, plan: Plan, arrays: Sequence[Array]) -> None:
@@ -45,19 +49,26 @@ class Executor:
         steps = list(program.main.all_steps())
         segments = [step for step in steps if isinstance(step, Segment)]
         self.segments = dict(zip(map(id, segments), self._loaded(segments), strict=True))
-        bodies = (body for step in steps if isinstance(step, HostCall) for body in step.bodies.values())
-        self._finished = {id(routine): _last_uses(routine) for routine in (program.main, *bodies)}
+        routines = [program.main, *(body for s in steps if isinstance(s, HostCall) for body in s.bodies.values())]
+        self._parts = {id(routine): list(_parts(routine)) for routine in routines}
+        self.scripts = {id(script): self._script(script, each) for each in routines for script in each.scripts}
         self.tiled = tiled_calls(program, self.segments)
-        # The profiler times these two.
+        # The profiler times these two, and Python then runs the steps of scripts too.
         self.run_segment: Callable[[LoadedSegment, Plan, Sequence[Array]], None] = _run_segment
         self.run_host = run_host
+
+    def _script(self, script: Script, routine: Routine) -> LoadedScript:
+        steps = within(routine.steps[script.first : script.end])
+        loaded = [self.segments[id(step)] for step in steps if isinstance(step, Segment)]
+        return LoadedScript(script, loaded, self._engine, self.program.memory_limit)
 
     # A device does these four in its own way.
 
     def _loaded(self, segments: Sequence[Segment]) -> list[LoadedSegment]:
         program, most_arrays = self.program, max((len(s.inputs) + len(s.results) for s in segments), default=0)
-        engine = Engine(Library(program.objects), shared_pool(program.pool), program.weights, self.threads, most_arrays)
-        return [LoadedSegment(segment, engine) for segment in segments]
+        library, pool = Library(program.objects), shared_pool(program.pool)
+        self._engine = Engine(library, pool, program.weights, self.threads, most_arrays)
+        return [LoadedSegment(segment, self._engine) for segment in segments]
 
     def _entering(self, value: Any) -> Any:
         return kernel_ready(np.asarray(value))
@@ -86,29 +97,37 @@ class Executor:
         slots = [*arguments, *[None] * (routine.slots - len(arguments))]
         for slot, array in routine.constants.items():
             slots[slot] = array
-        for step, finished in zip(routine.steps, self._finished[id(routine)], strict=True):
+        for part in self._parts[id(routine)]:
             if check_stop:
                 check_stop()
-            if isinstance(step, Segment):
-                self._segment(self.segments[id(step)], slots, symbols, out)
-            elif id(step) in self.tiled:
-                self.tiled[id(step)].run(slots, symbols, out or {})
-            elif isinstance(step, Bind):
-                bound: Any = slots[step.slot]
-                shape = np.shape(bound)
-                numbers = np.asarray(bound).ravel().tolist() if step.from_elements else shape
-                if len(numbers) != len(step.symbols):
-                    raise InputError(f"a value has shape {shape}, which is not what the model declares for it")
-                symbols.update((name, int(n)) for name, n in zip(step.symbols, numbers, strict=True) if name)
-            else:
-                given = [None if slot is None else self._for_python(step, slots[slot]) for slot in step.inputs]
-                for slot, value in zip(
-                    step.outputs, self.run_host(step, given, partial(self._run, symbols)), strict=False
-                ):
-                    slots[slot] = value
-            for slot in finished:
-                slots[slot] = None
+            script = self.scripts.get(id(part.script)) if self.run_segment is _run_segment else None
+            done = script is not None and script.run(slots, symbols, out)
+            for step, finished in part.steps:
+                if not done:
+                    self._step(step, slots, symbols, out)
+                for slot in finished:
+                    slots[slot] = None
+            if part.script and not done:  # Its outputs count as fresh arrays.
+                for slot in part.script.outputs:
+                    slots[slot] = np.array(slots[slot], order="C")
         return [slots[slot] for slot in routine.outputs]
+
+    def _step(self, step: Step, slots: list[Any], symbols: dict[str, int], out: Mapping[int, Array] | None) -> None:
+        if isinstance(step, Segment):
+            self._segment(self.segments[id(step)], slots, symbols, out)
+        elif id(step) in self.tiled:
+            self.tiled[id(step)].run(slots, symbols, out or {})
+        elif isinstance(step, Bind):
+            bound: Any = slots[step.slot]
+            shape = np.shape(bound)
+            numbers = np.asarray(bound).ravel().tolist() if step.from_elements else shape
+            if len(numbers) != len(step.symbols):
+                raise InputError(f"a value has shape {shape}, which is not what the model declares for it")
+            symbols.update((name, int(n)) for name, n in zip(step.symbols, numbers, strict=True) if name)
+        else:
+            given = [None if slot is None else self._for_python(step, slots[slot]) for slot in step.inputs]
+            for slot, value in zip(step.outputs, self.run_host(step, given, partial(self._run, symbols)), strict=False):
+                slots[slot] = value
 
     def _segment(
         self, loaded: LoadedSegment, slots: list[Any], symbols: dict[str, int], out: Mapping[int, Array] | None

@@ -24,6 +24,16 @@ def aligned_bytes(count: int, zeroed: bool = False) -> Array:
     return memory[start : start + count]
 
 
+def kernel_ready(array: Array) -> Array:
+    flags = array.flags
+    return array if flags.c_contiguous and flags.aligned else np.array(array, order="C")
+
+
+def words_of(array: Array) -> memoryview:
+    """Its 64-bit words. One at a time, they are read and written faster like this than through NumPy."""
+    return array.data.cast("B").cast("q")
+
+
 def aligned_copy(data: bytes) -> Array:
     copy = aligned_bytes(len(data))
     copy[:] = np.frombuffer(data, np.uint8)

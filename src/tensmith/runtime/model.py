@@ -16,12 +16,13 @@ from tensmith.errors import InputError, UnsupportedError, needing_memory, quoted
 from tensmith.graph.arrays import Array
 from tensmith.runtime import built
 from tensmith.runtime.container import encoded
-from tensmith.runtime.executor import Executor, kernel_ready
+from tensmith.runtime.executor import Executor
 from tensmith.runtime.feeds import check_destination, check_names, conform
-from tensmith.runtime.memory import aligned_copy
+from tensmith.runtime.memory import aligned_copy, kernel_ready
 from tensmith.runtime.pool import thread_count
-from tensmith.runtime.program import UNUSUAL_DATA, Bind, Fallback, Port, Program, Segment
-from tensmith.runtime.segment import KEPT_PLANS, BrokenAssumption, LoadedSegment, Plan
+from tensmith.runtime.program import UNUSUAL_DATA, Fallback, Port, Program, Segment
+from tensmith.runtime.segment import BrokenAssumption
+from tensmith.runtime.shortcut import shortcut_of
 from tensmith.runtime.system import after_fork, release_freed_memory, release_llvm_pages
 from tensmith.tiling.run.blending import run_blended
 from tensmith.tiling.run.limits import Tiling
@@ -69,15 +70,15 @@ class Model:
         self._examples: list[dict[str, int]] = []  # Sizes that have needed another program.
         self._defaults = program.defaults
         self._executors = [self._executor(program)]
-        self._shortcut = _Shortcut.of(self._executors[0]) if self.device == "cpu" else None
+        self._shortcut = shortcut_of(self._executors[0]) if self.device == "cpu" else None
         self._blended = program.blended_tiles
         self.tiling: Tiling | None = None  # How the last call was cut up, under `memory_limit` or `blended_tiles`.
 
     def run(self, feeds: Mapping[str, Any], out: Mapping[str, Array] | None = None) -> dict[str, Any]:
         """The outputs by name, in the graph's order: fresh arrays, or those in `out`, filled in."""
-        if self._shortcut and out is None and (outputs := self._shortcut.run(feeds)):
-            return outputs
         try:
+            if self._shortcut and out is None and (outputs := self._shortcut.run(feeds)):
+                return outputs
             if self._blended and isinstance(feeds, Mapping):
                 check_names(out or {}, self.outputs, "output")
                 given = {**feeds, **{port.name: conform(replace(port, shape=None), feeds) for port in self.inputs}}
@@ -143,11 +144,10 @@ class Model:
             n: y for n, y in out.items() if kernel_ready(y) is y and sum(np.may_share_memory(y, x) for x in others) == 1
         }
 
-        executor, symbols, values = self._execute(given, supplied, direct)
-        if self._shortcut and executor is self._shortcut.executor:
-            self._shortcut.remember(given, symbols)
+        executor, _, values = self._execute(given, supplied, direct)
         main = executor.program.main
         fresh = {result.slot for step in main.steps if isinstance(step, Segment) for result in step.results}
+        fresh.update(slot for script in main.scripts for slot in script.outputs)
         if executor.tiled:
             self.tiling = busiest(executor.tiled.values())
             fresh.update(slot for each in executor.tiled.values() for slot in each.call.outputs)
@@ -212,61 +212,3 @@ class Model:
 
 def _copied(value: Any) -> Any:
     return np.array(value, order="C") if isinstance(value, np.ndarray | np.generic) else copy.deepcopy(value)
-
-
-class _Shortcut:
-    """For a program of one segment: from shapes that have passed every check before, straight to the foreign call."""
-
-    def __init__(self, executor: Executor, loaded: LoadedSegment) -> None:
-        program, segment = executor.program, loaded.segment
-        self.executor, self._loaded = executor, loaded
-        self._inputs = [(port.name, port.dtype) for port in program.inputs]
-        self._read = [passed.slot for passed in segment.inputs]
-        places = {passed.slot: n for n, passed in enumerate(segment.results, len(segment.inputs))}
-        self._outputs = [
-            (port.name, places[slot]) for port, slot in zip(program.outputs, program.main.outputs, strict=True)
-        ]
-        self._plans: dict[tuple[tuple[int, ...], ...], Plan] = {}
-
-    @staticmethod
-    def of(executor: Executor) -> _Shortcut | None:
-        if executor.program.blended_tiles:
-            return None
-        main = executor.program.main
-        steps = [step for step in main.steps if not isinstance(step, Bind) or step.from_elements]
-        if (
-            len(steps) != 1
-            or not isinstance(steps[0], Segment)
-            or any(p.dtype is None for p in executor.program.inputs)
-        ):
-            return None
-        each_its_own = sorted(main.outputs) == sorted(passed.slot for passed in steps[0].results)
-        return _Shortcut(executor, executor.segments[id(steps[0])]) if each_its_own else None
-
-    def remember(self, given: Mapping[str, Array], symbols: Mapping[str, int]) -> None:
-        if len(self._plans) >= KEPT_PLANS:
-            self._plans.clear()
-        plan = self._loaded.plan(tuple(symbols[name] for name in self._loaded.segment.tape.symbols))
-        self._plans[tuple(given[name].shape for name, _ in self._inputs)] = plan
-
-    def run(self, feeds: Mapping[str, Any]) -> dict[str, Array] | None:
-        if type(feeds) is not dict or len(feeds) != len(self._inputs):
-            return None
-        given, shapes = [], []
-        for name, dtype in self._inputs:
-            array = feeds.get(name)
-            if type(array) is not np.ndarray or array.dtype != dtype:
-                return None
-            given.append(kernel_ready(array))
-            shapes.append(array.shape)
-        plan = self._plans.get(tuple(shapes))
-        if plan is None:
-            return None
-        arrays = [given[slot] for slot in self._read]
-        for shape, dtype in plan.results:
-            arrays.append(np.empty(shape, dtype))
-        try:
-            self._loaded.run(plan, arrays)
-        except BrokenAssumption:  # One on data, which shapes do not tell.
-            return None
-        return {name: arrays[place] for name, place in self._outputs}

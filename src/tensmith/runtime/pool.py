@@ -2,6 +2,8 @@
 
 import ctypes
 import threading
+from collections.abc import Callable
+from functools import cached_property
 
 import numpy as np
 
@@ -13,6 +15,7 @@ from tensmith.runtime.system import after_fork, usable_cores, yield_function
 
 MOST_THREADS = 256
 _WORD = 8
+_WITH_ARRAYS = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.py_object)
 
 # CPython's own threads and locks are portable, and work without the GIL.
 _python = ctypes.pythonapi
@@ -34,13 +37,21 @@ class Pool:
         self._library = Library([code])
         self._words = aligned_bytes(_WORD * (layout.SEATS + MOST_THREADS * layout.SEAT_WORDS)).view(np.int64)
         self.address: int = self._words.ctypes.data
-        self.run = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.py_object)(
-            self._library.address("run")
-        )
+        self.run = _WITH_ARRAYS(self._library.address("run"))
         self._reset()
         after_fork(self._reset)
         # Workers outlive the interpreter, so their code and memory must too.
         _python.Py_IncRef(ctypes.py_object(self))
+
+    # The pools of the oldest built files lack these two, and their programs never ask for them.
+
+    @cached_property
+    def interpret(self) -> Callable[..., None]:
+        return _WITH_ARRAYS(self._library.address("interpret"))
+
+    @cached_property
+    def run_table(self) -> Callable[..., None]:
+        return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(self._library.address("run_table"))
 
     def _reset(self) -> None:
         self.threads, self._growing = 1, threading.Lock()

@@ -5,7 +5,7 @@ Built files hold these records by name, so each field stays, with its meaning. A
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -87,6 +87,17 @@ class Passed:
 
 
 @dataclass(frozen=True)
+class Planner:
+    """A segment's tape, guards and table as a script. It stops with the number of a guard that fails."""
+
+    code: bytes = field(repr=False)
+    memory: bytes = field(repr=False)  # As it is at first. The numbers below are words of it.
+    given: int  # The number of threads, then the symbols.
+    table: int
+    found: int  # The bytes of the arena, the work, then the dimensions of the segment's `shapes`.
+
+
+@dataclass(frozen=True)
 class Segment:
     """Kernels that run in one foreign call. They address the arena, the weights, then each input and result."""
 
@@ -97,6 +108,12 @@ class Segment:
     results: tuple[Passed, ...]
     arena: int  # The register with its bytes.
     scratch: tuple[int, ...]  # Registers. Each thread needs as many bytes of its own as the largest says.
+    planner: Planner | None = None
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        """Those of its inputs and results, each once."""
+        return list(dict.fromkeys(passed.shape for passed in (*self.inputs, *self.results)))
 
     @property
     def all_launches(self) -> list[Launch]:
@@ -115,6 +132,7 @@ class Bind:
 
 # The call that runs stages tile by tile. Its bodies are their kernels, by the stage's number.
 TILED = "Tiled"
+CONTROL_FLOW = ("If", "Loop", "Scan")
 
 
 @dataclass(frozen=True)
@@ -133,7 +151,7 @@ class Stage:
 
 @dataclass(frozen=True)
 class HostCall:
-    """A node that Python runs: control flow, or a fallback. `attrs` is plain data; `bodies` are its subgraphs."""
+    """A node that is no kernel: control flow, or a fallback. `attrs` is plain data; `bodies` are its subgraphs."""
 
     op: str
     node: str
@@ -146,6 +164,56 @@ class HostCall:
 Step: TypeAlias = Segment | Bind | HostCall
 
 
+def slots_of(step: Step) -> tuple[list[int], list[int]]:
+    """Those that it reads, and those that it fills."""
+    if isinstance(step, Segment):
+        return [passed.slot for passed in step.inputs], [passed.slot for passed in step.results]
+    if isinstance(step, Bind):
+        return [step.slot], []
+    return [slot for slot in step.inputs if slot is not None], list(step.outputs)
+
+
+def within(steps: Iterable[Step]) -> Iterator[Step]:
+    """Each step, followed by those of its bodies."""
+    for step in steps:
+        yield step
+        for body in step.bodies.values() if isinstance(step, HostCall) else ():
+            yield from within(body.steps)
+
+
+@dataclass(frozen=True)
+class Stop:
+    """What a script asks of its host. Sizes are given as the cells that hold them.
+
+    "arrays": arrays of these types and shapes, each under those numbers. "assumption": another program, because of
+    `node`. "sizes": a larger arena for a segment, or its error. "heavy": to run a segment in pieces.
+    """
+
+    kind: str
+    segment: int = 0
+    symbols: tuple[int, ...] = ()
+    arrays: tuple[tuple[DType, tuple[int, ...], tuple[int, ...]], ...] = ()
+    node: str = ""
+
+
+@dataclass(frozen=True)
+class Script:
+    """Instructions for the pool's interpreter that do all of a routine's steps from `first` up to `end`."""
+
+    code: bytes = field(repr=False)
+    memory: bytes = field(repr=False)  # As it is at first.
+    first: int
+    end: int
+    inputs: tuple[tuple[int, DType, int], ...]  # The slot, type and rank of each of its first arrays.
+    outputs: tuple[int, ...]  # The slots of its other arrays.
+    needed: tuple[tuple[str, int], ...]  # The symbols that it is given, with the word for each.
+    bound: tuple[tuple[str, int], ...]  # Those that it binds, with their cells.
+    symbols_outlive: bool  # Whether later steps may use them.
+    constants: tuple[tuple[int, Array], ...]  # Each with the word for its address.
+    tables: tuple[int, ...]  # The word at which the table of each segment `within` its steps starts.
+    stops: tuple[Stop, ...]
+
+
 @dataclass(frozen=True)
 class Routine:
     """A graph or subgraph. Values pass between its steps in numbered slots; its inputs arrive in the first ones."""
@@ -154,12 +222,10 @@ class Routine:
     constants: dict[int, Array]
     steps: tuple[Step, ...]
     outputs: tuple[int, ...]
+    scripts: tuple[Script, ...] = ()
 
     def all_steps(self) -> Iterator[Step]:
-        for step in self.steps:
-            yield step
-            for body in step.bodies.values() if isinstance(step, HostCall) else ():
-                yield from body.all_steps()
+        return within(self.steps)
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,10 @@
 
 import ctypes
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from functools import cached_property
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -13,20 +14,18 @@ from tensmith.graph.arithmetic import OPERATIONS
 from tensmith.graph.arrays import Array, DType
 from tensmith.runtime import call as layout
 from tensmith.runtime.linker import Library
-from tensmith.runtime.memory import aligned_bytes
+from tensmith.runtime.memory import aligned_bytes, words_of
 from tensmith.runtime.pool import Pool
-from tensmith.runtime.program import ALIGNMENT, UNUSUAL_DATA, Segment
+from tensmith.runtime.program import ALIGNMENT, UNUSUAL_DATA, Planner, Segment
 from tensmith.runtime.stopping import checkpoint
+from tensmith.runtime.table import MOST_BYTES, MOST_TASKS, WORK_OF_A_BYTE, launch_starts, table_words
 
-# A plan is a few kilobytes and takes a fraction of a millisecond to make again.
+# A plan is a few kilobytes and takes microseconds to make again.
 KEPT_PLANS = 256
-# Task numbers share a word in pairs. No tensor that fits in memory needs this many.
-MOST_TASKS = 2**31 - 1
-MOST_BYTES = 2**46
 TOO_LARGE = "these inputs make a tensor too large for any memory"
 # Python sees Ctrl-C only between foreign calls, so a long plan takes several. Each gives a thread about this many
-# FLOPs, a tenth of a second's worth, with a byte of traffic counted as the FLOPs that take as long.
-PIECE_WORK, WORK_OF_A_BYTE = 1 << 33, 8
+# FLOPs, a tenth of a second's worth.
+PIECE_WORK = 1 << 33
 _MOST_PARTS = 1024  # Of one launch.
 
 
@@ -40,15 +39,23 @@ def out_of_range(node: str, index: int, extent: int) -> Exception:
     return InputError(f"node {quoted(node)}: index {index} is out of range for an axis of size {extent}")
 
 
+def heavy_work(threads: int) -> int:
+    """A plan with more work than this is run in pieces."""
+    return 2 * PIECE_WORK * threads
+
+
 Layouts = list[tuple[tuple[int, ...], DType]]
 
 
 class Arithmetic:
-    """Evaluates a segment's sizes, and checks its guards."""
+    """Evaluates a segment's sizes, and checks its guards, in Python."""
 
     def __init__(self, segment: Segment) -> None:
         self._segment = segment
-        self._operations = [(OPERATIONS[op], operands) for op, operands in segment.tape.operations]
+
+    @cached_property
+    def _operations(self) -> list[tuple[Callable[..., int], tuple[int, ...]]]:
+        return [(OPERATIONS[op], operands) for op, operands in self._segment.tape.operations]
 
     def __call__(self, symbols: tuple[int, ...]) -> tuple[list[int], Layouts, Layouts]:
         """The registers, then the shapes and types of the inputs and of the results."""
@@ -72,15 +79,21 @@ class Arithmetic:
         return values, inputs, results
 
 
-@dataclass(frozen=True)
+@dataclass
 class Plan:
-    registers: list[int]
+    arithmetic: Arithmetic
+    symbols: tuple[int, ...]
     table: Array
     address: ctypes.c_void_p
     arena: int
     inputs: Layouts
     results: Layouts
     pieces: tuple[Array, ...] = ()  # The same work in several tables, if there is much of it.
+
+    @cached_property
+    def registers(self) -> list[int]:
+        """Worked out again in Python, for reports."""
+        return self.arithmetic(self.symbols)[0]
 
 
 def _table_of(whole: Array, launches: Sequence[Array]) -> Array:
@@ -115,30 +128,78 @@ class Engine:
         self.most_arrays = most_arrays
         self.idle: list[Frame] = []
 
+    def frame(self) -> Frame:
+        """For one call, which puts it back among the `idle`."""
+        if self.pool.threads < self.threads:
+            self.pool.grow(self.threads)
+        try:
+            return self.idle.pop()
+        except IndexError:
+            return Frame(self.pool, self.weights, self.most_arrays)
+
+
+class _LoadedPlanner:
+    def __init__(self, planner: Planner, loaded: "LoadedSegment") -> None:
+        segment = loaded.segment
+        self._planner, self._guards, self._engine = planner, segment.guards, loaded.engine
+        self._initial = np.frombuffer(planner.memory, np.int64).copy()
+        self._initial[planner.given] = loaded.engine.threads
+        loaded.link(self._initial[planner.table :])
+        self._idle: list[tuple[Array, memoryview, ctypes.c_void_p]] = []
+        self._table = slice(planner.table, planner.table + launch_starts(segment)[-1])
+        ends = list(accumulate(map(len, segment.shapes), initial=2))
+        self._found = slice(planner.found, planner.found + ends[-1])
+        # Many arrays of a model have one layout, such as those of a decoder's cache.
+        spans = dict(zip(segment.shapes, pairwise(ends), strict=True))
+        numbers: dict[tuple[int, int, DType], int] = {}
+        self._inputs, self._results = (
+            [numbers.setdefault((*spans[passed.shape], passed.dtype), len(numbers)) for passed in each]
+            for each in (segment.inputs, segment.results)
+        )
+        self._layouts = list(numbers)
+
+    def __call__(self, symbols: tuple[int, ...]) -> tuple[Array, int, int, Layouts, Layouts] | None:
+        """The table, the bytes of the arena, the work, the inputs and the results. None leaves them to Python."""
+        try:
+            memory, words, address = state = self._idle.pop()
+        except IndexError:
+            memory = aligned_bytes(self._initial.nbytes).view(np.int64)
+            memory[:] = self._initial
+            memory, words, address = state = memory, words_of(memory), ctypes.c_void_p(memory.ctypes.data)
+        try:
+            memory[self._planner.given + 1 : self._planner.given + 1 + len(symbols)] = symbols
+        except OverflowError:
+            return None
+        words[layout.PLACE] = 0
+        self._engine.pool.interpret(address, self._planner.code, None)
+        why, table, found = words[layout.STOPPED], memory[self._table].copy(), words[self._found].tolist()
+        self._idle.append(state)
+        if why >= 0 and self._guards[why].message is None:
+            raise BrokenAssumption(self._guards[why].node)
+        if why != layout.FINISHED:
+            return None
+        layouts = [(tuple(found[start:end]), dtype) for start, end, dtype in self._layouts]
+        return table, found[0], found[1], [layouts[n] for n in self._inputs], [layouts[n] for n in self._results]
+
 
 class LoadedSegment:
     def __init__(self, segment: Segment, engine: Engine) -> None:
         self.segment, self.engine = segment, engine
-        self._arithmetic = Arithmetic(segment)
         self._plans: dict[tuple[int, ...], Plan] = {}
-        # A table is this template, with the registers' values put in at `_places`.
-        template, places, registers = [0] * layout.FIRST_LAUNCH, list[int](), []
-        self._starts = []
-        outer = set(map(id, segment.launches))
-        for number, launch in enumerate(segment.all_launches):
-            if id(launch) in outer:
-                self._starts.append(len(template))
-            length = sum(layout.ARGUMENTS + len(each.arguments) for each in (launch, *launch.body))
-            template += [0 if launch.body else engine.library.address(launch.function), length, number, 0]
-            places += range(len(template), len(template) + 1 + len(launch.arguments))
-            registers += [launch.tasks, *launch.arguments]
-            template += [0] * (1 + len(launch.arguments))
-        template[layout.LAUNCHES], template[layout.TABLE_THREADS] = len(segment.launches), engine.threads
-        template[layout.ARRAYS] = len(segment.inputs) + len(segment.results)
-        self._template, self._places = np.array(template, np.int64), np.array(places, np.intp)
-        self._used, self._sources = np.unique(np.array(registers, np.intp), return_inverse=True)
-        self._tasks = {launch.tasks for launch in segment.all_launches}
-        self._amounts = [(launch.flops, launch.bytes) for launch in segment.launches]
+        self._arithmetic = Arithmetic(segment)
+        starts = zip(launch_starts(segment), segment.all_launches, strict=False)
+        functions = {start + layout.FUNCTION: launch.function for start, launch in starts if not launch.body}
+        addresses = {name: engine.library.address(name) for name in set(functions.values())}
+        self._places = np.array(list(functions), np.intp)
+        self._functions = np.array([addresses[name] for name in functions.values()], np.int64)
+        self._planner = segment.planner and _LoadedPlanner(segment.planner, self)
+
+    def link(self, table: Array) -> None:
+        table[self._places] = self._functions
+
+    def fault(self, call: Sequence[int]) -> Exception:
+        check, value, extent, launch = call[: layout.FAULT_LAUNCH + 1]
+        return out_of_range(self.segment.all_launches[launch].blamed[check - 1], value, extent)
 
     def plan(self, symbols: tuple[int, ...]) -> Plan:
         plan = self._plans.get(symbols)
@@ -149,22 +210,33 @@ class LoadedSegment:
         return plan
 
     def new_plan(self, symbols: tuple[int, ...]) -> Plan:
-        segment = self.segment
-        values, inputs, results = self._arithmetic(symbols)
-        shared, own = values[segment.arena], max([values[n] for n in segment.scratch], default=0) + ALIGNMENT
-        arena, numbers = shared + own * self.engine.threads, [values[n] for n in self._used.tolist()]
-        if arena > MOST_BYTES or any(values[n] > MOST_TASKS for n in self._tasks):
-            raise InputError(TOO_LARGE)
-        table = self._template.copy()
-        # An extreme step or bound, which kernels only multiply by 0, may wrap round.
-        table[self._places] = np.array([n & (2**64 - 1) for n in numbers], np.uint64).view(np.int64)[self._sources]
-        table[layout.TABLE_SCRATCH], table[layout.TABLE_SCRATCH_STRIDE] = shared, own
-        work = [values[flops] + WORK_OF_A_BYTE * values[traffic] for flops, traffic in self._amounts]
-        pieces = tuple(self._pieces(table, work)) if sum(work) > 2 * PIECE_WORK * self.engine.threads else ()
-        return Plan(values, table, ctypes.c_void_p(table.ctypes.data), arena, inputs, results, pieces)
+        found = self._planner and self._planner(symbols)
+        table, arena, work, inputs, results = found or self._planned_in_python(symbols)
+        plan = Plan(self._arithmetic, symbols, table, ctypes.c_void_p(table.ctypes.data), arena, inputs, results)
+        if work > heavy_work(self.engine.threads):
+            plan.pieces = tuple(self._pieces(table, self._work(plan.registers)))
+        return plan
 
-    def _launches(self, table: Array) -> list[Array]:
-        return [table[start : start + table[start + layout.LENGTH]] for start in self._starts]
+    def _planned_in_python(self, symbols: tuple[int, ...]) -> tuple[Array, int, int, Layouts, Layouts]:
+        """For a segment that has no planner, for errors, and for numbers too large for a planner."""
+        segment, threads = self.segment, self.engine.threads
+        values, inputs, results = self._arithmetic(symbols)
+        own = max([values[n] for n in segment.scratch], default=0) + ALIGNMENT
+        arena = values[segment.arena] + own * threads
+        if arena > MOST_BYTES or any(values[launch.tasks] > MOST_TASKS for launch in segment.all_launches):
+            raise InputError(TOO_LARGE)
+        # An extreme step or bound, which kernels only multiply by 0, may wrap round.
+        table = np.array([n % 2**64 for n in table_words(segment, values, threads, own)], np.uint64).view(np.int64)
+        self.link(table)
+        return table, arena, sum(self._work(values)), inputs, results
+
+    def _work(self, values: Sequence[int]) -> list[int]:
+        return [values[launch.flops] + WORK_OF_A_BYTE * values[launch.bytes] for launch in self.segment.launches]
+
+    def _launches(self, table: Array) -> Iterable[Array]:
+        start = layout.FIRST_LAUNCH
+        for _ in self.segment.launches:
+            yield table[start : (start := start + table[start + layout.LENGTH])]
 
     def _pieces(self, table: Array, work: Sequence[int]) -> Iterable[Array]:
         """Light launches are gathered, and a heavy one is cut between its tasks, in rounds that occupy every thread."""
@@ -195,12 +267,7 @@ class LoadedSegment:
         The caller may lend an `arena`, which is used if it is large enough.
         """
         engine = self.engine
-        if engine.pool.threads < engine.threads:
-            engine.pool.grow(engine.threads)
-        try:
-            frame = engine.idle.pop()
-        except IndexError:
-            frame = Frame(engine.pool, engine.weights, engine.most_arrays)
+        frame = engine.frame()
         if arena is not None:
             frame.borrow(arena)
         if frame.capacity < plan.arena:
@@ -216,8 +283,7 @@ class LoadedSegment:
         else:
             engine.pool.run(frame.address, plan.address, tuple(arrays))
         if frame.words[layout.FAULT_CHECK]:
-            check, value, extent, launch = frame.words[: layout.FAULT_LAUNCH + 1]
-            raise out_of_range(self.segment.all_launches[launch].blamed[check - 1], value, extent)
+            raise self.fault(frame.words[:])
         if arena is not None:
             frame.reserve(0)
         engine.idle.append(frame)

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Container
 from concurrent.futures import Future
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 from tensmith.backends.assembly import Assembler
 from tensmith.backends.cpu.abi import Code, Target
@@ -14,6 +14,7 @@ from tensmith.backends.cpu.isa import INSTRUCTION_SETS
 from tensmith.backends.cpu.objects import object_code, processor_of
 from tensmith.backends.cpu.pool import pool_source
 from tensmith.backends.cpu.reuse import Reuse
+from tensmith.backends.cpu.script.runs import scripted
 from tensmith.backends.weight_store import WeightStore
 from tensmith.graph import facts
 from tensmith.runtime.program import Program
@@ -44,13 +45,15 @@ class _Assembler(Assembler[Code]):
         return self._names[code.text]
 
 
+@cache
+def pool_code(architecture: str) -> bytes:
+    """The same for every instruction set of an architecture, so that all models share one pool."""
+    return object_code(pool_source(architecture), replace(INSTRUCTION_SETS["plain"], architecture=architecture))
+
+
 def assemble(schedule: Schedule, target: Target, store: WeightStore, workers: Workers) -> Program:
-    """The schedule has been through `planned`. The caller fills in the program's ports."""
-    processor = processor_of(target.isa)
-    # The same for every instruction set of an architecture, so that all models share one pool.
-    plain = replace(INSTRUCTION_SETS["plain"], architecture=processor.architecture)
-    pool = workers.start(object_code, pool_source(processor.architecture), plain)
+    """The schedule has been through `planned`. The caller fills in the program's ports and its pool."""
     assembler = _Assembler(target, store, workers)
-    main, weights = assembler.routine(schedule), store.finish()
+    main, weights = scripted(assembler.routine(schedule), assembler.kinds), store.finish()
     objects = tuple(job.result() for job in assembler.objects.values())
-    return Program((), (), main, objects, pool.result(), weights, (), processor, tuple(store.extents))
+    return Program((), (), main, objects, b"", weights, (), processor_of(target.isa), tuple(store.extents))

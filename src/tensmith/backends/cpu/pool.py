@@ -6,6 +6,7 @@ so a worker that is asleep or descheduled holds nobody up.
 """
 
 from tensmith.backends.cpu.language import WORD, Function, Pointer, Register, Variable
+from tensmith.backends.cpu.script.interpreter import interpreter_source
 from tensmith.graph.dtypes import BOOL
 from tensmith.runtime import call as layout
 
@@ -155,6 +156,7 @@ def _run() -> str:
 
 
 def pool_source(architecture: str) -> str:
-    lines = "".join([_take_tasks(), _work(architecture), _launch(architecture), _run_table(), _run()]).splitlines()
+    functions = [_take_tasks(), _work(architecture), _launch(architecture), _run_table(), _run(), interpreter_source()]
+    lines = "".join(functions).splitlines()
     declarations = dict.fromkeys(line for line in lines if line.startswith("declare") and "@llvm." in line)
     return "\n".join([*declarations, *(line for line in lines if not line.startswith("declare"))])

@@ -24,7 +24,8 @@ from tensmith.runtime.device.kernels import (
     pointee,
 )
 from tensmith.runtime.program import ALIGNMENT, Launch, Program, Segment
-from tensmith.runtime.segment import MOST_BYTES, TOO_LARGE, Arithmetic, Layouts, out_of_range
+from tensmith.runtime.segment import TOO_LARGE, Arithmetic, Layouts, out_of_range
+from tensmith.runtime.table import MOST_BYTES
 
 # For each segment. The one used longest ago goes first, and its graph with it.
 KEPT_PLANS = 64

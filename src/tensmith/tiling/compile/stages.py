@@ -17,7 +17,7 @@ from tensmith.ops.build import flops_of
 from tensmith.ops.registry import Update
 from tensmith.ops.tensor import Tensor, placeholder
 from tensmith.runtime.program import Stage
-from tensmith.runtime.segment import WORK_OF_A_BYTE
+from tensmith.runtime.table import WORK_OF_A_BYTE
 from tensmith.schedule.fusion import fusion_groups
 from tensmith.schedule.layout import choose_orders
 from tensmith.schedule.lowering import CONVOLUTIONS, is_tuned

@@ -25,7 +25,7 @@ _KEPT_LAUNCHES = 256
 _KEPT_LAYOUTS = 8
 
 
-def _usable(limit: int) -> int:
+def usable(limit: int) -> int:
     return limit - min(limit // _OVERHEAD_SHARE, _MOST_OVERHEAD)
 
 
@@ -36,7 +36,7 @@ def _limit_for(count: int) -> int:
 def check_untiled(limit: int, loaded: LoadedSegment, plan: Plan) -> None:
     """For the kernels of a branch or a loop, which run whole."""
     needed = plan.arena + sum(math.prod(shape) * dtype.itemsize for shape, dtype in plan.results)
-    if loaded.segment.launches and needed > _usable(limit):
+    if loaded.segment.launches and needed > usable(limit):
         largest = max(loaded.segment.launches, key=lambda launch: plan.registers[launch.bytes])
         raise InputError(
             f"node {quoted(next(iter(largest.nodes), ''))} does not fit in a memory limit of {shown(limit)}. It is "
@@ -97,8 +97,8 @@ class TiledCall:
             if slot not in self._uncounted
         )
         earlier += sum(math.prod(stage.shape) * stage.stage.dtype.itemsize for stage in results)
-        layout = lay_out(geometry, given, workspace, _usable(self.limit) - earlier)
-        if (memory := layout.bytes + earlier) > _usable(self.limit):
+        layout = lay_out(geometry, given, workspace, usable(self.limit) - earlier)
+        if (memory := layout.bytes + earlier) > usable(self.limit):
             raise InputError(
                 f"node {quoted(geometry.stages[layout.fullest].stage.node)} cannot be tiled exactly within a memory "
                 f"limit of {shown(self.limit)} for these inputs. The smallest limit that works is "

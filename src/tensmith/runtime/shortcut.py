@@ -1,0 +1,124 @@
+"""The quick way through a call, for plain arrays and a program that is one segment or one script.
+
+It raises no error about the feeds: whatever is unusual in them is left to the general way.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from tensmith.graph.arrays import Array
+from tensmith.runtime.executor import Executor
+from tensmith.runtime.memory import kernel_ready
+from tensmith.runtime.program import THREADS, Bind, Segment
+from tensmith.runtime.segment import KEPT_PLANS, BrokenAssumption, Plan
+
+Shapes = tuple[tuple[int, ...], ...]
+
+
+class Shortcut(ABC):
+    def __init__(self, executor: Executor) -> None:
+        ports = executor.program.inputs
+        self._executor, self._inputs = executor, [(port.name, port.dtype) for port in ports]
+        self._ranks = [len(port.shape or ()) for port in ports]
+        declared = chain.from_iterable(port.shape or () for port in ports)
+        fixed = {place: n for place, n in enumerate(declared) if isinstance(n, int)}
+        self._fixed_places, self._fixed = list(fixed), list(fixed.values())
+        self._unfit: set[Shapes] = set()  # Those that have needed another program.
+
+    def run(self, feeds: Mapping[str, Any]) -> dict[str, Array] | None:
+        if type(feeds) is not dict or len(feeds) != len(self._inputs):
+            return None
+        given, shapes = [], []
+        for name, dtype in self._inputs:
+            array = feeds.get(name)
+            if type(array) is not np.ndarray or array.dtype != dtype:
+                return None
+            given.append(kernel_ready(array))
+            shapes.append(array.shape)
+        try:
+            return self._run(given, key := tuple(shapes))
+        except BrokenAssumption:
+            if len(self._unfit) >= KEPT_PLANS:
+                self._unfit.clear()
+            self._unfit.add(key)
+            return None
+
+    def _dimensions(self, shapes: Shapes) -> list[int] | None:
+        """Those of all the inputs in a row, if they are as the model declares and worth trying."""
+        if self._unfit and shapes in self._unfit:
+            return None
+        found = list(chain.from_iterable(shapes))
+        fits = list(map(len, shapes)) == self._ranks and [found[n] for n in self._fixed_places] == self._fixed
+        return found if fits else None
+
+    @abstractmethod
+    def _run(self, given: list[Array], shapes: Shapes) -> dict[str, Array] | None: ...
+
+
+class _OfSegment(Shortcut):
+    """Shapes that have been seen before go straight to the foreign call."""
+
+    def __init__(self, executor: Executor, segment: Segment) -> None:
+        super().__init__(executor)
+        program, self._loaded = executor.program, executor.segments[id(segment)]
+        self._read = [passed.slot for passed in segment.inputs]
+        places = {passed.slot: n for n, passed in enumerate(segment.results, len(segment.inputs))}
+        self._outputs = [(p.name, places[slot]) for p, slot in zip(program.outputs, program.main.outputs, strict=True)]
+        binds = (step for step in program.main.steps if isinstance(step, Bind) and step.slot < len(self._ranks))
+        axes = {name: sum(self._ranks[: b.slot]) + axis for b in binds for axis, name in enumerate(b.symbols)}
+        self._symbols = [-1 if name == THREADS else axes[name] for name in segment.tape.symbols]
+        self._plans: dict[Shapes, Plan] = {}
+
+    def _plan(self, shapes: Shapes) -> Plan | None:
+        if (dimensions := self._dimensions(shapes)) is None:
+            return None
+        dimensions.append(self._executor.threads)
+        plan = self._loaded.plan(tuple([dimensions[n] for n in self._symbols]))
+        if [shapes[slot] for slot in self._read] != [shape for shape, _ in plan.inputs]:
+            return None
+        if len(self._plans) >= KEPT_PLANS:
+            self._plans.clear()
+        self._plans[shapes] = plan
+        return plan
+
+    def _run(self, given: list[Array], shapes: Shapes) -> dict[str, Array] | None:
+        if (plan := self._plans.get(shapes) or self._plan(shapes)) is None:
+            return None
+        arrays = [given[slot] for slot in self._read]
+        for shape, dtype in plan.results:
+            arrays.append(np.empty(shape, dtype))
+        self._loaded.run(plan, arrays)
+        return {name: arrays[place] for name, place in self._outputs}
+
+
+class _OfScript(Shortcut):
+    def __init__(self, executor: Executor) -> None:
+        super().__init__(executor)
+        main = executor.program.main
+        self._script, self._spare = executor.scripts[id(main.scripts[0])], [None] * (main.slots - len(self._inputs))
+        self._outputs = [(port.name, slot) for port, slot in zip(executor.program.outputs, main.outputs, strict=True)]
+
+    def _run(self, given: list[Array], shapes: Shapes) -> dict[str, Array] | None:
+        slots: list[Any] = [*given, *self._spare]
+        if self._dimensions(shapes) is None or not self._script.run(slots, {THREADS: self._executor.threads}, None):
+            return None
+        return {name: slots[slot] for name, slot in self._outputs}
+
+
+def shortcut_of(executor: Executor) -> Shortcut | None:
+    program, main = executor.program, executor.program.main
+    if program.blended_tiles or program.memory_limit or any(p.dtype is None or p.shape is None for p in program.inputs):
+        return None
+    if [(script.first, script.end) for script in main.scripts] == [(0, len(main.steps))]:
+        return _OfScript(executor) if sorted(main.outputs) == sorted(main.scripts[0].outputs) else None
+    steps = [step for step in main.steps if not isinstance(step, Bind) or step.from_elements]
+    if len(steps) != 1 or not isinstance(segment := steps[0], Segment):
+        return None
+    each_its_own = sorted(main.outputs) == sorted(passed.slot for passed in segment.results)
+    return _OfSegment(executor, segment) if each_its_own else None
