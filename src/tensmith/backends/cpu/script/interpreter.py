@@ -84,7 +84,8 @@ def _add(m: _Machine, out: Register, a: Register, b: Register) -> None:
 def _divided(m: _Machine, a: Register, b: Register) -> tuple[Register, Register]:
     x, y = m.narrow(a), m.narrow(b)
     m.stop_if(x.equals(-(2**63)), layout.GAVE_UP)
-    return floor_division(x, y)
+    quotient, remainder = floor_division(x, y)
+    return y.equals(0).choose(0, quotient), remainder
 
 
 def _scaled(m: _Machine, out: Register, a: Register, numerator: Register, denominator: Register) -> None:
