@@ -1,6 +1,7 @@
 """A microkernel is the multiply step of the register tile on one instruction set, with its block shape and packing.
 
-A 32-bit lane holds one float, or four bytes that are neighbours in depth. To add a number format, add a step.
+A 32-bit lane holds one float, or two int16 or four bytes that are neighbours in depth. To add a number format, add a
+step.
 """
 
 from collections.abc import Callable
@@ -15,42 +16,54 @@ from tensmith.backends.cpu.panels import Panels
 from tensmith.graph.dtypes import FLOAT32, INT8, INT32, Array, DType
 from tensmith.graph.sizes import Size
 
-_INT16 = np.dtype(np.int16)
+INT16 = np.dtype(np.int16)
 
 
-def _seen_as(x: Register, dtype: DType) -> Register:
+def seen_as(x: Register, dtype: DType) -> Register:
     lanes = x.lanes * x.dtype.itemsize // dtype.itemsize
     return x.f.value(f"bitcast {x} to {llvm_type(dtype, lanes)}", dtype, lanes)
 
 
-def _x86(instruction: str, dtype: DType, a: Register, b: Register) -> Register:
-    """The instruction that multiplies neighbouring lanes and adds each pair into one of `dtype`."""
+def _x86(names: tuple[str, str], given: DType, made: DType, a: Register, b: Register) -> Register:
+    """Multiplies neighbouring lanes and adds each pair. `names` are for vectors of 32 and of 64 bytes."""
     size = a.lanes * a.dtype.itemsize
-    names = {"bytes": ("avx2.pmadd.ub.sw", "avx512.pmaddubs.w.512"), "words": ("avx2.pmadd.wd", "avx512.pmaddw.d.512")}
-    return a.f.call("llvm.x86." + names[instruction][size == 64], dtype, a, b, lanes=size // dtype.itemsize)
+    name = "llvm.x86." + names[size == 64]
+    return a.f.call(name, made, seen_as(a, given), seen_as(b, given), lanes=size // made.itemsize)
+
+
+def byte_pairs(unsigned: Register, signed: Register) -> Register:
+    """Each sum saturates at 16 bits."""
+    return _x86(("avx2.pmadd.ub.sw", "avx512.pmaddubs.w.512"), INT8, INT16, unsigned, signed)
+
+
+def short_pairs(a: Register, b: Register) -> Register:
+    return _x86(("avx2.pmadd.wd", "avx512.pmaddw.d.512"), INT16, INT32, a, b)
+
+
+def _shorts(total: Register, a: Register, b: Register) -> Register:
+    return total + short_pairs(a, b)
 
 
 def _vnni(total: Register, a: Register, b: Register) -> Register:
     name = f"llvm.x86.avx512.vpdpbusd.{32 * total.lanes}"
-    return total.f.call(name, INT32, total, _seen_as(a, INT8), _seen_as(b, INT8), lanes=total.lanes)
+    return total.f.call(name, INT32, total, seen_as(a, INT8), seen_as(b, INT8), lanes=total.lanes)
 
 
 def _pairs(total: Register, a: Register, b: Register) -> Register:
     """Saturates at 16 bits, so it is used only for weights that rule that out."""
-    pairs = _x86("bytes", _INT16, _seen_as(a, INT8), _seen_as(b, INT8))
-    return total + _x86("words", INT32, pairs, a.f.constant(1, _INT16, pairs.lanes))
+    return _shorts(total, byte_pairs(a, b), a.f.constant(1, INT16, 2 * a.lanes))
 
 
 def _words(total: Register, a: Register, b: Register) -> Register:
-    a, b = _seen_as(a, _INT16), _seen_as(b, _INT16)
-    even = _x86("words", INT32, a & 255, b.binary("shl", 8).binary("ashr", 8))
-    return total + even + _x86("words", INT32, a.binary("lshr", 8), b.binary("ashr", 8))
+    a, b = seen_as(a, INT16), seen_as(b, INT16)
+    even = _shorts(total, a & 255, b.binary("shl", 8).binary("ashr", 8))
+    return _shorts(even, a.binary("lshr", 8), b.binary("ashr", 8))
 
 
 def _signed_dot(total: Register, a: Register, b: Register) -> Register:
     """Both sides must be signed, so this takes 128 off each activation, which the epilogue gives back."""
-    centred = _seen_as(a, INT8).binary("xor", -128)
-    return total.f.call("llvm.aarch64.neon.sdot.v4i32.v16i8", INT32, total, centred, _seen_as(b, INT8), lanes=4)
+    centred = seen_as(a, INT8).binary("xor", -128)
+    return total.f.call("llvm.aarch64.neon.sdot.v4i32.v16i8", INT32, total, centred, seen_as(b, INT8), lanes=4)
 
 
 def _shifts(total: Register, a: Register, b: Register) -> Register:
@@ -71,6 +84,7 @@ STEPS = {
     "vnni": Step(_vnni),
     "pairs": Step(_pairs),
     "words": Step(_words),
+    "shorts": Step(_shorts, per_lane=2),
     "sdot": Step(_signed_dot, activation_offset=128),
     "shifts": Step(_shifts),
 }

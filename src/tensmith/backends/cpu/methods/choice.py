@@ -10,6 +10,7 @@ from tensmith.backends.cpu.methods.direct import Direct, Repacked
 from tensmith.backends.cpu.methods.layer import Layer
 from tensmith.backends.cpu.methods.method import Method
 from tensmith.backends.cpu.methods.paired import Paired
+from tensmith.backends.cpu.methods.short import ShortSums
 from tensmith.backends.cpu.methods.sparse import Sparse
 from tensmith.backends.cpu.methods.strassen import Strassen
 from tensmith.backends.cpu.methods.winograd import Winograd
@@ -19,7 +20,16 @@ from tensmith.graph.sizes import Size
 # The plain methods: just one of them applies to any layer, and it cannot be ruled out.
 PLAIN = (Direct(), Repacked(), Depthwise())
 # Of methods that cost the same, the earlier is taken.
-METHODS: tuple[Method, ...] = (*PLAIN, Paired(), Strassen(), Winograd(4, 1), Winograd(2, 2), Winograd(4, 2), Sparse())
+METHODS: tuple[Method, ...] = (
+    *PLAIN,
+    Paired(),
+    Strassen(),
+    Winograd(4, 1),
+    Winograd(2, 2),
+    Winograd(4, 2),
+    Sparse(),
+    ShortSums(),
+)
 # Costs are also compared at this multiple of the typical batch. Each method needs its own copy of the weights, so a
 # second one is kept only if it then takes at most this share of the first one's time.
 LARGE_BATCH, WORTH_A_COPY = 16, 0.8
