@@ -8,7 +8,7 @@ import numpy as np
 from tensmith.errors import ModelError
 from tensmith.graph import facts, sizes
 from tensmith.graph.dtypes import FLOAT32, FLOAT64, FLOATS, INT8, INT32, INTEGERS, UINT8, DType, highest, lowest
-from tensmith.graph.nodes import Value
+from tensmith.graph.nodes import Value, constant
 from tensmith.graph.sizes import Shape
 from tensmith.ops.build import apply, as_column, cast, narrow, per_channel, reshape, transpose
 from tensmith.ops.registry import Kind, composite, operator
@@ -18,6 +18,8 @@ from tensmith.ops.window import Geometry, Window
 
 # Every integer up to this is a float32.
 EXACT_IN_FLOAT32 = 2**24
+# Elements that are worth a reduction of their own.
+_LONG_ROW = 32
 
 
 def saturated(rounded: Value, dtype: DType) -> Value:
@@ -80,22 +82,29 @@ def dequantize(
     block_size: int = 0,
     output_dtype: DType | None = None,
 ) -> Value:
-    centred = _centred(x, x_zero_point and _spread(x_zero_point, x, axis, block_size), FLOAT32)
-    y = apply("Mul", centred, _spread(cast(x_scale, FLOAT32), x, axis, block_size))
+    exact = centred(x, x_zero_point and _spread(x_zero_point, x, axis, block_size), FLOAT32)
+    y = apply("Mul", exact, _spread(cast(x_scale, FLOAT32), x, axis, block_size))
     return cast(y, x_scale.dtype if output_dtype is None else output_dtype)
+
+
+def _extreme(op: str, x: Value) -> Value:
+    """Of the whole tensor. Rows go first, since the threads can share them."""
+    long = [axis for axis, n in enumerate(x.shape) if isinstance(n, int) and n >= _LONG_ROW]
+    if long and sizes.product(x.shape) != x.shape[long[-1]]:
+        x = apply(op, x, axes=(long[-1],))
+    return apply(op, x, axes=tuple(range(x.rank)), keepdims=0)
 
 
 @composite("DynamicQuantizeLinear")
 def quantize_dynamically(x: Value) -> tuple[Value, Value, Value]:
-    everywhere = {"axes": tuple(range(x.rank)), "keepdims": 0}
-    low = apply("Min", apply("ReduceMin", x, **everywhere), 0)
-    span = apply("Sub", apply("Max", apply("ReduceMax", x, **everywhere), 0), low)
+    low = apply("Min", _extreme("ReduceMin", x), 0)
+    span = apply("Sub", apply("Max", _extreme("ReduceMax", x), 0), low)
     scale = apply("Where", apply("Equal", span, 0), 1, apply("Div", span, 255))
     zero_point = _shifted_into(apply("Div", apply("Neg", low), scale), None, UINT8)
     return apply("QuantizeLinear", x, scale, zero_point), scale, zero_point
 
 
-def _centred(x: Value, zero_point: Value | None, dtype: DType) -> Value:
+def centred(x: Value, zero_point: Value | None, dtype: DType) -> Value:
     return cast(x, dtype) if zero_point is None else apply("Sub", cast(x, dtype), cast(zero_point, dtype))
 
 
@@ -117,7 +126,7 @@ def _exact_product(a: Value, b: Value) -> Value:
     return apply("Sum", *products)
 
 
-def _require_bytes(*operands: Value) -> None:
+def require_bytes(*operands: Value) -> None:
     if any(x.dtype not in (INT8, UINT8) for x in operands):
         raise ModelError(f"it takes 8-bit integers, not {' and '.join(str(x.dtype) for x in operands)}")
 
@@ -125,15 +134,18 @@ def _require_bytes(*operands: Value) -> None:
 @composite("MatMulInteger")
 def matmul_integer(a: Value, b: Value, a_zero_point: Value | None = None, b_zero_point: Value | None = None) -> Value:
     """Both operands have rank 2 or more."""
-    _require_bytes(a, b)
-    left = _centred(a, a_zero_point and as_column(a_zero_point), FLOAT32)
-    return _exact_product(left, _centred(b, b_zero_point, FLOAT32))
+    require_bytes(a, b)
+    left = centred(a, a_zero_point and as_column(a_zero_point), FLOAT32)
+    return _exact_product(left, centred(b, b_zero_point, FLOAT32))
 
 
 def _requantized(sums: Value, scales: tuple[Value, Value, Value], zero_point: Value) -> Value:
     left, right, result = (cast(scale, FLOAT32) for scale in scales)
     factor = apply("Div", apply("Mul", left, right), result)
-    return _shifted_into(apply("Mul", cast(sums, FLOAT32), factor), zero_point, zero_point.dtype)
+    scaled = apply("Mul", cast(sums, FLOAT32), factor)
+    if sizes.product(zero_point.shape) == 1:  # In this form, lowering knows it.
+        return apply("QuantizeLinear", scaled, constant(1, FLOAT32), reshape(zero_point))
+    return _shifted_into(scaled, zero_point, zero_point.dtype)
 
 
 @composite("QLinearMatMul")
@@ -170,10 +182,10 @@ def conv_integer(
     **geometry: Unpack[Geometry],
 ) -> Value:
     """A matrix product rather than a float convolution, which may take shortcuts that round."""
-    _require_bytes(x, w)
+    require_bytes(x, w)
     dtype = FLOAT32 if group == 1 else INT32
-    x = _centred(x, x_zero_point and reshape(x_zero_point), dtype)
-    w = _centred(w, w_zero_point and per_channel(w_zero_point, w.rank, 0), dtype)
+    x = centred(x, x_zero_point and reshape(x_zero_point), dtype)
+    w = centred(w, w_zero_point and per_channel(w_zero_point, w.rank, 0), dtype)
     if group != 1:
         return apply("Conv", x, w, group=group, **geometry)
     seen, depth = apply("Patches", x, kernel=w.shape[2:], **geometry), sizes.product(w.shape[1:])

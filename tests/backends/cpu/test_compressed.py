@@ -6,7 +6,7 @@ import pytest
 
 from tests.backends.cpu.harness import RUNNABLE, assert_computes, compiled, kinds, on_each_instruction_set
 from tests.backends.cpu.test_convolution import convolve
-from tests.support import one_node, onnxruntime_outputs, parse, random
+from tests.support import one_node, onnxruntime_outputs, parse, random, reference_outputs
 
 
 def extreme(*shape, dtype, shrink=1):
@@ -24,7 +24,8 @@ def extreme(*shape, dtype, shrink=1):
 )
 def test_integer_products_never_saturate(isa, left, right, depth, shrink, zero):
     a, b = extreme(2, 13, depth, dtype=left), extreme(depth, 70, dtype=right, shrink=shrink)
-    model = compiled(one_node("MatMulInteger", [a, b, left(5), right(zero)], dynamic=False)[0], isa)
+    proto = one_node("MatMulInteger", [a, b, left(5), right(zero)], dynamic=False)[0]
+    model = compiled(proto, isa, without_methods=("short sums",))
     assert "ByteMatMul direct" in kinds(model)
     assert_computes(model, {"x0": a}, (a.astype(int) - 5) @ (b.astype(int) - zero), tolerance=0, dtype=np.int32)
 
@@ -39,6 +40,26 @@ def test_integer_convolution_pads_with_its_zero_point(isa, group, depth, filters
     assert_computes(model, {"x0": x}, convolve(x.astype(int) - 77, w, **window), tolerance=0, dtype=np.int32)
 
 
+@pytest.mark.parametrize(
+    ("shape", "group", "window"),
+    [
+        ((70, 22, 12), 1, {"strides": [6], "pads": [3, 3]}),
+        ((38, 30, 3), 2, {"dilations": [5], "pads": [5, 2]}),
+        ((6, 1, 2, 3), 3, {"pads": [1, 0, 0, 2]}),
+        ((5, 1, 3), 5, {"pads": [1, 1]}),
+    ],
+)
+def test_integer_convolution_with_any_zero_points(shape, group, window):
+    x = extreme(2, group * shape[1], *[29] * (len(shape) - 2), dtype=np.uint8)
+    w, zeros = extreme(*shape, dtype=np.uint8), np.arange(150, 150 + shape[0], dtype=np.uint8)
+    proto, feeds = one_node("ConvInteger", [x, np.uint8(201), w, zeros], fed=2, dynamic=False, group=group, **window)
+    proto.graph.node[0].input[:] = ["x0", "x2", "x1", "x3"]
+    model, centred = compiled(proto, RUNNABLE[0]), (w.T.astype(float) - zeros).T
+    assert any(kind.startswith("ByteConv") for kind in kinds(model))
+    (expected,) = reference_outputs(*one_node("Conv", [x - 201.0, centred], group=group, **window))
+    assert_computes(model, feeds, expected, tolerance=0, dtype=np.int32)
+
+
 @pytest.mark.parametrize("dtype", [np.uint8, np.int8])
 def test_activations_stay_bytes_between_quantized_layers(dtype):
     def through(name):
@@ -51,7 +72,7 @@ def test_activations_stay_bytes_between_quantized_layers(dtype):
     weights = {"w": extreme(16, 16, 3, 3, dtype=np.int8), "ws": np.linspace(4e-4, 8e-4, 16, dtype=np.float32)}
     proto = parse(text, s=np.float32(0.03), z=dtype(100), bias=random(16), **weights)
     model, feeds = compiled(proto, RUNNABLE[0]), {"x": random(2, 16, 9, 7)}
-    assert kinds(model).count("ByteConv direct") == 2
+    assert sum(kind.startswith("ByteConv") for kind in kinds(model)) == 2
     for actual, expected in zip(model.run(feeds).values(), onnxruntime_outputs(proto, feeds), strict=True):
         # A sum that lands on a half may round to either side.
         assert np.abs(actual - expected).max() < 0.031 and (actual != expected).mean() < 0.005

@@ -5,6 +5,8 @@ from tensmith.frontend.read.contributed import (  # noqa: F401  (they fill CONTR
     attention,
     embedding,
     grouped_attention,
+    integer_products,
     norms,
+    quantized,
     rotary,
 )

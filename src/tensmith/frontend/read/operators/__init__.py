@@ -7,6 +7,7 @@ from tensmith.frontend.read.operators import (  # noqa: F401  (they fill READERS
     control_flow,
     indexing,
     layers,
+    quantization,
     resize,
     shapes,
     slices,

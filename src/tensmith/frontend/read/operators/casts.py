@@ -15,7 +15,7 @@ from tensmith.graph.sizes import Size
 from tensmith.ops.build import apply, index_map
 from tensmith.ops.folding import SHAPE_ELEMENTS_LIMIT
 from tensmith.ops.quantization import EXACT_IN_FLOAT32
-from tensmith.ops.tensor import NotNative, Tensor, placeholder
+from tensmith.ops.tensor import Tensor, placeholder
 
 _FOLLOWED = frozenset(["Cast", "Add", "Sub", "Mul", "Div", "Neg", "Floor", "Ceil", "Concat", "Reshape", "Slice"])
 _DEEPEST = 10  # More steps than exporters take from a shape to a size. It bounds the work at each Cast.
@@ -124,12 +124,3 @@ def _combined(op: str, left: Fraction, right: Fraction) -> Fraction:
         raise _NotExact
     common = max(below_a, below_b)
     return a * (common // below_a) + b * (common // below_b) * (1 if op == "add" else -1), common
-
-
-@reader("DequantizeLinear", any_type=True)
-def dequantize(x: Value, x_scale: Value, x_zero_point: Value | None = None, **attrs: Any) -> Value:
-    """Constant 4-bit weights are native too: they are unpacked by the kernel that reads them."""
-    for value in (x, x_scale, x_zero_point):
-        if value and not value.is_native and not (value.array is not None and value.dtype.name in ("int4", "uint4")):
-            raise NotNative("generated code does not cover the type of an input, or its rank is unknown")
-    return apply("DequantizeLinear", x, x_scale, x_zero_point, **attrs)
