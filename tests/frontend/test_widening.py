@@ -137,12 +137,12 @@ def test_quantized_weights_with_half_scales_stay_bytes():
     assert len(model._programs[0].weights) < 1.1 * codes.nbytes
 
 
-@pytest.mark.parametrize(("head", "bytes_each"), [("y = Neg(e)", 2), ("t = Transpose(table)  y = MatMul(e, t)", 4)])
-def test_a_table_stays_in_16_bits_unless_its_packed_form_serves(head, bytes_each):
+@pytest.mark.parametrize("head", ["y = Neg(e)", "t = Transpose(table)  y = MatMul(e, t)"])
+def test_a_table_is_stored_once_and_in_16_bits(head):
     table = random(2048, 128, dtype=H)
     model = parse(f"g (int64[n] ids) => (float16[n,m] y) {{ e = Gather(table, ids)  {head} }}", table=table)
     compiled = check(model, {"ids": np.array([5, 2047, 0])}, rtol=2e-3, atol=1e-3)
-    assert len(compiled._programs[0].weights) == bytes_each * table.size
+    assert len(compiled._programs[0].weights) == table.nbytes
 
 
 def test_layers_are_folded_and_packed_as_in_float32():

@@ -1,15 +1,21 @@
-"""The forms in which quantized products and weights run. They appear only once a graph is lowered."""
+"""The forms in which quantized products and weights run."""
 
 from dataclasses import replace
-from typing import Unpack
+from typing import Any, Unpack
 
-from tensmith.graph.dtypes import FLOAT32, INT32, UINT8
-from tensmith.graph.expr import Expr, bitcast, maximum, minimum, of_size
+import numpy as np
+
+from tensmith.errors import ModelError
+from tensmith.graph import facts, sizes
+from tensmith.graph.dtypes import FLOAT32, INT32, UINT8, Array
+from tensmith.graph.expr import Expr, bitcast, clamped_index, maximum, minimum, of_size
+from tensmith.graph.nodes import Value, ancestors
 from tensmith.graph.sizes import Size
+from tensmith.ops.build import apply
 from tensmith.ops.convolution import convolved
 from tensmith.ops.products import matmul
 from tensmith.ops.registry import OPERATORS, Kind, elementwise, operator
-from tensmith.ops.tensor import Tensor
+from tensmith.ops.tensor import Tensor, replaced
 from tensmith.ops.window import Geometry
 
 
@@ -30,23 +36,70 @@ def byte_conv(x: Tensor, w: Tensor, *, group: int, fill: int, **geometry: Unpack
 
 
 @operator("UnpackWeights", Kind.MOVEMENT)
-def unpack(codes: Tensor, scales: Tensor, zeros: Tensor, *, rows: int, bits: int, blocks: tuple[int, int]) -> Tensor:
-    """A float matrix that stays compressed, and is expanded by whichever kernel reads it.
+def unpack(
+    codes: Tensor,
+    scales: Tensor,
+    zeros: Tensor,
+    table: Tensor | None = None,
+    *,
+    axis: int,
+    length: Size,
+    bits: int,
+    blocks: tuple[int, ...],
+    may_round: bool = False,
+) -> Tensor:
+    """Floats that stay compressed, and are expanded by whichever kernel reads them: (code - zero) * scale.
 
-    With 4 bits, a byte holds two rows, the first in its low half. A scale and a zero point serve a block of elements.
+    A byte holds codes that follow each other along `axis`, the first in its lowest bits. With a `table`, they are
+    places in it. A scale and a zero point serve a block of elements. With `may_round`, what is multiplied by these
+    weights may first be rounded to int8, block by block.
     """
+    shape, per_byte = replaced(codes.shape, axis, length), 8 // bits
+    facts.require(sizes.at_least(codes.shape[axis] * per_byte, length), "it has fewer than {} codes", length)
+    for x in scales, zeros:
+        if x.rank != codes.rank:
+            raise ModelError(f"weights of rank {codes.rank} cannot have scales or zero points of rank {x.rank}")
+        for own, needed in zip(x.shape, map(sizes.ceildiv, shape, blocks), strict=True):
+            if own != 1:
+                facts.same(own, needed, "the numbers of scales and of blocks")
 
-    def at(row: Size, column: Size) -> Expr:
-        code = codes[row * bits // 8, column].to(INT32)
-        if bits == 4:
-            code = code >> of_size(row % 2 * 4, INT32) & 15
+    def at(*i: Size) -> Expr:
+        code = codes[replaced(i, axis, i[axis] // per_byte)].to(INT32)
+        if bits < 8:
+            code = code >> of_size(i[axis] % per_byte * bits, INT32) & (1 << bits) - 1
         scale, zero = (
-            x[(0 if n == 1 else i // block for i, n, block in zip((row, column), x.shape, blocks, strict=True))]
+            x[(0 if n == 1 else place // block for place, n, block in zip(i, x.shape, blocks, strict=True))]
             for x in (scales, zeros)
         )
-        return (code - zero.to(INT32)).to(FLOAT32) * scale
+        number = table[clamped_index(code, table.shape[0])] if table else code.to(FLOAT32)
+        return (number - zero.to(FLOAT32)) * scale
 
-    return Tensor((rows, codes.shape[1]), FLOAT32, at)
+    return Tensor(shape, FLOAT32, at)
+
+
+def unpacked(*operands: Value | None, **attrs: Any) -> Value:
+    """UnpackWeights, which `apply` would fold."""
+    present = list(filter(None, operands))
+    (node,) = ancestors([apply("UnpackWeights", *(Value(v.type) for v in present), **attrs)])
+    return node.copy(present).outputs[0]
+
+
+def pack_codes(codes: Array, axis: int, bits: int) -> Array:
+    """Numbers below 2**bits, as UnpackWeights reads them."""
+    per_byte, last = 8 // bits, np.moveaxis(codes.astype(UINT8, copy=False), axis, -1)
+    if per_byte == 1:
+        return np.moveaxis(last, -1, axis)
+    packed = last[..., ::per_byte].copy(order="K")
+    for n in range(1, per_byte):
+        field = last[..., n::per_byte]
+        packed[..., : field.shape[-1]] |= field << n * bits
+    return np.moveaxis(packed, -1, axis)
+
+
+def unpack_codes(packed: Array, axis: int, length: int, bits: int) -> Array:
+    last = np.moveaxis(packed, axis, -1)
+    fields = last[..., None] >> np.arange(0, 8, bits, dtype=UINT8) & (1 << bits) - 1
+    return np.asarray(np.moveaxis(fields.reshape(*last.shape[:-1], -1)[..., :length], -1, axis))
 
 
 @elementwise("Requantize")

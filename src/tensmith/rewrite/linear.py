@@ -5,17 +5,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tensmith.backends.cpu.halves import FEWEST_WEIGHTS
 from tensmith.graph.dtypes import FLOAT32, FLOAT64, Array
 from tensmith.graph.nodes import Value
 from tensmith.ops.build import apply
 from tensmith.ops.tensor import broadcast_shapes
-from tensmith.rewrite.constants import derived, fixed_shape, is_constant
+from tensmith.rewrite.constants import count_of, derived, fixed_shape, is_constant
 from tensmith.rewrite.rule import Declined, Match, attrs, operands
+from tensmith.rewrite.weights import fit_16_bits
 
 # Rules that change the order of arithmetic keep to these. In 16 bits the rounding would show, or a weight overflow.
 REALS = (FLOAT32, FLOAT64)
 NOT_REAL = Declined("the type is not float32 or float64")
 QUANTIZED = Declined("an operand is quantized, and the product would lose its integer kernel")
+NARROW = Declined("the weights fit 16 bits, and would take twice the memory once they are scaled")
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,11 @@ class Layer:
         """Or none at all."""
         return self.bias is None or varies_only_along(self.bias, self.product, self.axis)
 
+    def is_kept_narrow(self, m: Match) -> bool:
+        """Whether our kernels will read its weights in 16 bits, provided that they stay as they are."""
+        large = self.weights.dtype == FLOAT32 and count_of(self.weights) >= FEWEST_WEIGHTS
+        return m.target == "kernels" and self.product.op == "MatMul" and large and fit_16_bits(self.weights)
+
     def weights_times(self, gain: Value, *, side: str) -> Value:
         """Scaled for each channel of the "input" or of the "result"."""
         op, groups = self.product.op, self.groups
@@ -74,7 +82,7 @@ def channel_axis(product: Value) -> int:
 
 
 def is_quantized(*products: Value) -> bool:
-    return any(v.op == "DequantizeLinear" for product in products for v in operands(product))
+    return any(v.op in ("DequantizeLinear", "UnpackWeights") for product in products for v in operands(product))
 
 
 def is_weighted(product: Value) -> bool:

@@ -8,7 +8,8 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from tensmith.graph.dtypes import Array
+from tensmith.backends.cpu.halves import narrowest
+from tensmith.graph.dtypes import FLOAT32, Array
 from tensmith.graph.nodes import Node, Value
 from tensmith.rewrite.constants import is_constant
 from tensmith.runtime.memory import release_pages
@@ -89,6 +90,15 @@ def has_zeros(weights: Value) -> bool:
     found = weights.array is not None and not weights.array.all()
     release_pages(weights.array)
     return found
+
+
+@_remembered
+def fit_16_bits(weights: Value) -> bool:
+    if weights.node:
+        return not weights.node.attrs.get("multiplies") and all(map(fit_16_bits, weights.node.operands))
+    fits = weights.array is not None and weights.dtype == FLOAT32 and narrowest(weights.array) != FLOAT32
+    release_pages(weights.array)
+    return fits
 
 
 @_remembered

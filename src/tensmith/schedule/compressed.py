@@ -1,14 +1,15 @@
 """Keeps quantized weights compressed where their product is in floats, and where they are looked up."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
-from tensmith.graph.dtypes import FLOAT32, INT8, UINT8, Array
+from tensmith.graph.dtypes import FLOAT32, UINT8, Array
 from tensmith.graph.nodes import Graph, Node, Value, constant
 from tensmith.ops import build
 from tensmith.ops.build import apply, reshape
+from tensmith.ops.compressed import pack_codes, unpacked
 from tensmith.ops.rebuild import rebuild, with_inputs
 
 
@@ -44,22 +45,20 @@ def dequantized_weights(value: Value) -> _Weights | None:
     return _Weights(codes, scales.astype(FLOAT32).reshape(shape), zeros.astype(np.int16).reshape(shape), blocks)
 
 
-def _unpacking(weights: _Weights) -> Value:
-    codes, zeros, bits = weights.codes, weights.zeros, 4 if weights.codes.dtype.name.endswith("4") else 8
-    if bits == 4:
-        lift = 0 if codes.dtype.name == "uint4" else 8
-        halves = np.pad(codes.astype(INT8) + lift, [(0, len(codes) % 2), (0, 0)]).astype(UINT8)
-        codes, zeros = halves[::2] | halves[1::2] << 4, zeros + lift
+def _unpacking(weights: _Weights, axis: int) -> Value:
+    """Packed along that axis. Signed codes are moved up, along with their zero points."""
+    bits = 4 if weights.codes.dtype.name.endswith("4") else 8
+    lift = 0 if weights.codes.dtype.name.startswith("u") else 1 << bits - 1
+    codes, zeros = pack_codes(weights.codes.astype(UINT8) + np.uint8(lift) & (1 << bits) - 1, axis, bits), weights.zeros
     zeros = zeros[:1, :1] if (zeros == zeros.flat[0]).all() else zeros
-    operands = [constant(codes), constant(weights.scales), constant(zeros.astype(codes.dtype))]
-    attrs = {"rows": len(weights.codes), "bits": bits, "blocks": weights.blocks}
-    # Made directly, because `apply` would fold it.
-    return Node("UnpackWeights", operands, attrs, [replace(operands[1].type, shape=weights.codes.shape)]).outputs[0]
+    operands = constant(codes), constant(weights.scales), constant(zeros + lift, UINT8)
+    return unpacked(*operands, axis=axis, length=weights.codes.shape[axis], bits=bits, blocks=weights.blocks)
 
 
 class _Lowering:
-    def __init__(self) -> None:
-        self._unpacked: dict[Value, Value] = {}
+    def __init__(self, graph: Graph) -> None:
+        self._factors = {node.operands[1] for node in graph.nodes if node.op == "MatMul"}
+        self._unpacked: dict[tuple[Value, int], Value] = {}
 
     def __call__(self, node: Node) -> Sequence[Value] | None:
         handler = {"Conv": self._product, "MatMul": self._product, "Gather": self._lookup}.get(node.op)
@@ -90,17 +89,19 @@ class _Lowering:
         unpacked = build.transpose(reshape(matrix, *kernel, channels, filters), *np.argsort(order).tolist())
         return with_inputs(node, [node.operands[0], unpacked])[0]
 
-    def _unpack(self, value: Value, weights: _Weights) -> Value:
-        if value not in self._unpacked:
-            self._unpacked[value] = _unpacking(weights)
-        return self._unpacked[value]
+    def _unpack(self, value: Value, weights: _Weights, axis: int = 0) -> Value:
+        if (value, axis) not in self._unpacked:
+            self._unpacked[value, axis] = _unpacking(weights, axis)
+        return self._unpacked[value, axis]
 
     def _lookup(self, node: Node) -> Value | None:
         table = dequantized_weights(node.operands[0])
         if table is None or table.codes.ndim != 2 or not table.codes.size or node.operands[1].data is not None:
             return None
-        return apply("Gather", self._unpack(node.operands[0], table), node.operands[1], **node.attrs)
+        # A product by the same matrix packs it along its depth, and the two can then share it.
+        axis = int(node.operands[0] not in self._factors)
+        return apply("Gather", self._unpack(node.operands[0], table, axis), node.operands[1], **node.attrs)
 
 
 def lower_compressed(graph: Graph) -> Graph:
-    return rebuild(graph, _Lowering())
+    return rebuild(graph, _Lowering(graph))

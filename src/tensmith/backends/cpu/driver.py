@@ -10,13 +10,14 @@ from tensmith.backends.cpu import pairing
 from tensmith.backends.cpu.abi import TASK_WORK, TASKS_PER_THREAD, Code, Target, threads
 from tensmith.backends.cpu.emitter import Emitter, Lanes
 from tensmith.backends.cpu.epilogue import finish_row, no_wishes, wish_for
+from tensmith.backends.cpu.halves import widening_function
 from tensmith.backends.cpu.isa import InstructionSet
 from tensmith.backends.cpu.language import WORD, Pointer, Register
 from tensmith.backends.cpu.panels import LANE, Panels
 from tensmith.backends.cpu.product import Product, padding_row, row_or_padding
 from tensmith.backends.cpu.tile import Tile, share_of_next, widest_for
 from tensmith.graph import expr, sizes
-from tensmith.graph.dtypes import FLOAT32
+from tensmith.graph.dtypes import BOOL, FLOAT32, HALVES
 from tensmith.graph.sizes import Shape, Size
 from tensmith.ops.tensor import loop_variables
 from tensmith.schedule.storage import Buffer
@@ -40,6 +41,8 @@ NEAR_WEIGHTS = 1 / 3
 LONGER_TO_PACK = 4
 # The steps of a panel that is being packed lie too far apart for the processor to foresee them.
 PACKED_AHEAD = 48
+# Up to this many tiles widen 16-bit weights as they read them. For more, a panel is widened once.
+NARROW_TILES = 2
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,7 @@ class Driver:
         self.scales = packed.scales if packed else ()
         self.taps, self.depth, self.rows = sizes.product(p.taps), p.depth, sizes.product(p.rows)
         self.most_tiles, self.row_length, panels = MOST_TILES, 0, p.panels
+        self.is_narrow = packed is not None and packed.buffer.dtype in HALVES
         if not self.packed:
             self.most_tiles *= LONGER_TO_PACK
         if self.scales:  # The taps of a row are joined as it is prepared.
@@ -88,7 +92,8 @@ class Driver:
         held = sizes.minimum(self.tiles, self.most_tiles) * self.height
         self.starts = k.scratch(held * self.taps, WORD)
         self.sums = k.scratch((self.height if self.one_pass else held) * panels.width)
-        self.own_panel = k.scratch(0 if self.packed else self.taps * self.stretch * panels.width)
+        own_panels = self.group if self.is_narrow else int(not self.packed)
+        self.own_panel = k.scratch(own_panels * self.taps * self.stretch * panels.width)
         self.prepared = k.scratch(held * self.row_length) + k.isa.lanes
 
     def find_rows(self, first: Register, end: Register) -> None:
@@ -174,33 +179,55 @@ class Driver:
                 tile, stream=(k.pointer(p.x.buffer) + k.size(offset) + panel * k.size(pace * p.depth // LANE), pace)
             )
 
+    def _weights(self, panel: Register, done: Register, width: int) -> Pointer:
+        """Those of a panel's pass."""
+        k = self.k
+        assert self.packed
+        start = k.pointer(self.packed.buffer) + k.size(self.packed.start(self.stack))
+        return start + (panel * k.size(self.p.panels.width * self.steps) + done * k.size(self.taps * width))
+
     def multiply(self, first: Register, end: Register, group: Register) -> None:
         """The rows that `find_rows` was last given."""
         k, p, panels, height = self.k, self.p, self.p.panels, self.height
         first_panel, tiles, wishes = group * k.size(self.group), (end - first + (height - 1)) // height, no_wishes(k)
         end_panel = (first_panel + k.size(self.group)).at_most(k.size(panels.count))
 
+        reads_narrow = tiles <= NARROW_TILES if self.is_narrow else k.f.constant(0, BOOL)
+
+        def widen(width: int, _: Register | int) -> None:
+            source, floats = (
+                self._weights(panel, done, width),
+                self.own_panel + (panel - first_panel) * steps * panels.width,
+            )
+            k.run(widening_function(k.isa, source.dtype), floats, source, steps * width)
+
         def run(width: int, columns: Register | int) -> None:
             with k.when(last_pass), k.loop(0, count) as r:
                 k.bind(self.row, top + r)
                 k.bind(self.column, first_column)
                 wish_for(k, self.store, self.column, height, width, wishes, r)
-            b, stream, steps = self.own_panel, None, depth * k.size(self.taps)
+            b, stream = self.own_panel, None
             if self.packed:
-                b = k.pointer(self.packed.buffer) + k.size(self.packed.start(self.stack))
-                b += first_column * k.size(self.steps) + done * k.size(self.taps * width)
+                b = self._weights(panel, done, width)
                 stream = share_of_next(b + steps * k.size(self.group * width), steps, panels.width, tile, tiles)
             starts = self.starts + tile * k.size(self.taps * height)
             product = Tile(p.microkernel, starts, depth, b, width, k.size(self.taps), done, stream, wishes)
             if self.scales:
                 product = self._paired(product, panel, last_pass, top + (end - first))
+            narrow = product
+            if self.is_narrow:
+                product = replace(product, panel=self.own_panel + (panel - first_panel) * steps * panels.width)
             in_registers = columns == width and self._finishes_in_registers()
-            inline = count.equals(height if in_registers else -1)
+            inline = count.equals(height if in_registers else -1) & ~reads_narrow
             if in_registers:
                 with k.when(inline):
                     self._finish_in_registers(product, top, first_column)
             with k.when(~inline):
-                product.into(k, count, out, panels.width, resume=done)
+                if self.is_narrow:
+                    with k.when(reads_narrow):
+                        narrow.into(k, count, out, panels.width, resume=done)
+                with k.when(~reads_narrow):
+                    product.into(k, count, out, panels.width, resume=done)
                 with k.when(last_pass), k.loop(0, count) as r:
                     k.bind(self.row, top + r)
                     finish_row(k, self.store, self.column, first_column, columns, out + r * panels.width)
@@ -208,7 +235,10 @@ class Driver:
         with k.loop(0, k.size(sizes.maximum(self.depth, 1)), k.size(self.stretch)) as counter:
             done = k.f.constant(0) if self.one_pass else counter
             depth = (k.size(self.depth) - done).at_most(k.size(self.stretch))
-            last_pass = done + depth >= k.size(self.depth)
+            last_pass, steps = done + depth >= k.size(self.depth), depth * k.size(self.taps)
+            if self.is_narrow:
+                with k.when(~reads_narrow), k.loop(first_panel, end_panel) as panel:
+                    panels.each_kind(k, panel, widen)
             if not self.packed:
                 panels.each_kind(k, first_panel, lambda *kind: self._pack_panel(first_panel, done, depth, *kind))
             with k.loop(0, tiles) as tile, k.loop(first_panel, end_panel) as panel:

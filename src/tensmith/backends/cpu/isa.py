@@ -32,7 +32,7 @@ class InstructionSet:
         return self.architecture in (None, host_architecture()) and host_features().issuperset(self.features)
 
 
-_AVX2 = ("avx2", "fma", "bmi", "bmi2")
+_AVX2 = ("avx2", "fma", "f16c", "bmi", "bmi2")
 # As measured on Sapphire Rapids, where Strassen loses below about 500 rows. On Zen 3 it gains from 64.
 _WIDE_FETCH = 40
 _AVX512 = (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq")

@@ -10,11 +10,14 @@ from tensmith.backends.cpu.emitter import Emitter
 from tensmith.backends.cpu.language import Register
 from tensmith.graph import sizes
 from tensmith.graph.dtypes import Array
+from tensmith.graph.expr import Expr
 from tensmith.graph.sizes import Size
 from tensmith.schedule.weights import PIECE_BYTES
 
 # Bytes in a lane, whether it holds a float or four int8 weights.
 LANE = 4
+# An element of a packed matrix, by its step and column.
+Reader = Callable[[Size, Size], Expr]
 
 
 @dataclass(frozen=True)

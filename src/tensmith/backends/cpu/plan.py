@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import cast
 
 from tensmith.backends.cpu.abi import Target
+from tensmith.backends.cpu.isa import InstructionSet
 from tensmith.backends.cpu.methods.choice import METHODS, Choice, choose, conditions
 from tensmith.backends.cpu.methods.layer import Layer
 from tensmith.backends.cpu.methods.method import Method
@@ -49,21 +50,16 @@ class Planned(Tuned):
     plan: LayerPlan
 
 
-def _all_but_plain(reason: str) -> dict[str, str]:
-    return {method.name: reason for method in METHODS}
-
-
-def _layers(schedule: Schedule) -> dict[int, Layer]:
+def _layers(schedule: Schedule, isa: InstructionSet) -> dict[int, Layer]:
     """By the `id` of their work."""
     seen: dict[Constant | None, Constant | None] = {}
 
     def layer_in(kernel: Kernel) -> tuple[int, Layer] | None:
         if not isinstance(work := kernel.work, Tuned) or work.node.op not in PRODUCTS:
             return None
-        right, weights = work.operands[1], work.node.operands[1].array
+        right, weights = work.operands[1], work.node.operands[1]
         assert right
-        layer = Layer.of(work.node, right.shape, work.out.shape, weights is not None)
-        layer = layer if weights is None else layer.with_weights(weights)
+        layer = Layer.of(work.node, right.shape, work.out.shape, weights.array is not None).with_weights(weights, isa)
         # Equal weights become one object, so that what is found out about them is found once.
         known = seen.setdefault(layer.weights, layer.weights)
         return id(work), replace(layer, weights=known, joins_taps=joins_taps(work, layer))
@@ -80,7 +76,8 @@ def _plan(layer: Layer, target: Target, ruled_out: Mapping[str, str]) -> LayerPl
 
 def _within_allowance(plans: dict[Layer, LayerPlan], uses: list[Layer], target: Target) -> dict[Layer, LayerPlan]:
     """Decides weight by weight, since the layers that share one share its packed forms too."""
-    plain = _all_but_plain(f"faster methods have already enlarged the model's weights by {MOST_GROWTH >> 20} MiB")
+    reason = f"faster methods have already enlarged the model's weights by {MOST_GROWTH >> 20} MiB"
+    plain = {method.name: reason for method in METHODS}
     lean = {layer: _plan(layer, target, plain) for layer in plans}
     growth: dict[Constant | None, int] = {}
     gains: dict[Constant | None, int] = {}
@@ -98,16 +95,20 @@ def _within_allowance(plans: dict[Layer, LayerPlan], uses: list[Layer], target: 
 
 def planned(schedule: Schedule, target: Target) -> Schedule:
     """The schedule with a plan in each product."""
-    layers, tables = _layers(schedule), Tables(schedule)
-    tied = _all_but_plain("a lookup reads the same weights, which are stored once")
-    plans = {
-        layer: _plan(layer, target, tied if tables.shares(layer) else target.ruled_out)
-        for layer in dict.fromkeys(layers.values())
-    }
+    layers, tables = _layers(schedule, target.isa), Tables(schedule)
+    plans, unreadable = {}, "a lookup reads the same weights, which are stored once"
+    for layer in dict.fromkeys(layers.values()):
+        if not tables.shares(layer):
+            plans[layer] = _plan(layer, target, target.ruled_out)
+        else:
+            others = (
+                m
+                for m in METHODS
+                if m.declines(layer.at(target.typical), target.isa) or not m.readers(layer, target.isa)
+            )
+            plans[layer] = _plan(layer, target, {m.name: unreadable for m in others} | dict(target.ruled_out))
+            tables.serve(plans[layer].choice.method.readers(layer, target.isa))
     plans = _within_allowance(plans, list(layers.values()), target)
-    for layer, plan in plans.items():
-        if tables.shares(layer):
-            tables.serve_from(layer, plan.variants[0].weights[0], layer.panels(target.isa))
 
     def with_plan(kernel: Kernel) -> Kernel:
         work = tables.redirected(kernel.work)

@@ -65,7 +65,7 @@ def product_of(work: Tuned, layer: Layer, before: Preparation) -> Product:
 def _matmul(work: Tuned, layer: Layer, before: Preparation) -> Product:
     (a, b), (*batch, height, _) = work.operands, work.out.shape
     assert a and b
-    left, right = before.strided(a), b if layer.is_constant else before.right_side(b)
+    left, right = before.strided(a), b if layer.weights else before.right_side(b)
     stacked = stacked_axes(b.shape, len(work.out.shape))
 
     def row_start(stack: Shape, row: Shape, tap: Shape) -> tuple[Size, Size]:

@@ -32,9 +32,9 @@ class _Pattern:
     def _of_tuned(self, work: Tuned) -> Hashable:
         operands, rest = work.operands, tuple[Hashable, ...]()
         if isinstance(work, Planned):
-            layer, operands = work.plan.layer, operands[:1] if work.plan.layer.is_constant else operands
+            layer, operands = work.plan.layer, operands[:1] if work.plan.layer.weights else operands
             variants = [(v.method, v.condition, *(self._number(w, 0) for w in v.weights)) for v in work.plan.variants]
-            rest = (replace(layer, weights=None), work.node.operands[1].shape, work.plan.microkernel, *variants)
+            rest = (layer.without_weights(), work.node.operands[1].shape, work.plan.microkernel, *variants)
         else:  # Its generator may pack constants itself.
             rest = tuple(v for v in work.node.operands[1:2] if v.data is not None)
         tensors = (*operands, work.epilogue, work.out.tensor)

@@ -1,14 +1,13 @@
 """Tied embeddings: a table that a product multiplies by too is stored once, packed, and lookups read it there."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import chain
-from typing import cast
 
 from tensmith.backends.cpu.methods.layer import Layer
-from tensmith.backends.cpu.panels import Panels
+from tensmith.backends.cpu.panels import Reader
 from tensmith.backends.loop_nests import loads_under
 from tensmith.graph import expr, sizes
-from tensmith.graph.dtypes import FLOAT32
 from tensmith.graph.expr import Expr
 from tensmith.ops.tensor import loop_variables
 from tensmith.schedule.storage import Buffer
@@ -26,33 +25,35 @@ def _values(work: Loops | Tuned) -> list[Expr]:
 
 
 class Tables:
-    """The large float tables that a schedule looks up in."""
+    """The matrices that a schedule looks up in: floats, or codes and their scales."""
 
     def __init__(self, schedule: Schedule) -> None:
         loads = chain(*schedule.each_kernel(lambda kernel: loads_under(*_values(kernel.work))))
         looked_up = {load.label: None for load in loads if sizes.data_sources(load.indices[0])}
-        # For each table as a layer's weights would hold it: the table, and whether that is transposed.
-        self._tables: dict[Constant | None, list[tuple[Buffer, bool]]] = {}
-        self._packed: dict[Buffer, tuple[Buffer, Panels, bool]] = {}
+        # For each table as a layer would hold it: the table, and whether that is transposed.
+        self._tables: dict[Constant, list[tuple[Buffer, bool]]] = {}
+        self._packed: dict[Buffer, tuple[Reader, bool]] = {}
         for table in looked_up:
-            if table.contents and table.dtype == FLOAT32 and len(table.shape) == 2 and table.bytes >= SMALLEST_BYTES:
+            if table.contents and len(table.shape) == 2:
                 array = table.contents.source.array
                 for transposed, matrix in enumerate((array, array.T)):
-                    self._tables.setdefault(Constant(matrix[None, None]), []).append((table, bool(transposed)))
+                    self._tables.setdefault(Constant(matrix), []).append((table, bool(transposed)))
 
     def shares(self, layer: Layer) -> bool:
-        return layer.weights in self._tables
+        if not (layer.weights and self._tables) or (not layer.coding and layer.known.array.nbytes < SMALLEST_BYTES):
+            return False
+        return Constant(layer.known.array if layer.coding else layer.known.array.squeeze()) in self._tables
 
-    def serve_from(self, layer: Layer, packed: Buffer, panels: Panels) -> None:
-        self._packed |= {table: (packed, panels, transposed) for table, transposed in self._tables[layer.weights]}
+    def serve(self, readers: Mapping[Constant, Reader]) -> None:
+        for matrix, reader in readers.items():
+            self._packed |= {table: (reader, transposed) for table, transposed in self._tables.get(matrix, ())}
 
     def _redirected(self, e: Expr) -> Expr:
         if e.op != "load" or e.label not in self._packed:
             return e
-        packed, panels, transposed = self._packed[e.label]
+        reader, transposed = self._packed[e.label]
         position = sizes.unflatten(e.indices[0], e.label.shape)
-        step, column = position[::-1] if transposed else position
-        return expr.load(packed, FLOAT32, panels.offset(cast(int, e.label.shape[transposed]), step, column))
+        return reader(*position[:: -1 if transposed else 1]).to(e.dtype)
 
     def redirected(self, work: Loops | Tuned) -> Loops | Tuned:
         def rewritten(value: Expr) -> Expr:

@@ -6,10 +6,10 @@ from functools import cache
 from tensmith.backends.cpu import pairing
 from tensmith.backends.cpu.abi import CACHE_LINE
 from tensmith.backends.cpu.emitter import Emitter
+from tensmith.backends.cpu.halves import widened
 from tensmith.backends.cpu.language import WORD, Function, Pointer, Register, Variable
 from tensmith.backends.cpu.microkernels import Microkernel
-from tensmith.backends.cpu.panels import LANE
-from tensmith.graph.dtypes import FLOAT32
+from tensmith.graph.dtypes import FLOAT32, HALVES, DType
 
 # Addresses in a tile's list of lines to fetch: enough for a destination and a residual.
 WISHES = 64
@@ -22,6 +22,8 @@ class Tile:
     `starts` holds a full tile's addresses for each tap. Each step also asks for two cache lines, so that fetching is
     spread thinly over the arithmetic: the next of a stream, given as an address and the bytes by which it advances,
     and the next in `wishes`, a list of `WISHES` addresses.
+
+    A panel of 16-bit floats is widened as it is read.
 
     With `terms`, the operands are as `pairing.py` prepares them, and there is one tap. It is the address of the
     columns' terms, or 0 if more passes are to come.
@@ -57,8 +59,9 @@ class Tile:
                     self.wishes[turn * self.wished % WISHES + n].pointer(dtype).prefetch()
 
         def step(d: Register) -> None:
-            line = weights.get().pointer(dtype)
+            line = weights.get().pointer(self.panel.dtype)
             b = [(line + v * isa.lanes).load(isa.lanes) for v in range(vectors)]
+            b = [widened(x) if x.dtype in HALVES else x for x in b]
             weights.set((line + self.width).address)
             for start, row in zip(a, sums, strict=True):
                 element = start[d].spread(isa.lanes)
@@ -103,20 +106,20 @@ class Tile:
         self, k: Emitter, rows: Register | int, out: Pointer, stride: Register | int, resume: Register | int = 0
     ) -> None:
         """Stores the product in rows of `out`, or with `resume` adds it to them."""
-        function = _shared_function(
-            self.microkernel, self.width, self.wished if self.wishes else 0, self.terms is not None
-        )
+        stored = self.panel.dtype if self.panel.dtype in HALVES else self.microkernel.step.dtype
+        wished = self.wished if self.wishes else 0
+        function = _shared_function(self.microkernel, self.width, wished, self.terms is not None, stored)
         operands = (self.starts, self.depth, self.panel, self.taps, self.shift, *(self.stream or (self.panel, 0)))
         k.run(function, rows, out, stride, resume, *operands, self.wishes or 0, 0 if self.terms is None else self.terms)
 
 
 @cache
-def _shared_function(microkernel: Microkernel, width: int, wished: int, paired: bool) -> tuple[str, str]:
+def _shared_function(microkernel: Microkernel, width: int, wished: int, paired: bool, stored: DType) -> tuple[str, str]:
     """One function serves all kernels, since its loops take every extent as an argument."""
     f, dtype, isa = Function(13), microkernel.step.dtype, microkernel.isa
     rows, out, stride, resume, starts, depth, panel, taps, shift, ahead, pace, wishes, terms = f.parameters
     stream, wanted = (ahead.pointer(dtype), pace), wishes.pointer(WORD) if wished else None
-    tile = Tile(microkernel, starts.pointer(WORD), depth, panel.pointer(dtype), width, taps, shift, stream, wanted)
+    tile = Tile(microkernel, starts.pointer(WORD), depth, panel.pointer(stored), width, taps, shift, stream, wanted)
     tile = replace(tile, terms=terms if paired else None, wished=wished)
     for count in range(microkernel.rows, 0, -1):
         with f.when(rows.equals(count)):
@@ -130,7 +133,7 @@ def _shared_function(microkernel: Microkernel, width: int, wished: int, paired: 
             tile.correct(f, sums)
             for total, place in cells:
                 (out.pointer(dtype) + place).store(total.get())
-    name = f"tile_{isa.name}_{width}_{microkernel.name}_{wished}_{int(paired)}"
+    name = f"tile_{isa.name}_{width}_{microkernel.name}_{wished}_{int(paired)}_{stored.name}"
     return name, f.text(name)
 
 
@@ -138,8 +141,9 @@ def share_of_next(
     panel: Pointer, steps: Register | int, width: int, tile: Register, tiles: Register
 ) -> tuple[Pointer, Register]:
     """The stream by which one of a block's tiles fetches its share of the panel that the block will need next."""
-    pace = ((tiles + (width * LANE - 1)) // tiles).at_most(CACHE_LINE)
-    return panel + tile * pace // LANE * steps, pace
+    size = panel.dtype.itemsize
+    pace = ((tiles + (width * size - 1)) // tiles).at_most(CACHE_LINE)
+    return panel + tile * pace // size * steps, pace
 
 
 def point_at_rows(microkernel: Microkernel, starts: Pointer, first: Pointer, stride: Register | int) -> Pointer:

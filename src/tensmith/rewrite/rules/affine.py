@@ -10,6 +10,7 @@ from tensmith.rewrite.axes import static
 from tensmith.rewrite.constants import count_of, derived, is_constant, scalar, uniform
 from tensmith.rewrite.exactness import NORMS
 from tensmith.rewrite.linear import (
+    NARROW,
     REALS,
     Layer,
     biased,
@@ -80,6 +81,8 @@ def scale_into_weights(m: Match, y: Value, c: Value) -> Result:
         return Declined("the factor is not one number for each channel")
     if (gain := _gain_of(m.node.op, c)) is None:
         return Declined("the factor is not finite")
+    if layer.is_kept_narrow(m):
+        return NARROW
     bias = layer.bias and combined(np.multiply if m.node.op == "Mul" else np.divide, layer.bias, c)
     return biased(redo(layer.product, layer.x, layer.weights_times(gain, side="result")), bias)
 
@@ -209,7 +212,7 @@ def scale_input_into_weights(m: Match, y: Value, x: Value, c: Value) -> Result:
     layer = Layer(m.value, m.value)
     if not varies_only_along(c, x, layer.axis) or (gain := _gain_of(y.op, c)) is None:
         return Declined("the factor is not one finite number for each channel")
-    return redo(m.value, x, layer.weights_times(gain, side="input"))
+    return NARROW if layer.is_kept_narrow(m) else redo(m.value, x, layer.weights_times(gain, side="input"))
 
 
 @rule(
@@ -265,6 +268,8 @@ def norm_affine_into_weights(m: Match, x: Value, scale: Value) -> Result:
         return None
     if len(constants) == 1 and uniform(scale) == 1:
         return None
+    if any(layer_from(m, reader.outputs[0]).is_kept_narrow(m) for reader in readers):
+        return NARROW
     plain = redo(m.value, x, derived(scale.shape, np.ones_like, scale))
     replacements = {}
     for layer in (layer_from(m, reader.outputs[0]) for reader in readers):

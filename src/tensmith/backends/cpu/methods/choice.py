@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import cast
 
 from tensmith.backends.cpu.isa import InstructionSet
+from tensmith.backends.cpu.methods.blockwise import Blockwise, BlockwiseInt8
 from tensmith.backends.cpu.methods.depthwise import Depthwise
 from tensmith.backends.cpu.methods.direct import Direct, Repacked
 from tensmith.backends.cpu.methods.layer import Layer
@@ -18,7 +19,7 @@ from tensmith.graph import sizes
 from tensmith.graph.sizes import Size
 
 # The plain methods: just one of them applies to any layer, and it cannot be ruled out.
-PLAIN = (Direct(), Repacked(), Depthwise())
+PLAIN = (Direct(), Repacked(), Depthwise(), Blockwise())
 # Of methods that cost the same, the earlier is taken.
 METHODS: tuple[Method, ...] = (
     *PLAIN,
@@ -29,6 +30,7 @@ METHODS: tuple[Method, ...] = (
     Winograd(4, 2),
     Sparse(),
     ShortSums(),
+    BlockwiseInt8(),
 )
 # Costs are also compared at this multiple of the typical batch. Each method needs its own copy of the weights, so a
 # second one is kept only if it then takes at most this share of the first one's time.

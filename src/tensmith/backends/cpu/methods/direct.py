@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
@@ -13,12 +14,13 @@ from tensmith.backends.cpu.language import Register
 from tensmith.backends.cpu.methods.layer import Layer
 from tensmith.backends.cpu.methods.method import Method, tile_cost
 from tensmith.backends.cpu.microkernels import Microkernel
+from tensmith.backends.cpu.panels import Reader
 from tensmith.backends.cpu.product import Product
 from tensmith.graph import expr, sizes
-from tensmith.graph.dtypes import INT32, Array
+from tensmith.graph.dtypes import FLOAT32, INT32, Array
 from tensmith.graph.sizes import Shape, Size
 from tensmith.schedule.storage import Buffer, Store, whole
-from tensmith.schedule.weights import Weight
+from tensmith.schedule.weights import Constant, Weight
 
 _NARROW = "its groups would leave most of the tile's lanes idle"
 
@@ -68,11 +70,19 @@ class Direct(Method):
         steps = layer.depth // microkernel.step.per_lane
         block = pass_depth(taps, steps // taps, panels, isa) if taps != 1 else 0
         form = Weight(layer.known, _in_passes, (microkernel, taps, block))
-        packed = Buffer(microkernel.step.dtype, (count, steps * panels.padded), form)
+        packed = Buffer(
+            layer.stored if layer.dtype == FLOAT32 else microkernel.step.dtype, (count, steps * panels.padded), form
+        )
         if not microkernel.step.activation_offset:
             return (packed,)
         totals = Weight(layer.known, _column_totals, (microkernel.step.activation_offset,))
         return packed, Buffer(INT32, (count, layer.columns), totals)
+
+    def readers(self, layer: Layer, isa: InstructionSet) -> dict[Constant, Reader]:
+        if layer.dtype != FLOAT32 or layer.groups != 1 or layer.window.kernel:
+            return {}
+        (packed,), panels, depth = self.weights(layer, isa), layer.panels(isa), cast(int, layer.depth)
+        return {Constant(layer.known.array[0, 0]): lambda *i: expr.load(packed, packed.dtype, panels.offset(depth, *i))}
 
     def operands(self, p: Product, weights: Sequence[Buffer]) -> tuple[Product, Packed]:
         packed, *owed = weights
@@ -95,12 +105,12 @@ class Direct(Method):
 
 
 class Repacked(Method):
-    """For the product of two activations, and for compressed weights, which are expanded only a panel at a time."""
+    """For the product of two activations, and for compressed filters, which are expanded only a panel at a time."""
 
     name = "repacked"
 
     def declines(self, layer: Layer, isa: InstructionSet) -> str | None:
-        if layer.is_constant:
+        if layer.is_constant or layer.coding:
             return "its weights can be packed once, beforehand"
         return _NARROW if layer.is_depthwise(isa) else None
 

@@ -8,13 +8,15 @@ from typing import cast
 
 import numpy as np
 
+from tensmith.backends.cpu.coding import Coding, coding_of
+from tensmith.backends.cpu.halves import FEWEST_WEIGHTS, narrowest, readable
 from tensmith.backends.cpu.isa import InstructionSet
 from tensmith.backends.cpu.methods.balance import Balance, balance_of
 from tensmith.backends.cpu.microkernels import Microkernel, may_saturate
 from tensmith.backends.cpu.panels import Panels
 from tensmith.graph import sizes
-from tensmith.graph.dtypes import FLOAT32, INT8, Array, DType
-from tensmith.graph.nodes import Node
+from tensmith.graph.dtypes import FLOAT32, INT8, DType
+from tensmith.graph.nodes import Node, Value
 from tensmith.graph.sizes import Shape, Size
 from tensmith.ops.window import Window
 from tensmith.schedule.lowering import CONVOLUTIONS
@@ -43,6 +45,9 @@ class Layer:
     # As (matrix, tap, channel, column). The search does not know them yet, and takes them to be ordinary.
     weights: Constant | None = None
     joins_taps: bool = False  # Whether the taps along the last axis lie side by side in memory, and are read as one.
+    stored: DType = FLOAT32  # What float weights are kept in: 16 bits, where that loses nothing.
+    coding: Coding | None = None  # Of weights that are codes. `weights` then holds those, as (byte, column).
+    scales: tuple[Constant, ...] = ()  # And this their scales, and their zero points or table.
 
     @staticmethod
     def of(node: Node, right: Shape, out: Shape, is_constant: bool) -> Layer:
@@ -56,12 +61,24 @@ class Layer:
         rows, groups = sizes.product(out[stacked:-1]), sizes.product(out[:stacked])
         return Layer(rows, (), groups, right[-2], out[-1], NO_WINDOW, dtype, is_constant)
 
-    def with_weights(self, weights: Array) -> Layer:
+    def with_weights(self, right: Value, isa: InstructionSet) -> Layer:
+        """With what is known of its right side."""
+        if (weights := right.array) is None:
+            coded = None if self.window.kernel else coding_of(right, isa)
+            if coded is None or right.shape != (self.channels, self.columns):
+                return self
+            return replace(self, coding=coded[0], weights=coded[1][0], scales=coded[1][1:])
         if self.window.kernel:
             matrices = weights.reshape(cast(tuple[int, ...], (self.groups, self.columns, self.channels, self.taps)))
-            return replace(self, weights=Constant(matrices.transpose(0, 3, 2, 1)))
-        count = int(np.prod(weights.shape[:-2]))
-        return replace(self, weights=Constant(weights.reshape(count, 1, *weights.shape[-2:])))
+            known = Constant(matrices.transpose(0, 3, 2, 1))
+        else:
+            known = Constant(weights.reshape(int(np.prod(weights.shape[:-2])), 1, *weights.shape[-2:]))
+        narrows = self.dtype == FLOAT32 and weights.size >= FEWEST_WEIGHTS
+        return replace(self, weights=known, stored=readable(known.examined(narrowest), isa) if narrows else FLOAT32)
+
+    def without_weights(self) -> Layer:
+        """What its code depends on."""
+        return replace(self, weights=None, scales=())
 
     def at(self, number: Callable[[Size], int]) -> Layer:
         """With numbers for its sizes."""

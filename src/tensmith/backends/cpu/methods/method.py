@@ -9,11 +9,13 @@ from tensmith.backends.cpu.isa import InstructionSet
 from tensmith.backends.cpu.language import Register
 from tensmith.backends.cpu.methods.balance import balance_of
 from tensmith.backends.cpu.methods.layer import FEW_CHANNELS, Layer
+from tensmith.backends.cpu.panels import Reader
 from tensmith.backends.cpu.product import Product
 from tensmith.graph import sizes
 from tensmith.graph.dtypes import FLOAT32
 from tensmith.graph.sizes import Size
 from tensmith.schedule.storage import Buffer, plain_weight
+from tensmith.schedule.weights import Constant
 
 # Fetching a weight from memory takes as long as this many multiply-adds with it, and overlaps with them.
 FETCH_COST = 14
@@ -42,6 +44,10 @@ class Method(ABC):
 
         The first is the one that every call reads. Any others are small, or for rare inputs.
         """
+
+    def readers(self, layer: Layer, isa: InstructionSet) -> dict[Constant, Reader]:
+        """How a lookup can read each matrix that the weights are made from in its packed form. Empty if it cannot."""
+        return {}
 
     @abstractmethod
     def generate(self, product: Product, weights: Sequence[Buffer], target: Target) -> Code:
@@ -76,6 +82,8 @@ def needs_one_float_matrix(layer: Layer, fewest_channels: int = FEW_CHANNELS) ->
 
 def needs_ordinary_weights(layer: Layer) -> str | None:
     """For methods whose rounding mixes inputs that the layer itself might keep apart."""
+    if layer.stored != FLOAT32 and not layer.window.kernel:
+        return f"its weights are exactly {layer.stored.name}, and are stored in half the bytes"
     return found if isinstance(found := layer.known.examined(balance_of), str) else None
 
 

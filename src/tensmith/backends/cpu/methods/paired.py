@@ -18,14 +18,14 @@ from tensmith.backends.cpu.methods.method import (
     solid_steps,
     tile_cost,
 )
-from tensmith.backends.cpu.panels import Panels
+from tensmith.backends.cpu.panels import Panels, Reader
 from tensmith.backends.cpu.product import Product
 from tensmith.graph import sizes
 from tensmith.graph.dtypes import FLOAT32, Array
 from tensmith.graph.sizes import Size
 from tensmith.runtime.system import host_architecture
 from tensmith.schedule.storage import Buffer, plain_weight
-from tensmith.schedule.weights import Weight
+from tensmith.schedule.weights import Constant, Weight
 
 # Its time as a share of the plain tile's: two thirds on a core of its own, but more on one that runs two threads.
 PERCENT = 80
@@ -81,6 +81,9 @@ class Paired(Direct):
         form = Weight(layer.known, _in_triples, (scales, panels))
         packed = Buffer(FLOAT32, ((2 + pairing.padded_depth(depth)) * panels.padded,), form)
         return packed, plain_weight(scales.steps * _signs(depth)), *solid_steps(layer)
+
+    def readers(self, layer: Layer, isa: InstructionSet) -> dict[Constant, Reader]:
+        return {}
 
     def operands(self, p: Product, weights: Sequence[Buffer]) -> tuple[Product, Packed]:
         return p, Packed(weights[0], lambda _: 2 * p.panels.padded, scales=tuple(weights[1:]))

@@ -3,6 +3,7 @@
 from tensmith.frontend.read.contributed import (  # noqa: F401  (they fill CONTRIBUTED)
     activations,
     attention,
+    blockwise,
     embedding,
     grouped_attention,
     integer_products,

@@ -1,0 +1,62 @@
+"""Float32 weights that were trained in 16 bits. Stored in those they lose nothing, and take half as long to fetch."""
+
+from functools import cache
+
+import numpy as np
+
+from tensmith.backends.cpu.isa import InstructionSet
+from tensmith.backends.cpu.language import Function, Register, llvm_type
+from tensmith.backends.cpu.objects import architecture_of
+from tensmith.graph.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, Array, DType
+from tensmith.schedule.weights import unchanged
+
+# Smaller weights stay in cache, where widening them would only take time.
+FEWEST_WEIGHTS = 1 << 15
+_GLANCE = 64
+
+
+def _holds(dtype: DType, part: Array) -> bool:
+    bits = part.view(np.uint32)
+    if dtype == BFLOAT16:
+        return not np.bitwise_or.reduce(bits, None) & 0xFFFF
+    with np.errstate(over="ignore", invalid="ignore"):
+        return np.array_equal(part.astype(dtype).astype(FLOAT32).view(np.uint32), bits)
+
+
+def narrowest(array: Array) -> DType:
+    """The smallest type that holds every element of a float32 array exactly."""
+    in_memory = np.atleast_1d(array.squeeze())
+    in_memory = in_memory.transpose(np.argsort([-abs(step) for step in in_memory.strides], kind="stable"))
+    for dtype in (BFLOAT16, FLOAT16):
+        if _holds(dtype, in_memory.flat[:_GLANCE]) and all(_holds(dtype, part) for part in unchanged(in_memory)):
+            return dtype
+    return FLOAT32
+
+
+def readable(dtype: DType, isa: InstructionSet) -> DType:
+    """That type if the processor widens it in a step or two, else float32."""
+    return FLOAT32 if dtype == FLOAT16 and architecture_of(isa) == "x86_64" and "f16c" not in isa.features else dtype
+
+
+def widened(x: Register) -> Register:
+    """As float32, exactly."""
+    if x.dtype == BFLOAT16:
+        return x.converted("zext", INT32).binary("shl", 16).converted("bitcast", FLOAT32)
+    if x.dtype == FLOAT16:
+        half = x.type.replace("i16", "half")
+        bits = x.f.temporary(f"bitcast {x} to {half}")
+        return x.f.value(f"fpext {half} {bits} to {llvm_type(FLOAT32, x.lanes)}", FLOAT32, x.lanes)
+    return x.to(FLOAT32)
+
+
+@cache
+def widening_function(isa: InstructionSet, dtype: DType) -> tuple[str, str]:
+    """Of where to, where from, and a count that is a multiple of the lanes."""
+    f = Function(3)
+    out, source, count = f.parameters[0].pointer(FLOAT32), f.parameters[1].pointer(dtype), f.parameters[2]
+    done = count & -4 * isa.lanes
+    for lanes, first, end in (4 * isa.lanes, 0, done), (isa.lanes, done, count):
+        with f.loop(first, end, lanes) as n:
+            (out + n).store(widened((source + n).load(lanes)))
+    name = f"widen_{isa.name}_{dtype.name}"
+    return name, f.text(name)
