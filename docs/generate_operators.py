@@ -9,8 +9,9 @@ from pathlib import Path
 import onnx
 from onnx.defs import OpSchema
 
+from docs import contributed_operators
 from tensmith.frontend.read import contributed, operators  # noqa: F401  (they fill the tables of readers)
-from tensmith.frontend.read.binding import CONTRIBUTED, READERS
+from tensmith.frontend.read.binding import READERS
 from tensmith.frontend.read.functions import has_body
 from tensmith.ops.registry import OPERATORS
 from tensmith.runtime.numpy_ops import NUMPY_OPS
@@ -74,7 +75,9 @@ def leaky_relu(x: Expr, *, alpha: float = 0.01) -> Expr:
 
 `@operator` declares any other index map, and `@composite` or `@alias` one that is made of others. Kernels check only
 indices that come from data, so state every other condition on sizes with `facts.require`. Add a reader in
-`src/tensmith/frontend/read/operators/` only if opsets spell the operator differently. Then run `make docs`."""
+`src/tensmith/frontend/read/operators/` only if opsets spell the operator differently. An operator that ONNX
+does not define gets a `@contributed` reader in `src/tensmith/frontend/read/contributed/`, whose signature is its schema.
+Then run `make docs`."""
 
 
 def section_of(schema: OpSchema) -> str:
@@ -90,15 +93,13 @@ def page() -> str:
     names: dict[str, dict[str, list[str]]] = {title: defaultdict(list) for title in SECTIONS}
     for schema in onnx.defs.get_all_schemas():
         names[section_of(schema)][schema.domain].append(schema.name)
-    for domain, _, name in (full.rpartition(".") for full in CONTRIBUTED):
-        names["Native through their definition"][domain or "com.microsoft"].append(name)
     parts = [INTRODUCTION.format(newest=onnx.defs.onnx_opset_version())]
     for title, meaning in SECTIONS.items():
         parts += [f"## {title}", textwrap.fill(meaning, 120)]
         for domain, listed in sorted(names[title].items()):
             label = f"In `{domain}`: " if domain else ""
             parts.append(textwrap.fill(label + ", ".join(sorted(set(listed), key=str.lower)), 120))
-    return "\n\n".join([*parts, NOTES]) + "\n"
+    return "\n\n".join([*parts, contributed_operators.section(), NOTES]) + "\n"
 
 
 if __name__ == "__main__":

@@ -80,6 +80,8 @@ def _inputs_reach_a_step(body: Graph) -> bool:
 def is_step(node: Node) -> bool:
     """Whether the last digit of an operand may change a result by far more."""
     if node.op not in OPERATORS:  # Of a fallback nothing is known, and TopK, NonZero and trees are among them.
+        if node.attrs.get("smooth"):
+            return False
         bodies = node.bodies.values()
         return any(map(_inputs_reach_a_step, bodies)) if bodies else node.op not in (DEFERRED, "Roots")
     if node.op in _TOLERANT or (node.op == "Equal" and node.inputs[0] is node.inputs[1]):  # That is a test for NaN.

@@ -29,10 +29,10 @@ _ATTRIBUTE_TYPES = {
 
 MICROSOFT = "com.microsoft"
 
-# All three go by `full_name`.
+# Both go by `full_name`.
 READERS: dict[str, Callable[..., Any]] = {}
 CONTRIBUTED: dict[str, Callable[..., Any]] = {}  # For operators of which the model's opset has no schema.
-TAKES_ANY_TYPE: set[str] = set()  # Readers that also take values which generated code cannot handle.
+TAKES_ANY_TYPE: set[object] = set()  # Readers that also take values which generated code cannot handle.
 
 
 def full_name(domain: str, op: str) -> str:
@@ -60,7 +60,7 @@ def contributed(*ops: str, domain: str = MICROSOFT, any_type: bool = False) -> C
 def _entered_in(table: dict[str, Callable[..., Any]], names: Sequence[str], any_type: bool) -> Callable[[F], F]:
     def register(function: F) -> F:
         table.update(dict.fromkeys(names, function))
-        TAKES_ANY_TYPE.update(names if any_type else ())
+        TAKES_ANY_TYPE.update([function] if any_type else ())
         return function
 
     return register
@@ -102,8 +102,8 @@ def _check_signature(
         _check_type(name, kinds.get(name, kind), kind)
 
 
-def check_declared(function: Callable[..., Any], node: NodeProto) -> None:
-    """As `check_signature`, for a contributed operator, by the annotations of its reader."""
+def check_declared(function: Callable[..., Any], node: NodeProto) -> str | None:
+    """As `check_signature`, by the annotations of a contributed operator's reader. Gives an attribute that it lacks."""
     parameters = _parameters(function)
     if not parameters.varargs and any(node.input[len(parameters.args) :]):
         raise ModelError(f"the number of its inputs is {len(node.input)}, but must be at most {len(parameters.args)}")
@@ -116,6 +116,8 @@ def check_declared(function: Callable[..., Any], node: NodeProto) -> None:
         if name not in kinds and name not in (*(parameters.kwonlydefaults or ()), "op", "version"):
             raise ModelError(f"its attribute {name!r} is missing")
         _check_type(name, kinds.get(name, kind), kind)
+    known = set(parameters.kwonlyargs) - {"op", "version", "node", "outputs", "scope"}
+    return None if parameters.varkw else next((name for name in kinds if name not in known), None)
 
 
 def _check_type(name: str, given: int, kind: int) -> None:

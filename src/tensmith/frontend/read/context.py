@@ -29,10 +29,12 @@ class ImportContext:
         self.solved: dict[Atom, Size] = {}  # Input sizes in terms of others.
         self.checks: dict[Size, Check] = {}  # Those that justify `solved`, and those that come before them.
         self.contrary: list[Size] = []  # Conditions at which the usual guess has led to an error.
+        self.channel_block = 0  # Of ONNX Runtime's blocked layout, once a node has needed it.
         self.begin_reading()
 
     def begin_reading(self) -> None:
         self.allowance = Allowance(self.source.proto)
+        self.plain_images: dict[Value, Value] = {}  # For those whose channels are in such blocks.
         self.guesses: list[Size] = []  # The conditions that were settled without an example to go by.
 
     def is_of_inputs(self, size: Size) -> bool:

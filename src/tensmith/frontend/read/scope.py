@@ -14,6 +14,7 @@ from onnx.defs import OpSchema, onnx_opset_version
 from tensmith.errors import ModelError, UnsupportedError, quoted
 from tensmith.frontend.onnx_types import UNKNOWN, dtype_of, map_sizes
 from tensmith.frontend.read import fallback, functions
+from tensmith.frontend.read.authors import advice
 from tensmith.frontend.read.binding import (
     CONTRIBUTED,
     READERS,
@@ -45,7 +46,7 @@ from tensmith.runtime.numpy_ops import RANDOM
 # Attributes that hold an element type, which the operator table takes as a NumPy dtype.
 _TYPE_ATTRIBUTES = frozenset(["to", "dtype", "output_dtype", "output_datatype"])
 # What a node that breaks its schema in some unforeseen way makes a reader raise.
-_SYMPTOMS = (ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+SYMPTOMS = (ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 Values = Sequence[Value | None]
 
@@ -228,7 +229,7 @@ class Scope:
                 with standing_for([name]):
                     results = self._read_node(node, [self.value(n) if n else None for n in node.input], wanted)
                 self.context.allowance.check(results)
-            except _SYMPTOMS as error:
+            except SYMPTOMS as error:
                 ours = isinstance(error, ModelError | UnsupportedError)
                 if ours and block.stands_for:
                     raise
@@ -299,9 +300,13 @@ class Scope:
         if (reader := CONTRIBUTED.get(full_name(domain, op))) is None:
             raise UnsupportedError("its operator is unknown")
         outputs = [name if name in wanted else "" for name in node.output]
-        check_declared(reader, node)
+        if lacking := check_declared(reader, node):
+            origin = advice(domain, op, self.source.proto.producer_name)
+            raise UnsupportedError(
+                f"Tensmith lacks the attribute {quoted(lacking)} of {quoted(full_name(domain, op))}, {origin}"
+            )
         for name, value in zip(node.input, inputs, strict=True):
-            if value and value.type.dtype and value.type.shape is None and full_name(domain, op) not in TAKES_ANY_TYPE:
+            if value and value.type.dtype and value.type.shape is None and reader not in TAKES_ANY_TYPE:
                 raise UnsupportedError(
                     f"it needs the rank of its input {quoted(name)}, which is unknown; "
                     "declare a shape for that value in the model, with names for the sizes that vary"
@@ -326,9 +331,9 @@ class Scope:
         outputs: Sequence[str],
         version: int,
     ) -> Values:
-        domain, op, _ = function_key(node)
+        op = node.op_type
         for _, value in inputs:
-            if value and not value.is_native and full_name(domain, op) not in TAKES_ANY_TYPE:
+            if value and not value.is_native and reader not in TAKES_ANY_TYPE:
                 what = "is not a tensor" if value.type.dtype is None else f"is of type {value.dtype}"
                 unranked = value.type.dtype is not None and value.type.shape is None
                 raise NotNative("the rank of an input is unknown" if unranked else f"an input {what}")

@@ -11,6 +11,7 @@ from onnx.defs import OpSchema
 
 from tensmith.errors import ModelError, UnsupportedError, quoted
 from tensmith.frontend.external_data import external_tensors
+from tensmith.frontend.read.authors import advice
 from tensmith.frontend.read.binding import CONTRIBUTED, READERS, full_name
 from tensmith.frontend.read.functions import has_body
 from tensmith.frontend.read.limits import CALL_DEPTH_LIMIT, NESTING_LIMIT, NODE_LIMIT
@@ -20,6 +21,7 @@ from tensmith.ops.registry import OPERATORS
 from tensmith.runtime import fallback
 
 OLDEST_OPSET = 7
+_WRONG_OPSET = "known only in other opsets: export the model again with a recent one"
 
 FunctionKey: TypeAlias = tuple[str, str, str]
 
@@ -56,16 +58,16 @@ def validated(source: Source) -> Source:
     _check_size(model)
     source = _upgraded(source, opset) if opset < OLDEST_OPSET else source.outline
     if unknown := unknown_operators(source.proto):
-        listed = ", ".join(f"{name} ({n} node{'s' * (n > 1)})" for name, n in sorted(unknown.items()))
-        raise UnsupportedError(
-            f"the model uses operators that neither Tensmith nor onnx.reference knows: {listed}; "
-            "export it with standard ONNX operators only"
-        )
+        found = sorted(unknown.items())
+        listed = ", ".join(f"{name} ({n} node{'s' * (n > 1)})" for (name, _), n in found)
+        examples = {origin: name for (name, origin), _ in reversed(found)}
+        advised = ". ".join(f"{name} is {origin}" for origin, name in reversed(examples.items()))
+        raise UnsupportedError(f"the model uses operators that Tensmith lacks: {listed}; {advised}")
     return source
 
 
-def unknown_operators(model: ModelProto) -> Counter[str]:
-    """Raises if the model's functions call themselves, or would be too large or too deep once inlined."""
+def unknown_operators(model: ModelProto) -> Counter[tuple[str, str]]:
+    """With advice. Raises if the model's functions call themselves, or would be too large or deep once inlined."""
     counter = _NodeCounter(model)
     count = counter.count(model.graph.node, (o.name for o in model.graph.output), opsets_of(model.opset_import), ())
     if count > NODE_LIMIT:
@@ -100,7 +102,8 @@ def _upgraded(source: Source, opset: int) -> Source:
 
 class _NodeCounter:
     def __init__(self, model: ModelProto) -> None:
-        self.unknown: Counter[str] = Counter()
+        self.unknown: Counter[tuple[str, str]] = Counter()
+        self._producer = model.producer_name
         self._functions = functions_of(model)
         self._counts: dict[FunctionKey, int] = {}
 
@@ -122,7 +125,9 @@ class _NodeCounter:
                 name = quoted(full_name(domain, op))
                 standard = onnx.defs.has(op, domain) if isinstance(op, str) and isinstance(domain, str) else False
                 where = f" in opset {opsets[domain]}" if domain in opsets else " without an opset"
-                self.unknown[name + where * standard] += 1
+                self.unknown[
+                    name + where * standard, _WRONG_OPSET if standard else advice(domain, op, self._producer)
+                ] += 1
         return total
 
     def _count_call(self, key: FunctionKey, opsets: Mapping[str, int], callers: tuple[FunctionKey, ...]) -> int:

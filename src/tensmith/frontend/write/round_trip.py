@@ -18,8 +18,9 @@ from onnx import NodeProto
 from tensmith.frontend.onnx_types import UNKNOWN, from_onnx, map_sizes, port_of, without_symbols
 from tensmith.frontend.read.binding import check_signature, without_unread
 from tensmith.frontend.read.context import ImportContext, initializers
+from tensmith.frontend.read.contributed.block_size import BLOCKED
 from tensmith.frontend.read.model import input_values
-from tensmith.frontend.read.scope import Scope, Values
+from tensmith.frontend.read.scope import SYMPTOMS, Scope, Values
 from tensmith.frontend.read.validation import OLDEST_OPSET, schema_of, unknown_operators
 from tensmith.frontend.source import Source
 from tensmith.frontend.structure import all_nodes, captured_by, domain_of, names_read, subgraphs
@@ -47,6 +48,14 @@ _OPEN = _MOVES.union(
     | {"MaxPool", "AveragePool", "GlobalAveragePool", "ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd"}
     | {"BatchNormalization", "LayerNormalization", "InstanceNormalization", "GroupNormalization", "RMSNormalization"}
 )
+# Contributed operators that are plain float layers, with no step such as Floor in them.
+_FUSED = frozenset(
+    {"FusedConv", "NhwcConv", "FusedGemm", "FusedMatMul", "TransposeMatMul", "GemmFastGelu", "BiasAdd", "BiasSplitGelu"}
+    | {"Gelu", "BiasGelu", "FastGelu", "QuickGelu", "ScaledTanh", "ParametricSoftplus", "Affine", "Scale", "Crop"}
+    | {"LayerNormalization", "SimplifiedLayerNormalization", "GroupNorm", "SkipGroupNorm", "ImageScaler"}
+    | {"SkipLayerNormalization", "SkipSimplifiedLayerNormalization", "EmbedLayerNormalization"}
+    | {"Attention", "MultiHeadAttention"}
+)
 # Other runtimes choose their integer kernels by these nodes, even those on constants.
 _QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
 # How many bytes folding one node may add to the file.
@@ -71,7 +80,8 @@ def overridable(proto: onnx.ModelProto) -> set[str]:
     return {port.name for port in proto.graph.input if port.name in stored and proto.ir_version >= 4}
 
 
-def read_for_export(source: Source) -> Original:
+def read_for_export(source: Source, unfuse: bool = False) -> Original:
+    """With `unfuse`, ONNX Runtime's fused layers are taken apart, so that their weights can be changed."""
     if default_opset(source.proto) < OLDEST_OPSET:
         raise UnwritableError(f"it has no standard opset from {OLDEST_OPSET} on")
     if source.proto.functions:
@@ -86,7 +96,7 @@ def read_for_export(source: Source) -> Original:
     for name in overridable(source.proto):
         del constants[name]
     declared = [info for info in graph.input if info.name not in constants]
-    scope = _KeepingScope(source)
+    scope = _KeepingScope(source, unfuse)
     solved, labels = _shared_axes([port_of(info) for info in declared])
     inputs, scope.definitions = input_values(declared, solved)
     readers = Counter(name for node in graph.node for name in set(names_read(node)))
@@ -118,8 +128,9 @@ def _bytes(values: Sequence[Value | None]) -> int:
 
 
 class _KeepingScope(Scope):
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, unfuse: bool) -> None:
         super().__init__(ImportContext(source), Facts(general=True))
+        self._unfuse = unfuse
         self.results: dict[str, list[tuple[str, Type]]] = {}
 
     def _read_node(self, node: NodeProto, inputs: Values, wanted: set[str]) -> Values:
@@ -129,7 +140,9 @@ class _KeepingScope(Scope):
 
     def _open_or_kept(self, node: NodeProto, inputs: Values, wanted: set[str]) -> Values:
         schema = None if domain_of(node.domain) else schema_of("", node.op_type, self.block.opsets[""])
-        if schema is None or any(subgraphs(node)):
+        if schema is None:
+            return self._contributed(node, inputs, wanted)
+        if any(subgraphs(node)):
             return self._kept(node, inputs, [])
         check_signature(schema, node, inputs)
         checks, defined = mark = self.mark()
@@ -150,6 +163,27 @@ class _KeepingScope(Scope):
             node, inputs, [without_symbols(v.type, temporary) if v else Type(None, None) for v in results]
         )
 
+    def _contributed(self, node: NodeProto, inputs: Values, wanted: set[str]) -> Values:
+        """It is read even to be kept: ONNX cannot infer its types, and without them no rule applies after it."""
+        is_layer = node.op_type in _FUSED or node.domain == BLOCKED
+        may_open = self._unfuse and is_layer and not any(v and v.type.dtype in HALVES for v in inputs)
+        checks, defined = mark = self.mark()
+        operands = [Value(v.type) if v and not may_open and _bytes([v]) > _GROWTH_BYTES else v for v in inputs]
+        try:
+            results = self._read_contributed(node, operands, wanted)
+        except SYMPTOMS:  # Its own runtime may still know what to do with it.
+            results = []
+        if any(check.message is None for check in islice(self.facts.checks.values(), checks, None)):
+            results = []
+        temporary = [definition for definition in self.definitions[defined:] if definition.symbols]
+        needed = [v for name, v in zip(node.output, results, strict=False) if v and name in wanted]
+        given = [form for v in inputs if v for form in (v, self.context.plain_images.get(v, v))]
+        if may_open and needed and not temporary and can_write(needed, given, self.block.opsets[""]):
+            return results
+        self.roll_back(mark)
+        types = [without_symbols(v.type, temporary) if v else Type(None, None) for v in results]
+        return self._kept(node, inputs, types, smooth=is_layer and bool(results))
+
     def _is_open(self, node: NodeProto, inputs: Values, outputs: Values) -> bool:
         results = [v for name, v in zip(node.output, outputs, strict=False) if name and v]
         if node.op_type == "Constant" or all(v in inputs for v in results):
@@ -165,11 +199,12 @@ class _KeepingScope(Scope):
             return False
         return can_write(results, list(filter(None, inputs)), self.block.opsets[""])
 
-    def _kept(self, node: NodeProto, inputs: Values, known: Sequence[Type]) -> Values:
+    def _kept(self, node: NodeProto, inputs: Values, known: Sequence[Type], smooth: bool = False) -> Values:
         """The node as it came. `known` are the types of its first outputs."""
         types = [*known, *map(self._inferred, node.output[len(known) :])][: len(node.output)]
         captured = tuple(captured_by(node))
-        return self.add_node(KEPT, [*inputs, *map(self.value, captured)], {"node": node, "captured": captured}, types)
+        attrs = {"node": node, "captured": captured, "smooth": smooth}
+        return self.add_node(KEPT, [*inputs, *map(self.value, captured)], attrs, types)
 
     def _inferred(self, name: str) -> Type:
         """What ONNX infers is trusted for types and ranks. Its sizes may rest on a subgraph's stale annotations."""

@@ -99,7 +99,7 @@ def open_network(source: Source, shapes: Shapes, opset: int = 0, search: bool = 
         source = source.edited(_without_defaults(source.proto))
         notes.append(f"{len(defaults)} initializer(s) were also listed as inputs, and can no longer be overridden")
     try:
-        original = read_for_export(source)
+        original = read_for_export(source, unfuse=True)
         if (before := default_opset(source.proto)) < opset:
             original = _in_opset(original, opset)
             notes.append(f"the opset was raised from {before} to {opset}")
@@ -137,7 +137,7 @@ def _in_opset(original: Original, opset: int) -> Original:
         converted = version_converter.convert_version(self_contained(source.edited(proto)), opset)
     except Exception as error:  # The converter has no base class for its errors.
         raise UnwritableError(f"it needs opset {opset}, and ONNX cannot convert it: {failure_text(error)}") from None
-    return read_for_export(Source(converted))
+    return read_for_export(Source(converted), unfuse=True)
 
 
 def _with_shared_weights(graph: Graph, source: Source) -> Graph:

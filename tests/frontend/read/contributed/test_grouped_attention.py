@@ -93,3 +93,75 @@ def test_rotary_embedding():
             nodes.add("RotaryEmbedding", x, positions, COS[:, :6], SIN[:, :6], **part)
             nodes.add("RotaryEmbedding", x, positions, COS, SIN, **part)
     nodes.check()
+
+
+@pytest.mark.parametrize("room", [3, 5])
+def test_a_sliding_cache_keeps_only_the_latest_tokens(room):
+    nodes = Nodes()
+    for total, tokens in ((2, 2), (7, 7), (9, 2), (11, 1)):
+        extra = COS, SIN, None, Fed(random(1, HEADS, tokens, total))
+        add_attention(
+            nodes, [total], tokens, room, extra=extra, do_rotary=1, sliding_window_cache=1, local_window_size=3
+        )
+    add_attention(nodes, [2, 10], 1, room, sliding_window_cache=1, local_window_size=3)
+    ours = tensmith.compile(nodes.model, strict=True).run(nodes.feeds).values()
+    for actual, expected in zip(ours, onnxruntime_outputs(nodes.model, nodes.feeds), strict=True):
+        filled = actual.any(axis=-1)  # The other rows of a cache are unspecified.
+        assert filled[..., :2].all()
+        assert_same(actual[filled], expected[filled])
+
+
+def test_chunks_that_are_padded_at_their_ends():
+    nodes, counts, lengths = Nodes(), [4, 2], [7, 3]
+    add_attention(nodes, lengths, 4, 9, total=9, extra=(COS, SIN, *[None] * 7, Fed(np.int32(counts))), do_rotary=1)
+    ours = tensmith.compile(nodes.model, strict=True).run(nodes.feeds).values()
+    for actual, expected in zip(ours, onnxruntime_outputs(nodes.model, nodes.feeds), strict=True):
+        for row, real in enumerate(counts if actual.ndim == 3 else lengths):
+            assert_same(actual[row, ..., :real, :], expected[row, ..., :real, :])
+
+
+def test_norms_of_queries_and_keys():
+    """Only ONNX Runtime's GPU kernel has them, so its CPU gets them as nodes of their own."""
+    fused, apart, weights = Nodes(), Nodes(), (random(DEPTH), random(DEPTH, seed=1))
+    add_attention(fused, [5], 5, None, extra=(*[None] * 7, *weights), qk_norm_epsilon=0.5, k_norm_epsilon=0.25)
+    add_attention(apart, [5], 5, None)
+    for name, weight, epsilon in zip(("x0", "x1"), weights, (0.5, 0.25), strict=True):
+        x = apart.feeds[name].reshape(1, 5, -1, DEPTH)
+        apart.feeds[name] = (x / np.sqrt((x * x).mean(-1, keepdims=True) + epsilon) * weight).reshape(1, 5, -1)
+    fused.check(expected=onnxruntime_outputs(apart.model, apart.feeds))
+
+
+def test_quantized_caches():
+    nodes = Nodes()
+    for bits, kind, scale in ((8, "PER_TENSOR", [0.02]), (4, "PER_CHANNEL", 0.2 + abs(random(1, SHARED, 1, DEPTH)))):
+        past = random(1, SHARED, 4, DEPTH * bits // 8, dtype=np.int8 if bits == 8 else np.uint8) * 13
+        new = (Fed(random(1, 2, n * DEPTH, seed=seed)) for seed, n in enumerate((HEADS, SHARED, SHARED)))
+        inputs = (
+            *new,
+            Fed(past),
+            Fed(past[:, ::-1]),
+            Fed(np.int32([5])),
+            np.int32(6),
+            *[None] * 5,
+            *[np.float32(scale)] * 2,
+        )
+        style = {"k_quant_type": kind, "v_quant_type": kind, "kv_cache_bit_width": bits}
+        nodes.add("GroupQueryAttention", *inputs, outputs=3, num_heads=HEADS, kv_num_heads=SHARED, **style)
+    nodes.check()
+
+
+def test_block_sparse_attention():
+    """ONNX Runtime runs it only in place, so it is compared with full attention under the same mask."""
+    rows, columns = np.int32([[0, 1, 3, 5], [0, 1, 2, 4]]), np.int32([[0, 0, 1, 1, 2], [0, 1, 0, 2, -1]])
+    blocks = np.array([[[1, 0, 0], [1, 1, 0], [0, 1, 1]], [[1, 0, 0], [0, 1, 0], [1, 0, 1]]] * 2)
+    bias = np.float32(np.where(np.kron(blocks, np.ones((4, 4))), 0, -1e30))[None]
+    sparse, dense = Nodes(), Nodes()
+    for total, tokens in ((11, 11), (10, 1)):
+        add_attention(
+            dense, [total], tokens, 12, extra=(COS, SIN, None, bias[..., total - tokens : total, :total]), do_rotary=1
+        )
+        given = [Fed(dense.feeds[name]) for name in dense.graph.node[-1].input[:5]]
+        inputs = *given, rows, columns, np.int32([total]), Fed(np.int32([total])), COS, SIN
+        heads = {"num_heads": HEADS, "kv_num_heads": SHARED}
+        sparse.add("SparseAttention", *inputs, outputs=3, sparse_block_size=4, do_rotary=1, **heads)
+    sparse.check(expected=onnxruntime_outputs(dense.model, dense.feeds))

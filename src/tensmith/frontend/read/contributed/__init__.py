@@ -3,11 +3,17 @@
 from tensmith.frontend.read.contributed import (  # noqa: F401  (they fill CONTRIBUTED)
     activations,
     attention,
+    blocked,
     blockwise,
     embedding,
+    experts,
+    general,
     grouped_attention,
     integer_products,
+    layers,
+    legacy,
     norms,
     quantized,
+    recurrent,
     rotary,
 )

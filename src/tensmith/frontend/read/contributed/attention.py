@@ -7,7 +7,7 @@ import numpy as np
 
 from tensmith.errors import ModelError
 from tensmith.frontend.read.binding import contributed
-from tensmith.frontend.read.operators.attention import attend, join_heads, split_heads, visible
+from tensmith.frontend.read.operators.attention import attend, join_heads, positions, split_heads, visible
 from tensmith.frontend.read.scope import Scope
 from tensmith.graph import facts, sizes
 from tensmith.graph.dtypes import FLOAT32, INT64, arithmetic_type
@@ -16,10 +16,6 @@ from tensmith.graph.sizes import Size
 from tensmith.ops.build import apply, cast, narrow, reshape
 
 _ROTARY_BASE = 10000.0
-
-
-def positions(count: Size, first: Size = 0) -> Value:
-    return apply("Range", start=first, limit=first + count, delta=1)
 
 
 def _unpadded(mask: Value, batch: Size, queries: Size, keys: Size) -> Value:

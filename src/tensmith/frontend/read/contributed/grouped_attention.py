@@ -1,67 +1,67 @@
-"""GroupQueryAttention, with which generative models attend to their cache and extend it."""
-
-from __future__ import annotations
+"""GroupQueryAttention and SparseAttention, with which generative models attend to their cache and extend it."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
-from tensmith.errors import ModelError
+from tensmith.errors import ModelError, quoted
 from tensmith.frontend.read.binding import contributed
-from tensmith.frontend.read.contributed.rotary import counted_from, turned
-from tensmith.frontend.read.operators.attention import attend, join_heads, split_heads
+from tensmith.frontend.read.contributed.caches import Appending, arrangement, from_codes, to_codes
+from tensmith.frontend.read.contributed.rotary import turned
+from tensmith.frontend.read.operators.attention import attend, join_heads, positions, split_heads
+from tensmith.frontend.read.scope import Scope
 from tensmith.graph import facts, sizes
-from tensmith.graph.dtypes import INT64
+from tensmith.graph.dtypes import BOOL, INT64
 from tensmith.graph.nodes import Value, constant, size_constant
 from tensmith.graph.sizes import Size
 from tensmith.ops.build import apply, cast, narrow, reshape
 from tensmith.ops.tensor import NotNative
-from tensmith.runtime.program import UNUSUAL_DATA
-
-if TYPE_CHECKING:
-    from tensmith.frontend.read.scope import Scope
 
 
-def _number(size: Size) -> Value:
-    return size_constant([size], (), INT64)
+def _in_heads(query: Value, key: Value | None, value: Value | None, heads: int, shared: int) -> list[Value]:
+    if query.rank != 3 or min(heads, shared) < 1 or bool(key) != bool(value):
+        raise ModelError("it needs queries of rank 3, at least one head, and keys and values together")
+    if key and value:
+        return [split_heads(query, heads), split_heads(key, shared), split_heads(value, shared)]
+    packed = split_heads(query, heads + 2 * shared)
+    return [narrow(packed, 1, 0, heads), *(narrow(packed, 1, heads + n * shared, shared) for n in (0, 1))]
 
 
-def _between(values: Value, low: Size, end: Size, blame: str = "") -> Value:
-    """The same integers, checked at run time."""
-    shift = size_constant([low], (), values.dtype)
-    checked = apply("CheckPositions", apply("Sub", values, shift), extent=end - low, blame=blame)
-    return apply("Add", checked, _number(low))
+def _held(past_key: Value | None, past_value: Value | None) -> Size:
+    if not (past_key or past_value):
+        return 0
+    if not (past_key and past_value and past_key.rank == past_value.rank == 4):
+        raise ModelError("it needs past keys and values together, each of rank 4")
+    facts.same(past_key.shape[2], past_value.shape[2], "the lengths of the past keys and values")
+    return past_key.shape[2]
 
 
-def _assume_unpadded(last: Value, total: Size) -> bool:
-    """Whether to take it that a lone sequence has no padding. Where only the data can tell, a kernel must check it."""
-    known = facts.current()
-    if not facts.assume(sizes.equal(last.shape[0], 1)):
-        return False
-    if last.data is not None:
-        return facts.assume(sizes.equal(last.data.item(), total - 1))
-    return not known.general and UNUSUAL_DATA not in known.example
+def _rotated(x: Value, cos: Value | None, sin: Value | None, places: Value | Size, interleaved: int) -> Value:
+    if not (cos and sin):
+        raise ModelError("with do_rotary, it needs the inputs 'cos_cache' and 'sin_cache'")
+    return turned(x, cos, sin, places, interleaved)
 
 
-def _placed(past: Value, new: Value, starts: Value, length: Size) -> Value:
-    """Each sequence's past up to its start, then its new rows, then zeros."""
-    longer = apply("Pad", past, pads=(0, 0, 0, 0, 0, 0, length - past.shape[2], 0))
-    is_past = apply(
-        "Less",
-        reshape(apply("Range", start=0, limit=length, delta=1), length, 1),
-        reshape(starts, starts.shape[0], 1, 1, 1),
-    )
-    return apply("TensorScatter", apply("Where", is_past, longer, 0), new, starts, axis=2)
+def _extended(
+    cache: Appending, past: Value | None, new: Value, kind: str, scale: Value | None, bits: int
+) -> tuple[Value, Value]:
+    if kind.upper() == "NONE":
+        return cache.extended(past, new)
+    if kind.upper() not in ("PER_TENSOR", "PER_CHANNEL"):
+        raise NotNative(f"Tensmith lacks caches that are quantized {quoted(kind)}")
+    if scale is None:
+        raise ModelError("a quantized cache needs the inputs 'k_scale' and 'v_scale'")
+    present, seen = cache.extended(past, to_codes(new, scale, bits))
+    return present, from_codes(seen, scale, bits)
 
 
 @contributed("GroupQueryAttention")
 def group_query_attention(
     query: Value,
-    key: Value | None = None,
-    value: Value | None = None,
-    past_key: Value | None = None,
-    past_value: Value | None = None,
-    seqlens_k: Value | None = None,
-    total_sequence_length: Value | None = None,
+    key: Value | None,
+    value: Value | None,
+    past_key: Value | None,
+    past_value: Value | None,
+    seqlens_k: Value,
+    total_sequence_length: Value,
     cos_cache: Value | None = None,
     sin_cache: Value | None = None,
     position_ids: Value | None = None,
@@ -91,80 +91,35 @@ def group_query_attention(
     k_norm_epsilon: float = 0.0,
     k_quant_type: str = "NONE",
     v_quant_type: str = "NONE",
-    kv_cache_bit_width: int = 0,
+    kv_cache_bit_width: int = 8,
 ) -> list[Value | None]:
-    if not (seqlens_k and total_sequence_length):
-        raise ModelError("its inputs 'seqlens_k' and 'total_sequence_length' are missing")
-    if sliding_window_cache or k_quant_type != "NONE" or v_quant_type != "NONE":
-        raise NotNative("Tensmith has no windowed or quantized cache")
-    if query.rank != 3 or min(num_heads, kv_num_heads) < 1:
-        raise ModelError("it needs queries of rank 3, and at least one head")
-    if key and value:
-        q, k, v = split_heads(query, num_heads), split_heads(key, kv_num_heads), split_heads(value, kv_num_heads)
-    else:
-        packed = split_heads(query, num_heads + 2 * kv_num_heads)
-        q = narrow(packed, 1, 0, num_heads)
-        k, v = (narrow(packed, 1, num_heads + n * kv_num_heads, kv_num_heads) for n in (0, 1))
-    if q_norm_weight and k_norm_weight:
+    q, k, v = _in_heads(query, key, value, num_heads, kv_num_heads)
+    (batch, _, tokens, _), (total,) = q.shape, scope.sizes_of(total_sequence_length)
+    if sliding_window_cache and (local_window_size < 1 or not past_key or any(outputs[3:])):
+        raise ModelError("with sliding_window_cache, it needs a past and a local_window_size, and gives no scores")
+    window = local_window_size if sliding_window_cache else 0
+    cache = arrangement(tokens, _held(past_key, past_value), total, reshape(seqlens_k, batch), query_seqlens, window)
+    if q_norm_weight:
         q = apply("RMSNormalization", q, q_norm_weight, epsilon=q_norm_epsilon or qk_norm_epsilon)
+    if k_norm_weight:
         k = apply("RMSNormalization", k, k_norm_weight, epsilon=k_norm_epsilon or qk_norm_epsilon)
-
-    batch, _, tokens, _ = q.shape
-    (total,), held = scope.sizes_of(total_sequence_length), past_key.shape[2] if past_key else 0
-    facts.require(sizes.at_least(total, tokens), "a total length of {} cannot include {} new tokens", total, tokens)
-    last = reshape(seqlens_k, batch)
-    if bool(past_key) != bool(past_value) or any(x and x.rank != 4 for x in (past_key, past_value)):
-        raise ModelError("it needs past keys and values together, each of rank 4")
-    if past_value:
-        facts.same(held, past_value.shape[2], "the lengths of the past keys and values")
-    is_appended = not query_seqlens and (held == 0 or _assume_unpadded(last, total))
-    is_appended = is_appended and facts.assume(sizes.equal(total, held + tokens))
-    # Only a first prompt may be padded at its end.
-    is_prompt = sizes.equal(total, tokens)
-    start: Value | Size
-    if is_appended:
-        start, last = (
-            held,
-            _between(last, sizes.select(is_prompt, 0, total - 1), total, "" if held == 0 else UNUSUAL_DATA),
-        )
-        first = _number(held)
-    elif query_seqlens:
-        last = _between(last, 0, total)
-        first = apply("Sub", apply("Add", last, 1), _between(reshape(query_seqlens, batch), 0, tokens + 1))
-        start = first = _between(first, 0, held + 1)
-    else:
-        last = _between(last, sizes.select(is_prompt, 0, tokens - 1), sizes.minimum(total, held + tokens))
-        start = first = apply("Max", apply("Sub", last, _number(tokens - 1)), 0)
-    places = counted_from(first, tokens)
-
     if do_rotary:
-        if not (cos_cache and sin_cache):
-            raise ModelError("with do_rotary, it needs the inputs 'cos_cache' and 'sin_cache'")
-        positions = position_ids or (places if isinstance(start, Value) else start)
-        q, k = (turned(x, cos_cache, sin_cache, positions, rotary_interleaved) for x in (q, k))
-    if past_key and past_value and isinstance(start, Value):
-        length = sizes.maximum(total, held)
-        k, v = _placed(past_key, k, start, length), _placed(past_value, v, start, length)
-    elif past_key and past_value:
-        k, v = apply("Concat", past_key, k, axis=2), apply("Concat", past_value, v, axis=2)
-    else:
-        facts.require(is_prompt, "without a past, its total length of {} must be its {} tokens", total, tokens)
+        q, k = (_rotated(x, cos_cache, sin_cache, position_ids or cache.places, rotary_interleaved) for x in (q, k))
+    facts.same(k.shape[2], tokens, "the numbers of new keys and of queries")
+    present_key, k = _extended(cache, past_key, k, k_quant_type, k_scale, kv_cache_bit_width)
+    present_value, v = _extended(cache, past_value, v, v_quant_type, v_scale, kv_cache_bit_width)
 
-    at_key = apply("Range", start=0, limit=total, delta=1)
-    if isinstance(start, Value):
-        at_query = reshape(places, batch, 1, tokens, 1)
-    else:
-        at_query = reshape(apply("Range", start=start, limit=start + tokens, delta=1), tokens, 1)
+    at_key, at_query = cache.keys_at(), cache.queries_at()
     conditions = [apply("LessOrEqual", at_key, at_query)] if causal else []
     if local_window_size >= 0:
         conditions.append(apply("GreaterOrEqual", at_key, apply("Sub", at_query, local_window_size - 1)))
-    conditions.append(apply("LessOrEqual", at_key, reshape(last, batch, 1, 1, 1)))
+    conditions += cache.real_keys()
     sinks = reshape(head_sink, num_heads, 1, 1) if head_sink else constant(0, q.dtype) if smooth_softmax == 1 else None
     y, *stages = attend(
         q,
-        narrow(k, 2, 0, total),
-        narrow(v, 2, 0, total),
-        attention_bias,
+        k,
+        v,
+        attention_bias and cache.for_keys(attention_bias),
         conditions,
         scale=scale or None,
         softcap=softcap,
@@ -175,4 +130,66 @@ def group_query_attention(
     shown = cast(stages[1 + qk_output], q.dtype) if stages and qk_output in (1, 2) else None
     for condition in conditions if shown and qk_output == 1 else ():
         shown = apply("Where", condition, shown, 0)
-    return [join_heads(cast(y, q.dtype)), k, v, shown]
+    return [join_heads(cast(y, q.dtype)), present_key, present_value, shown]
+
+
+def _block_masks(row_starts: Value, columns: Value) -> Value:
+    """(layouts, blocks, blocks), from the compressed rows of each layout."""
+    if (row_starts.rank, columns.rank) != (2, 2):
+        raise ModelError("the rows and the columns of its layouts must be matrices")
+    layouts, blocks, count = row_starts.shape[0], row_starts.shape[1] - 1, columns.shape[1]
+    facts.require(sizes.at_least(blocks, 1), "its layouts have no blocks")
+    ends = reshape(cast(narrow(row_starts, 1, 1, blocks), INT64), layouts, 1, blocks)
+    rows = apply(
+        "ReduceSum", cast(apply("LessOrEqual", ends, reshape(positions(count), count, 1)), INT64), axes=(2,), keepdims=0
+    )
+    # The padding after a layout's last block goes to a spare row.
+    side = size_constant([blocks], (), INT64)
+    places = apply("Add", apply("Mul", rows, side), apply("Max", cast(columns, INT64), 0))
+    blank = apply("Expand", constant(False, BOOL), shape=(layouts, (blocks + 1) * blocks))
+    marked = apply("ScatterElements", blank, places, apply("Expand", constant(True, BOOL), shape=places.shape), axis=1)
+    return reshape(narrow(marked, 1, 0, blocks * blocks), layouts, blocks, blocks)
+
+
+@contributed("SparseAttention")
+def sparse_attention(
+    query: Value,
+    key: Value | None,
+    value: Value | None,
+    past_key: Value,
+    past_value: Value,
+    block_row_indices: Value,
+    block_col_indices: Value,
+    total_sequence_length: Value,
+    key_total_sequence_lengths: Value,
+    cos_cache: Value | None = None,
+    sin_cache: Value | None = None,
+    *,
+    scope: Scope,
+    num_heads: int,
+    kv_num_heads: int,
+    sparse_block_size: int,
+    scale: float = 0.0,
+    do_rotary: int = 0,
+    rotary_interleaved: int = 0,
+) -> list[Value]:
+    q, k, v = _in_heads(query, key, value, num_heads, kv_num_heads)
+    (batch, _, tokens, _), (total,), held = q.shape, scope.sizes_of(total_sequence_length), _held(past_key, past_value)
+    last = apply("Sub", reshape(key_total_sequence_lengths, batch), 1)
+    cache = arrangement(tokens, held, total, last, grows=False)
+    if do_rotary:
+        q, k = (_rotated(x, cos_cache, sin_cache, cache.places, rotary_interleaved) for x in (q, k))
+    (present_key, k), (present_value, v) = cache.extended(past_key, k), cache.extended(past_value, v)
+
+    if sparse_block_size < 1:
+        raise ModelError("its sparse_block_size must be positive")
+    masks, at_key, at_query = _block_masks(block_row_indices, block_col_indices), cache.keys_at(), cache.queries_at()
+    layouts, blocks, _ = masks.shape
+    layout = apply("Mod", reshape(positions(num_heads), num_heads, 1), size_constant([layouts], (), INT64))
+    row = apply("CheckPositions", apply("Div", reshape(at_query, batch, 1, tokens), sparse_block_size), extent=blocks)
+    rows = apply("Add", apply("Mul", layout, size_constant([blocks], (), INT64)), row)
+    lines = apply("Gather", reshape(masks, layouts * blocks, blocks), rows)
+    in_layout = apply("Gather", lines, apply("Div", at_key, sparse_block_size), axis=3)
+    conditions = [apply("LessOrEqual", at_key, at_query), *cache.real_keys(), in_layout]
+    (y,) = attend(q, k, v, None, conditions, scale=scale or None, may_see_nothing=True)
+    return [join_heads(cast(y, q.dtype)), present_key, present_value]

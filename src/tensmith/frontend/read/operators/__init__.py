@@ -8,6 +8,7 @@ from tensmith.frontend.read.operators import (  # noqa: F401  (they fill READERS
     indexing,
     layers,
     quantization,
+    regions,
     resize,
     shapes,
     slices,

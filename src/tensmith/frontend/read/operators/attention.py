@@ -44,10 +44,13 @@ def _padded(mask: Value, keys: Size) -> Value:
     return apply("Pad", mask, fill, pads=(*(0,) * (2 * mask.rank - 1), keys - mask.shape[-1]))
 
 
+def positions(count: Size, first: Size = 0) -> Value:
+    return apply("Range", start=first, limit=first + count, delta=1)
+
+
 def visible(queries: Size, keys: Size, past: Size, lengths: Value | None, left: int, right: int) -> list[Value]:
     """The conditions under which a query sees a key, by their positions."""
-    key = apply("Range", start=0, limit=keys, delta=1)
-    query = reshape(apply("Range", start=past, limit=past + queries, delta=1), queries, 1)
+    key, query = positions(keys), reshape(positions(queries, past), queries, 1)
     conditions = []
     if lengths is not None:
         lengths = reshape(lengths, sizes.product(lengths.shape), 1, 1, 1)

@@ -9,7 +9,7 @@ from tensmith.frontend.write.operators.table import changed_attributes, writes
 from tensmith.graph.dtypes import FLOATS
 from tensmith.graph.nodes import Node, Value, constant
 from tensmith.ops.attention import repeat_heads
-from tensmith.ops.build import apply, matrix_transpose, reshape, transpose
+from tensmith.ops.build import apply, cast, matrix_transpose, reshape, transpose
 
 
 @writes("Add")
@@ -122,6 +122,12 @@ def write_attention(writer: Writer, node: Node) -> Written:
     # A row of weights is NaN throughout or nowhere, so the smaller result can be cleared instead of the weights.
     lost = apply("IsNaN", apply("ReduceSum", weights, axes=(weights.rank - 1,)))
     return apply("Where", lost, constant(np.zeros((), y.dtype)), y)
+
+
+@writes("CheckPositions")
+def write_positions(writer: Writer, node: Node) -> Written:
+    """What they index checks them in the other runtime."""
+    return cast(node.operands[0], node.outputs[0].dtype)
 
 
 @writes("Pad")
