@@ -10,13 +10,15 @@ import onnx
 from onnx.defs import OpSchema
 
 from docs import contributed_operators
-from tensmith.frontend.read import contributed, operators  # noqa: F401  (they fill the tables of readers)
-from tensmith.frontend.read.binding import READERS
+from tensmith.frontend.read import contributed, ml, operators  # noqa: F401  (they fill the tables of readers)
+from tensmith.frontend.read.binding import READERS, full_name
 from tensmith.frontend.read.functions import has_body
 from tensmith.ops.registry import OPERATORS
 from tensmith.runtime.numpy_ops import NUMPY_OPS
 
 PAGE = Path(__file__).with_name("operators.md")
+# Their readers only say what shape they give.
+_ON_STRINGS_OR_MAPS = ("CastMap", "CategoryMapper", "DictVectorizer")
 
 SECTIONS = {
     "Native": "These become generated code.",
@@ -84,7 +86,9 @@ def section_of(schema: OpSchema) -> str:
     native, defined, control, in_numpy, in_reference = SECTIONS
     if not schema.domain and schema.name in ("If", "Loop", "Scan"):
         return control
-    if not schema.domain and (schema.name in READERS or schema.name in OPERATORS):
+    if schema.name in _ON_STRINGS_OR_MAPS:
+        return in_numpy
+    if (name := full_name(schema.domain, schema.name)) in READERS or name in OPERATORS:
         return native
     return defined if has_body(schema) else in_numpy if schema.name in NUMPY_OPS else in_reference
 

@@ -74,7 +74,7 @@ def assert_same(actual, expected, rtol=1e-4, atol=1e-5):
     """Types and shapes are equal; floats are close and everything else is exact."""
     expected = np.asarray(expected)
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
-    if expected.dtype.kind in "iub":
+    if expected.dtype.kind in "iubO":
         np.testing.assert_array_equal(actual, expected)
     else:
         np.testing.assert_allclose(actual.astype(float), expected.astype(float), rtol=rtol, atol=atol)

@@ -25,6 +25,7 @@ from tensmith.rewrite.search import Outcome, superoptimize
 from tensmith.runtime.program import THREADS, Program
 from tensmith.runtime.seeds import seeded
 from tensmith.runtime.spool import Spool
+from tensmith.runtime.trust import gathering_unchecked
 from tensmith.runtime.workers import Workers
 from tensmith.schedule.scheduler import schedule
 from tensmith.schedule.work import Schedule
@@ -43,7 +44,7 @@ def build_program(
 ) -> Program:
     """The weights are packed into `spool`. The arguments before it are those of `built.Recompile`."""
     progress("reading the model", 0, 1)
-    with Workers() as meanwhile:
+    with Workers() as meanwhile, gathering_unchecked() as unchecked:
         if not options.device:  # The other cores have nothing else to do until there are kernels.
             meanwhile.start(pool_code, architecture_of(options.isa))
         typical = typical_for(source, options)
@@ -66,6 +67,7 @@ def build_program(
         defaults=tuple(port for port in every_input if port not in inputs),
         memory_limit=options.memory_limit,
         blended_tiles=options.blended_tiles,
+        unchecked=tuple(sorted(unchecked)),
     )
 
 

@@ -1,4 +1,4 @@
-"""Runs a node that is kept as ONNX: by our own NumPy function if it has one, else with onnx.reference."""
+"""Runs a node that is kept as ONNX: by our own NumPy function or generated code, or else with onnx.reference."""
 
 from __future__ import annotations
 
@@ -12,8 +12,13 @@ import onnx
 
 from tensmith.errors import quoted
 from tensmith.graph.dtypes import DType
-from tensmith.runtime.numpy_ops import BEFORE_OPSET_13, NUMPY_OPS, RANDOM
+from tensmith.runtime.numpy_ops import NUMPY_OPS, RANDOM, is_ours
+from tensmith.runtime.numpy_ops.strings import cast_text
 from tensmith.runtime.program import HostCall
+from tensmith.runtime.specialized import specializing
+from tensmith.runtime.trust import is_trusted
+
+_CASTS = ("Cast", "CastLike")
 
 
 class EvaluationError(Exception):
@@ -21,12 +26,20 @@ class EvaluationError(Exception):
 
 
 class Evaluator:
-    """Computes the one node of a serialized model. A random node draws from a stream of its own."""
+    """Computes the one node of a serialized model. A random node draws from a stream of its own.
 
-    def __init__(self, model: bytes, seed: int | None = None) -> None:
-        self._proto = onnx.ModelProto.FromString(model)
-        self._dtypes = [_element_dtype(output.type) for output in self._proto.graph.output]
-        self._compute = _in_numpy(self._proto, seed) or _reference(self._proto)
+    `by_reference` says that compiling the node would not help, and that any warning about that has been seen to.
+    """
+
+    def __init__(self, model: bytes, seed: int | None = None, by_reference: bool = False) -> None:
+        proto = onnx.ModelProto.FromString(model)
+        self._dtypes = [_element_dtype(output.type) for output in proto.graph.output]
+        by_reference = by_reference or is_trusted(proto.graph.node[0])
+        try:
+            own = _in_numpy(proto, seed)
+            self._compute = own or (_reference(proto) if by_reference else specializing(proto, seed))
+        except Exception as error:
+            raise EvaluationError(error_text(error)) from error
 
     def __call__(self, arguments: Sequence[Any]) -> list[Any]:
         try:
@@ -54,7 +67,7 @@ def evaluator_of(call: HostCall) -> Evaluator:
     """Made on first use, and kept as long as the program is."""
     key = id(call)
     if key not in _evaluators:
-        _evaluators[key] = Evaluator(call.attrs["model"], call.attrs.get("seed"))
+        _evaluators[key] = Evaluator(call.attrs["model"], call.attrs.get("seed"), call.attrs.get("by_reference", False))
         weakref.finalize(call, _evaluators.pop, key, None)
     return _evaluators[key]
 
@@ -89,30 +102,46 @@ def _conformed(result: Any, dtype: DType | None) -> Any:
     return result if dtype is None else np.asarray(result, dtype, order="C")
 
 
+def runs_in_numpy(model: onnx.ModelProto) -> bool:
+    (node,), ports = model.graph.node, (model.graph.input[:1], model.graph.output)
+    if node.op_type in _CASTS:
+        return any(port.type.tensor_type.elem_type == onnx.TensorProto.STRING for each in ports for port in each)
+    return is_ours(node.op_type, next(opset.version for opset in model.opset_import if opset.domain == node.domain))
+
+
+def _attribute(attribute: onnx.AttributeProto) -> Any:
+    if attribute.type == attribute.TENSOR:
+        return onnx.numpy_helper.to_array(attribute.t)
+    if attribute.type == attribute.STRINGS:
+        return [text.decode(errors="replace") for text in attribute.strings]
+    found = onnx.helper.get_attribute_value(attribute)
+    return found.decode(errors="replace") if isinstance(found, bytes) else found
+
+
 def _in_numpy(model: onnx.ModelProto, given: int | None) -> Callable[..., Any] | None:
-    (node,) = model.graph.node
-    version = next(opset.version for opset in model.opset_import if opset.domain == node.domain)
-    if node.op_type not in NUMPY_OPS or (node.op_type in BEFORE_OPSET_13 and version >= 13):
+    if not runs_in_numpy(model):
         return None
-    attrs = {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
+    (node,), dtype = model.graph.node, _element_dtype(model.graph.output[0].type)
+    if node.op_type in _CASTS:
+        return lambda x, *like: cast_text(x, dtype=np.dtype(dtype))
+    attrs = {attribute.name: _attribute(attribute) for attribute in node.attribute}
+    if node.op_type == "Split":
+        attrs.setdefault("num_outputs", len(node.output))
+    if node.op_type in (*RANDOM, "DictVectorizer"):
+        attrs["dtype"] = dtype
     if node.op_type in RANDOM:
         own = attrs.pop("seed", None)
         shared = _seeds and _seeds.spawn(1)[0] if given is None else given
         seed = shared if own is None else int(np.float32(own).view(np.uint32))
-        attrs["dtype"] = _element_dtype(model.graph.output[0].type)
-        draw = partial(NUMPY_OPS[node.op_type], **attrs)
+        draw = NUMPY_OPS[node.op_type](**attrs)
         if seed is None:  # With no state to inherit, forked workers cannot repeat each other.
             return lambda *arguments: draw(*arguments, generator=np.random.default_rng())
         return partial(draw, generator=np.random.default_rng(seed))
-    return partial(NUMPY_OPS[node.op_type], **attrs)
+    return NUMPY_OPS[node.op_type](**attrs)
 
 
 def _reference(model: onnx.ModelProto) -> Callable[..., Any]:
     from onnx.reference import ReferenceEvaluator
 
-    try:
-        run = ReferenceEvaluator(model).run
-    except Exception as error:
-        raise EvaluationError(error_text(error)) from error
-    names = list(model.graph.node[0].input)
+    run, names = ReferenceEvaluator(model).run, list(model.graph.node[0].input)
     return lambda *arguments: tuple(run(None, {n: x for n, x in zip(names, arguments, strict=False) if n}))

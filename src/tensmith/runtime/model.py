@@ -24,6 +24,7 @@ from tensmith.runtime.program import UNUSUAL_DATA, Fallback, Port, Program, Segm
 from tensmith.runtime.segment import BrokenAssumption
 from tensmith.runtime.shortcut import shortcut_of
 from tensmith.runtime.system import after_fork, release_freed_memory, release_llvm_pages
+from tensmith.runtime.trust import note_unchecked
 from tensmith.tiling.run.blending import run_blended
 from tensmith.tiling.run.limits import Tiling
 from tensmith.tiling.run.runner import busiest
@@ -66,6 +67,7 @@ class Model:
         self.outputs: tuple[Port, ...] = program.outputs
         self.fallbacks: tuple[Fallback, ...] = program.fallbacks
         self.threads = threads
+        note_unchecked(op for each in (program, *others) for op in each.unchecked)
         self._recompile, self._programs = recompile, (program, *others)
         self._examples: list[dict[str, int]] = []  # Sizes that have needed another program.
         self._defaults = program.defaults
@@ -193,6 +195,7 @@ class Model:
     def _another(self, supplied: frozenset[str], seen: dict[str, int], blamed: str) -> Program:
         if self._recompile:
             program = self._recompile(supplied, seen)
+            note_unchecked(set(program.unchecked) - set(self._programs[0].unchecked))
             if not supplied:
                 self._examples = [*self._examples, seen][2 - KEPT_PROGRAMS :]
             return program

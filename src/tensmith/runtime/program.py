@@ -251,6 +251,7 @@ class Program:
     extents: tuple[tuple[int, int], ...] = field(default=(), repr=False)  # The start and bytes of each weight.
     memory_limit: int | None = None
     blended_tiles: tuple[int, ...] | None = None
+    unchecked: tuple[str, ...] = ()  # The operators, folded or not, that onnx.reference computes without being trusted.
 
     @property
     def fallbacks(self) -> tuple[Fallback, ...]:

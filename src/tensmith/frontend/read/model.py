@@ -7,7 +7,7 @@ from onnx import ValueInfoProto
 
 from tensmith.errors import ModelError
 from tensmith.frontend.onnx_types import UNKNOWN, from_onnx, port_of
-from tensmith.frontend.read import contributed, operators  # noqa: F401  (they fill the tables of readers)
+from tensmith.frontend.read import contributed, ml, operators  # noqa: F401  (they fill the tables of readers)
 from tensmith.frontend.read.context import ImportContext, Restart, initializers
 from tensmith.frontend.read.scope import Scope
 from tensmith.frontend.read.validation import validated

@@ -12,7 +12,7 @@ from tensmith.graph.dtypes import INT64, Array
 from tensmith.graph.nodes import Value, constant
 from tensmith.ops.build import apply, narrow, reshape
 from tensmith.ops.tensor import replaced, resolve_axis
-from tensmith.runtime.numpy_ops import position_in, sequence_erase, sequence_insert, split_lengths
+from tensmith.runtime.numpy_ops.sequences import position_in, sequence_erase, sequence_insert, split_lengths
 
 # Beyond this many parts, one call of NumPy is cheaper than the nodes that would replace it.
 _PARTS_LIMIT = 256
