@@ -1,15 +1,17 @@
-"""Training-mode dropout. Its mask is a function of a key and a position, so it fuses into whatever computes `x`."""
+"""Dropout and random numbers. Each is a function of a key and a position, so it fuses into whatever reads it."""
 
+import math
 import numpy as np
 
 from tensmith.graph import sizes
-from tensmith.graph.dtypes import FLOAT32, FLOAT64, INT64
-from tensmith.graph.expr import Expr, of_size
-from tensmith.graph.nodes import Value
+from tensmith.graph.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType
+from tensmith.graph.expr import Expr, call, of_size, sqrt
+from tensmith.graph.nodes import Node, Type, Value
 from tensmith.graph.sizes import Shape, Size
-from tensmith.ops.build import apply, cast
+from tensmith.ops.build import apply, cast, current_origin
 from tensmith.ops.registry import Kind, operator
 from tensmith.ops.tensor import Tensor
+from tensmith.runtime.seeds import RANDOM_KEY
 
 _UINT64 = np.dtype(np.uint64)
 _WORD = 2**32 - 1
@@ -27,18 +29,40 @@ def philox(counter: Expr, key: Expr) -> tuple[Expr, Expr]:
     return first & _WORD, second & _WORD
 
 
+def random_key(ratio: Value, seed: int | None) -> Value:
+    """Two int64 that Python gives: the seed, and the number of the call. It also checks a dropout's ratio."""
+    return Node(RANDOM_KEY, [ratio], {"seed": seed}, [Type(INT64, (2,))], (current_origin(),)).outputs[0]
+
+
+def _words(key: Tensor, offset: Size) -> tuple[Expr, Expr]:
+    seed, number = key[0].to(_UINT64), key[1].to(_UINT64)
+    # Half of the seed is Philox's key. The other half and the call choose where, among 2^64 counters, to start.
+    low, high = philox(number, seed >> 32)
+    return philox((high << 32 | low) + of_size(offset, _UINT64), seed)
+
+
 @operator("DropoutMask", Kind.MAPPED)
 def dropout_mask(key: Tensor, ratio: Tensor, *, shape: Shape) -> Tensor:
-    """Whether each element is kept. `key` is two int64: the seed, and the number of the call."""
-    seed, call = key[0].to(_UINT64), key[1].to(_UINT64)
-    # Half of the seed is Philox's key. The other half and the call choose where, among 2^64 counters, to start.
-    low, high = philox(call, seed >> 32)
-    start, threshold = high << 32 | low, (ratio[()] * 2.0**32).to(INT64)
+    """Whether each element is kept."""
+    threshold = (ratio[()] * 2.0**32).to(INT64)
+    return Tensor(shape, np.dtype(bool), lambda *i: _words(key, sizes.flatten(i, shape))[0].to(INT64) >= threshold)
+
+
+@operator("RandomNumbers", Kind.MAPPED)
+def random_numbers(key: Tensor, *, shape: Shape, dtype: DType, normal: bool) -> Tensor:
+    """Uniform from 0 up to 1, or standard normal by Box and Muller's transform."""
+
+    def fraction(word: Expr, bits: int) -> Expr:
+        return (word >> 32 - bits).to(INT32).to(dtype) * 2.0**-bits
 
     def at(*i: Size) -> Expr:
-        return philox(start + of_size(sizes.flatten(i, shape), _UINT64), seed)[0].to(INT64) >= threshold
+        first, second = _words(key, sizes.flatten(i, shape))
+        if normal:
+            radius = sqrt(abs(2 * call("log", fraction(first, 31) + 2.0**-32)))
+            return radius * call("cos", fraction(second, 24) * math.tau)
+        return fraction(first, 24) + fraction(second, 29) * 2.0**-24 if dtype == FLOAT64 else fraction(first, 24)
 
-    return Tensor(shape, np.dtype(bool), at)
+    return Tensor(shape, dtype, at)
 
 
 def dropped(x: Value, key: Value, ratio: Value) -> tuple[Value, Value]:

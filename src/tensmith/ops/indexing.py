@@ -197,3 +197,14 @@ def one_hot(indices: Tensor, values: Tensor, *, depth: Size, axis: int = -1) -> 
         return where(index.equals(of_size(i[axis])) | index.equals(of_size(i[axis] - depth)), values[1], values[0])
 
     return Tensor((*indices.shape[:axis], depth, *indices.shape[axis:]), values.dtype, at)
+
+
+@operator("Coordinates", Kind.MAPPED)
+def coordinates(offsets: Tensor, *, shape: Shape) -> Tensor:
+    """A row for each axis of `shape`, with the positions along it of these row-major offsets."""
+
+    def at(axis: Size, i: Size) -> Expr:
+        position = sizes.unflatten(sizes.data_index(offsets[i], sizes.product(shape)), shape)
+        return piecewise(axis, range(len(shape) + 1), lambda a: of_size(position[a])) if shape else of_size(0)
+
+    return Tensor((len(shape), *offsets.shape), INT64, at)

@@ -2,24 +2,41 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from tensmith.errors import ModelError
+from tensmith.errors import ModelError, quoted
 from tensmith.graph import facts, sizes
 from tensmith.graph.dtypes import INT64
-from tensmith.graph.expr import Expr, maximum, minimum, of_size, reduce, when, where
+from tensmith.graph.expr import Expr, call, maximum, minimum, of_size, reduce, when, where
 from tensmith.graph.nodes import Value, constant
 from tensmith.graph.sizes import Shape, Size
 from tensmith.ops.build import apply, cast, narrow, reshape, transpose, widened
 from tensmith.ops.registry import OPERATORS, Kind, Update, composite, operator
-from tensmith.ops.tensor import NotNative, Tensor
+from tensmith.ops.tensor import Tensor
 
 Activation = tuple[str, tuple[tuple[str, float], ...]]  # An elementwise operator and its attributes.
 Part = Callable[[int], Expr]
+
+
+def _affine(x: Expr, *, alpha: float = 1.0, beta: float = 0.0) -> Expr:
+    return x * alpha + beta
+
+
+def _scaled_tanh(x: Expr, *, alpha: float = 1.0, beta: float = 1.0) -> Expr:
+    return call("tanh", x * beta) * alpha
+
+
+# The activations that are no operators of ONNX's.
+_OWN_ACTIVATIONS = {"Affine": _affine, "ScaledTanh": _scaled_tanh}
+
+
+def _formula(name: str) -> Callable[..., Expr]:
+    return _OWN_ACTIVATIONS.get(name) or OPERATORS[name].declared
 
 
 @dataclass(frozen=True)
@@ -52,8 +69,7 @@ class Cell:
     def activate(self, which: int, x: Expr, clipped: bool = True) -> Expr:
         name, attrs = self.activations[which]
         x = minimum(maximum(x, -self.clip), self.clip) if clipped and self.clip is not None else x
-        result: Expr = OPERATORS[name].declared(x, **dict(attrs))
-        return result
+        return _formula(name)(x, **dict(attrs))
 
     @property
     def rows(self) -> int:
@@ -141,15 +157,17 @@ _USUAL_ACTIVATIONS = {"LSTM": ("Sigmoid", "Tanh", "Tanh"), "GRU": ("Sigmoid", "T
 
 def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]) -> list[Activation]:
     """Each takes the next alpha and the next beta, if it has such a parameter."""
-    known = {name.lower(): op for name, op in OPERATORS.items() if op.kind is Kind.ELEMENTWISE}
+    elementwise = (name for name, op in OPERATORS.items() if op.kind is Kind.ELEMENTWISE)
+    known = {name.lower(): name for name in (*elementwise, *_OWN_ACTIVATIONS)}
     waiting = {"alpha": list(alphas), "beta": list(betas)}
     if unknown := [name for name in names if name.lower() not in known]:
-        raise NotNative(f"generated code does not cover the activation {unknown[0]!r}")
-    chosen = [known[name.lower()] for name in names]
-    return [
-        (op.name, tuple((key, left.pop(0)) for key, left in waiting.items() if left and key in op.defaults))
-        for op in chosen
-    ]
+        raise ModelError(f"there is no activation {quoted(unknown[0])}")
+
+    def attributes(name: str) -> tuple[tuple[str, float], ...]:
+        taken = inspect.signature(_formula(name)).parameters
+        return tuple((key, left.pop(0)) for key, left in waiting.items() if left and key in taken)
+
+    return [(name, attributes(name)) for name in (known[name.lower()] for name in names)]
 
 
 def _layer(

@@ -19,6 +19,7 @@ from tensmith.runtime.specialized import specializing
 from tensmith.runtime.trust import is_trusted
 
 _CASTS = ("Cast", "CastLike")
+from tensmith.runtime.seeds import shared_seed
 
 
 class EvaluationError(Exception):
@@ -54,13 +55,6 @@ class Evaluator:
 
 
 _evaluators: dict[int, Evaluator] = {}
-_seeds: np.random.SeedSequence | None = None
-
-
-def reseed(seed: int) -> None:
-    """Fixes the streams of the random nodes that have no seed of their own and have not run yet."""
-    global _seeds
-    _seeds = np.random.SeedSequence(seed % 2**64)
 
 
 def evaluator_of(call: HostCall) -> Evaluator:
@@ -131,7 +125,7 @@ def _in_numpy(model: onnx.ModelProto, given: int | None) -> Callable[..., Any] |
         attrs["dtype"] = dtype
     if node.op_type in RANDOM:
         own = attrs.pop("seed", None)
-        shared = _seeds and _seeds.spawn(1)[0] if given is None else given
+        shared = shared_seed() if given is None else given
         seed = shared if own is None else int(np.float32(own).view(np.uint32))
         draw = NUMPY_OPS[node.op_type](**attrs)
         if seed is None:  # With no state to inherit, forked workers cannot repeat each other.

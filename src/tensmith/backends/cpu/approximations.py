@@ -10,8 +10,8 @@ from functools import reduce
 
 import numpy as np
 
-from tensmith.graph.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, HALVES, INT32
-from tensmith.graph.expr import Expr, bitcast, const, fma, is_nan, maximum, minimum, where
+from tensmith.graph.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, HALVES, INT32, INT64
+from tensmith.graph.expr import Expr, bitcast, call, const, fma, is_nan, maximum, minimum, where
 
 _UINT16 = np.dtype(np.uint16)
 _SIGN = -(2**31)
@@ -27,7 +27,7 @@ _EXP_SERIES = (1, 0.999999707, 0.499991495, 0.166676362, 0.0418979315, 0.0082903
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
-    return reduce(lambda total, c: fma(total, x, c), reversed(coefficients[:-1]), const(coefficients[-1], FLOAT32))
+    return reduce(lambda total, c: fma(total, x, c), reversed(coefficients[:-1]), const(coefficients[-1], x.dtype))
 
 
 def _exp(x: Expr) -> Expr:
@@ -55,16 +55,38 @@ def _expm1(x: Expr) -> Expr:
     return where(abs(x) < 0.5, x * _polynomial(x, [1 / math.factorial(n) for n in range(1, 9)]), _exp(x) - 1)
 
 
-def _log(x: Expr) -> Expr:
-    # x = 2^n * m with m near 1, and log m = 2 atanh((m - 1) / (m + 1)).
+def _split(x: Expr) -> tuple[Expr, Expr]:
+    """n and m, for x = 2^n * m with m near 1."""
     subnormal = x < 2.0**-126
     bits = bitcast(where(subnormal, x * 2.0**23, x), INT32)
     exponent = (bits - int(np.float32(math.sqrt(0.5)).view(np.int32))) >> 23
-    m = bitcast(bits - (exponent << 23), FLOAT32)
-    n = where(subnormal, exponent - 23, exponent).to(FLOAT32)
+    return where(subnormal, exponent - 23, exponent).to(FLOAT32), bitcast(bits - (exponent << 23), FLOAT32)
+
+
+def _log(x: Expr) -> Expr:
+    # log m = 2 atanh((m - 1) / (m + 1)).
+    n, m = _split(x)
     s = (m - 1) / (m + 1)
     finite = fma(n, _LN2_HIGH, fma(n, _LN2_LOW, s * _polynomial(s * s, [2 / k for k in (1, 3, 5, 7, 9)])))
     return where(x > 0, where(x < math.inf, finite, x), where(x.equals(0), const(-math.inf, FLOAT32), math.nan))
+
+
+def _pow(x: Expr, y: Expr) -> Expr:
+    """2^(y log2 x). In float64 that is within 1e-9, so a power that float32 can hold comes out exactly."""
+    size, magic = abs(x), 1.5 * 2**52 + 1023
+    n, m = _split(size)
+    n = where(size.equals(0), -math.inf, where(size < math.inf, n, size))
+    s = (m - 1).to(FLOAT64) / (m.to(FLOAT64) + 1)
+    log = fma(s, _polynomial(s * s, [2 / k / math.log(2) for k in range(1, 15, 2)]), n.to(FLOAT64))
+    power = minimum(maximum(y.to(FLOAT64) * log, -200), 200)
+    shifted = power + magic
+    fraction = _polynomial(power - (shifted - magic), [math.log(2) ** k / math.factorial(k) for k in range(9)])
+    result = (fraction * bitcast(bitcast(shifted, INT64) << 52, FLOAT64)).to(FLOAT32)
+    result = where(y.equals(0) | x.equals(1) | (size.equals(1) & abs(y).equals(math.inf)), 1, result)
+    whole = call("floor", y).equals(y)
+    odd = whole & ~call("floor", y * 0.5).equals(y * 0.5)
+    signed = where(odd & (bitcast(x, INT32) < 0), -result, result)
+    return where((x < 0) & (x > -math.inf) & ~whole, math.nan, signed)
 
 
 def _log1p(x: Expr) -> Expr:
@@ -96,11 +118,12 @@ def _saturating(limit: float, numerator: Sequence[float], denominator: Sequence[
     return function
 
 
-_FLOAT32_FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {
+_FLOAT32_FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "exp": _exp,
     "expm1": _expm1,
     "log": _log,
     "log1p": _log1p,
+    "pow": _pow,
     "erf": _saturating(
         3.92,
         (1.12837915, 0.190406781, 0.0527487685, 0.00376563136, 0.000284883203, 2.05008692e-06),
@@ -144,4 +167,4 @@ def spelled_out(e: Expr) -> Expr | None:
         return _from_half(e.args[0])
     if e.op == "cast" and e.dtype in HALVES:
         return _to_half(e.args[0], e.dtype == BFLOAT16)
-    return _FLOAT32_FUNCTIONS[e.op](e.args[0]) if e.dtype == FLOAT32 and e.op in _FLOAT32_FUNCTIONS else None
+    return _FLOAT32_FUNCTIONS[e.op](*e.args) if e.dtype == FLOAT32 and e.op in _FLOAT32_FUNCTIONS else None

@@ -42,7 +42,7 @@ if TYPE_CHECKING:
 
 def set_seed(seed: int) -> None:
     """Seeds the random operators of the sessions that are made after this."""
-    from tensmith.runtime.fallback import reseed
+    from tensmith.runtime.seeds import reseed
 
     reseed(seed)
 

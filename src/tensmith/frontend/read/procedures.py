@@ -12,16 +12,23 @@ from tensmith.graph.sizes import Size
 from tensmith.ops.build import current_origin
 from tensmith.ops.tensor import NotNative
 
+CPU_ONLY = "only the CPU has a kernel for it"
+
+
+def require_cpu(scope: Scope) -> None:
+    if scope.context.on_device:
+        raise NotNative(CPU_ONLY)
+
 
 def procedure(
     scope: Scope, name: str, inputs: Sequence[Value | None], types: Sequence[Type], work: Size = 0, **attrs: Hashable
 ) -> tuple[Value, ...]:
     """The results of the kernel `name`. On a device, the ONNX node that is being read falls back as a whole.
 
-    Tables go among the inputs, as constants. `work` is roughly its operations, by which a long launch is cut for Ctrl-C.
+    Tables go among the inputs, as constants. `work` is roughly its operations, by which a launch is cut for Ctrl-C.
+    Rewrites keep the last digits of its operands, unless it has `smooth=True`.
     """
-    if scope.context.on_device:
-        raise NotNative("only the CPU has a kernel for it")
+    require_cpu(scope)
     return Node(PROCEDURE, inputs, {"op": name, "work": work, **attrs}, types, (current_origin(),)).outputs
 
 

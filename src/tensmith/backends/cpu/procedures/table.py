@@ -3,6 +3,8 @@
 from collections.abc import Callable
 
 from tensmith.backends.cpu.abi import Code, Target
+from tensmith.backends.cpu.emitter import Emitter
+from tensmith.backends.cpu.language import Pointer
 from tensmith.schedule.work import Procedure
 
 Generator = Callable[[Procedure, Target], list[Code]]
@@ -18,3 +20,8 @@ def generates(name: str) -> Callable[[Generator], Generator]:
         return generator
 
     return register
+
+
+def pointers(k: Emitter, work: Procedure) -> list[Pointer]:
+    """To the inputs that are present, and then to the results."""
+    return [k.pointer(buffer) for buffer in (*work.inputs, *work.results) if buffer]

@@ -10,7 +10,7 @@ from tensmith.graph import sizes
 from tensmith.graph.dtypes import BFLOAT16, BOOL, FLOAT32, FLOAT64, INT64
 from tensmith.graph.nodes import Node, Type, Value, constant
 from tensmith.ops.build import apply, cast, current_origin, reshape
-from tensmith.ops.dropout import dropped
+from tensmith.ops.dropout import dropped, random_key
 from tensmith.ops.tensor import resolve_axis
 from tensmith.runtime.seeds import RANDOM_KEY
 
@@ -88,5 +88,4 @@ def dropout(
     ratio = apply("Where", reshape(training), ratio, 0)
     if ratio.array is not None and not 0 <= ratio.array <= 1:
         raise ModelError(f"its ratio must be from 0 to 1, not {float(ratio.array):g}")
-    (key,) = Node(RANDOM_KEY, [ratio], {"seed": seed}, [Type(INT64, (2,))], (current_origin(),)).outputs
-    return list(dropped(x, key, ratio))
+    return list(dropped(x, random_key(ratio, seed), ratio))
