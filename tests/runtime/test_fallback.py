@@ -12,22 +12,6 @@ def check_node(op, inputs, **options):
     assert [fallback.op for fallback in check(model, feeds, strict=False).fallbacks] == [op]
 
 
-@pytest.mark.parametrize("largest", [0, 1])
-@pytest.mark.parametrize(("k", "axis"), [(0, 0), (1, -1), (7, 1), (67, 1), (2, 0)])
-@pytest.mark.parametrize("dtype", [np.float32, np.int64])
-def test_top_k_keeps_ties_in_order(dtype, k, axis, largest):
-    x = random(3, 67, dtype=np.int64).astype(dtype)
-    x[0, 5] = np.iinfo(np.int64).min
-    check_node("TopK", [x, [k]], fed=1 if k % 2 else 2, dynamic=(0,), outputs=2, axis=axis, largest=largest)
-
-
-@pytest.mark.parametrize("centred", [0, 1])
-@pytest.mark.parametrize("limits", [(), ([4],), ([500], np.float32([0.3]), np.float32([0.2]))])
-def test_non_max_suppression(limits, centred):
-    boxes = np.abs(random(2, 101, 4))
-    check_node("NonMaxSuppression", [boxes, random(2, 3, 101), *limits], fed=2, center_point_box=centred)
-
-
 @pytest.mark.parametrize("options", [{}, {"sorted": 0}, {"axis": 1}, {"axis": -1, "sorted": 0}])
 def test_unique(options):
     check_node("Unique", [random(2, 31, dtype=np.int64) % 3], outputs=4, **options)
@@ -35,16 +19,15 @@ def test_unique(options):
 
 def test_kernels_follow_a_size_that_depends_on_values():
     model = parse(
-        """g (float[N, 3] x, bool[N] keep) => (y, total) {
-            rows = Compress <axis = 0> (x, keep)
+        """g (float[N, 3] x) => (y, total) {
+            rows, places = Unique <axis = 0> (x)
             y = MatMul(rows, w)
-            places = NonZero(keep)
             total = ReduceSum(places)
         }""",
         w=random(3, 4),
     )
-    check(model, *({"x": random(7, 3), "keep": np.arange(7) < n} for n in (3, 0, 7, 1)), strict=False)
-    with pytest.raises(tensmith.UnsupportedError, match=r"Compress.*NonZero"):
+    check(model, *({"x": random(7, 3)[np.arange(7) % n]} for n in (3, 7, 1)), strict=False)
+    with pytest.raises(tensmith.UnsupportedError, match="Unique"):
         tensmith.compile(model, strict=True)
 
 
@@ -63,10 +46,10 @@ def test_top_k_of_a_count_from_shape_arithmetic_keeps_the_other_sizes():
 
 
 def test_a_failing_fallback_names_its_node_and_leaves_the_model_usable():
-    compiled = tensmith.compile(one_node("TopK", [random(5), [3]], outputs=2)[0])
-    with pytest.raises(tensmith.InputError, match=r'node "node" \(TopK\): k is 3, but the axis has 2'):
+    compiled = tensmith.compile(parse("g (float[N] x) => (seq(float[?]) y) { y = SplitToSequence(x, parts) }", parts=[2, 3]))
+    with pytest.raises(tensmith.InputError, match=r'node ".*" \(SplitToSequence\): an axis of size 2 cannot'):
         compiled(random(2))
-    assert_same(compiled(random(5))[0], np.sort(random(5))[:1:-1])
+    assert_same(compiled(random(5))[1], random(5)[2:])
 
 
 def test_constants_of_exotic_types_are_folded():

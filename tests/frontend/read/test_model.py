@@ -136,7 +136,7 @@ def test_a_symbol_that_nothing_uses_keeps_nothing_alive():
 
 
 def test_a_repeated_node_is_read_once_but_a_random_one_each_time():
-    graph = read(parse("g (float[N] x) => (y) { a = NonZero(x) b = NonZero(x) y = Add(a, b) }"))
+    graph = read(parse("g (float[N] x) => (y) { a = Unique(x) b = Unique(x) y = Add(a, b) }"))
     assert [node.op for node in graph.nodes] == ["Fallback", "Add"] and not graph.facts.checks
     model = parse("g (float[9] x) => (y) { a = RandomNormalLike(x) b = RandomNormalLike(x) y = Sub(a, b) }")
     assert tensmith.compile(model)(random(9)).any()
@@ -197,7 +197,7 @@ def test_a_note_of_another_tool_is_ignored():
 
 
 def test_reading_imports_no_heavy_module_that_the_nodes_do_not_need(tmp_path):
-    onnx.save(parse("g (float[N] x) => (y) { h = Relu(x) y = NonZero(h) }"), tmp_path / "model.onnx")
+    onnx.save(parse("g (float[N] x) => (y) { h = Relu(x) y = Unique(h) }"), tmp_path / "model.onnx")
     script = """
 import sys
 from tensmith.frontend.read.model import import_graph
