@@ -65,6 +65,14 @@ def grouped_terms(size: Size) -> dict[tuple[Atom, ...], Size]:
     return groups
 
 
+def tests_in(condition: Size) -> list[Atom]:
+    """Comparisons that must all hold if the condition does."""
+    atom = sizes.as_atom(condition)
+    if atom and atom.op == "min":
+        return [test for part in atom.args for test in tests_in(part)]
+    return [atom] if atom and atom.op == "nonnegative" else []
+
+
 def _indices(roots: Sequence[Expr]) -> list[Size]:
     return [i for e in expr.walk(*roots) if e.op != "reduce" for i in e.indices]
 
@@ -83,7 +91,9 @@ def _simplification(variables: Sequence[Size], indices: list[Size]) -> tuple[lis
         inner = division.args[1]
         for place, variable in enumerate(variables):
             atom = atom_of(variable)
-            if sizes.is_invariant(inner) and division.args[0] == variable and extent_of(variable) % inner == 0:
+            gap, extent = division.args[0] - variable, extent_of(variable)
+            divides = gap == 0 or (isinstance(gap, int) and isinstance(inner, int) and extent != inner)
+            if sizes.is_invariant(inner) and divides and extent % inner == 0:
                 high = sizes.index(f"{atom.label}h", extent_of(variable) // inner)
                 low = sizes.index(f"{atom.label}l", inner)
                 return [*variables[:place], high, low, *variables[place + 1 :]], {atom: high * inner + low}
@@ -127,7 +137,7 @@ def _tidy_reduction(e: Expr, typical: Callable[[Size], int]) -> Expr:
     return expr.make("reduce", e.dtype, (body,), variables, e.label) if variables else body
 
 
-def _substituted(stores: Sequence[Store], values: Mapping[Atom, Size]) -> tuple[Store, ...]:
+def substituted(stores: Sequence[Store], values: Mapping[Atom, Size]) -> tuple[Store, ...]:
     offsets = [expr.substitute(expr.load(None, s.value.dtype, s.offset), values).indices[0] for s in stores]
     return tuple(Store(s.buffer, at, expr.substitute(s.value, values)) for s, at in zip(stores, offsets, strict=True))
 
@@ -144,12 +154,12 @@ def tidy(loops: Loops, typical: Callable[[Size], int]) -> Loops:
         Store(s.buffer, s.offset, expr.rewrite(s.value, lambda e: _tidy_reduction(e, typical))) for s in loops.stores
     )
     while step := _simplification(variables, [*(s.offset for s in stores), *_indices([s.value for s in stores])]):
-        variables, stores = loops_of(step[0]), _substituted(stores, step[1])
+        variables, stores = loops_of(step[0]), substituted(stores, step[1])
     # A short axis becomes several stores: if it is innermost, or if it picks among results that share reductions.
     reductions = reductions_in(stores)
     for variable in reversed(variables):
         shares = reductions and all(atom_of(variable) not in r.variables for r in reductions)
         if len(variables) > 1 and 0 < _static_count([variable]) <= SHORT_AXIS and (shares or variable == variables[-1]):
-            stores = tuple(s for values in _every_value([variable]) for s in _substituted(stores, values))
+            stores = tuple(s for values in _every_value([variable]) for s in substituted(stores, values))
             return Loops(tuple(v for v in variables if v != variable), stores)
     return Loops(variables, stores)

@@ -4,9 +4,9 @@ import math
 
 from tensmith.graph import sizes
 from tensmith.graph.dtypes import FLOAT64, INT32, DType
-from tensmith.graph.expr import Expr, call, of_size, when, where
-from tensmith.graph.sizes import Size
-from tensmith.ops.registry import Kind, operator
+from tensmith.graph.expr import Expr, call, const, of_size, when, where
+from tensmith.graph.sizes import Shape, Size
+from tensmith.ops.registry import Kind, Update, operator
 from tensmith.ops.tensor import Tensor
 
 
@@ -60,6 +60,20 @@ def mirrored(half: Tensor, *, length: Size) -> Tensor:
         return when(sizes.equal(part, 0), value, imaginary)
 
     return Tensor((half.shape[0], length, 2), half.dtype, at)
+
+
+@operator("AboveTheCut", Kind.UPDATE)
+def above_the_cut(spectra: Tensor, *, length: Size) -> Update:
+    """Gives the real bins of a real signal the least positive imaginary part where they are negative.
+
+    Their phase is pi. But PyTorch exports atan2 so that an imaginary part of 0 makes it -pi, which no network has seen.
+    """
+
+    def write(current: Tensor, n: Size, frame: Size, which: Size) -> tuple[Shape, Expr]:
+        place = (n, frame, which * (length // 2))
+        return (*place, 1), where(current[(*place, 0)] < 0, const(2.0**-126, spectra.dtype), 0)
+
+    return Update(spectra, (*spectra.shape[:2], 2 - length % 2), write)
 
 
 @operator("Frames", Kind.MOVEMENT)

@@ -3,12 +3,14 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from tensmith.errors import ModelError
-from tensmith.graph import facts
+from tensmith.graph import facts, sizes
 from tensmith.graph.dtypes import FLOATS, INT32
 from tensmith.graph.expr import Expr, call, clamped_index, maximum, minimum, of_size, reduce, where
+from tensmith.graph.nodes import Value
 from tensmith.graph.sizes import Shape, Size
 from tensmith.ops.build import current_origin
 from tensmith.ops.indexing import checked_position, require_indexable
@@ -95,7 +97,28 @@ def grid_sample(
     return Tensor(shape, x.dtype, at)
 
 
-@operator("RoiAlign", Kind.REDUCTION)
+def along_box(
+    x: Tensor, rois: Tensor, attrs: Mapping[str, Any], box: Size, axis: int, bin_: Size, sample: Size
+) -> tuple[Expr, Expr, Expr, list[tuple[Size, Expr]]]:
+    """For RoiAlign: the number of samples, whether this one is among them and near the image, and its two taps."""
+    half_pixel = attrs["half_pixel"]
+    start, end = (rois[box, k - axis].widened() * attrs["spatial_scale"] - 0.5 * half_pixel for k in (1, 3))
+    width = (end - start if half_pixel else maximum(end - start, 1)) / attrs["bins"][axis]
+    n, taken, i, j = (of_size(s, start.dtype) for s in (x.shape[2 + axis], attrs["samples"][axis], bin_, sample))
+    taken = call("ceil", width) if attrs["adaptive"] else taken
+    place = start + i * width + (j + 0.5) * width / taken
+    within = minimum(maximum(place, 0), n - 1)
+    below = call("floor", within)
+    pixels = (clamped_index(whole(below) + tap, x.shape[2 + axis]) for tap in (0, 1))
+    taps = list(zip(pixels, (1 - (within - below), within - below), strict=True))
+    return maximum(taken, 0), j < taken, (place >= -1) & (place <= n), taps
+
+
+def _roi_flops(y: Value, *operands: Value, samples: Shape, **attrs: Any) -> Size:
+    return 8 * sizes.product((*y.shape, *samples))
+
+
+@operator("RoiAlign", Kind.REDUCTION, flops=_roi_flops)
 def roi_align(
     x: Tensor,
     rois: Tensor,
@@ -115,18 +138,8 @@ def roi_align(
     for extent in (x.shape[0], *x.shape[2:]):
         require_indexable(extent, shape)
 
-    def along(box: Size, axis: int, bin_: Size, sample: Size) -> tuple[Expr, Expr, Expr, list[tuple[Size, Expr]]]:
-        """The number of samples, whether this one is among them and near the image, and its two taps."""
-        start, end = (rois[box, k - axis].widened() * spatial_scale - 0.5 * half_pixel for k in (1, 3))
-        width = (end - start if half_pixel else maximum(end - start, 1)) / bins[axis]
-        n, taken, i, j = (of_size(s, start.dtype) for s in (x.shape[2 + axis], samples[axis], bin_, sample))
-        taken = call("ceil", width) if adaptive else taken
-        place = start + i * width + (j + 0.5) * width / taken
-        within = minimum(maximum(place, 0), n - 1)
-        below = call("floor", within)
-        pixels = (clamped_index(whole(below) + tap, x.shape[2 + axis]) for tap in (0, 1))
-        taps = list(zip(pixels, (1 - (within - below), within - below), strict=True))
-        return maximum(taken, 0), j < taken, (place >= -1) & (place <= n), taps
+    style = {"bins": bins, "samples": samples, "adaptive": adaptive, "spatial_scale": spatial_scale}
+    along = functools.partial(along_box, x, rois, style | {"half_pixel": half_pixel})
 
     def at(box: Size, c: Size, *bin_: Size) -> Expr:
         image = checked_position(batch_indices[box], x.shape[0], node)

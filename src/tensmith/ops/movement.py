@@ -161,8 +161,9 @@ def pad(x: Tensor, constant_value: Tensor | None = None, *, pads: Shape, mode: s
         source = tuple(j - start for j, start in zip(i, starts, strict=True))
         if mode != "constant":
             kept = tuple(j - first for j, first in zip(source, cut, strict=True))
-            border = x[(first + folded(j, n) for j, first, n in zip(kept, cut, left, strict=True))]
-            # The interior needs no folding, and so is read as whole vectors.
+            within = tuple(first + folded(j, n) for j, first, n in zip(kept, cut, left, strict=True))
+            # The interior needs no folding, and so is read as whole vectors. So is that of a row above or below it.
+            border = when(inside(kept[-1:], tuple(left[-1:])), x[(*within[:-1], *source[-1:])], x[within])
             return when(inside(kept, tuple(left)), x[source], border)
         fill = constant_value[(0,) * constant_value.rank] if constant_value else const(0, x.dtype)
         return when(inside(source, x.shape), x[source], fill)

@@ -1,18 +1,22 @@
 """Pooling over a sliding window, or over whole planes."""
 
+import math
 from collections.abc import Callable
 from typing import Any, Unpack
 
 from tensmith.errors import ModelError
 from tensmith.graph import sizes
-from tensmith.graph.dtypes import INT64, arithmetic_type
+from tensmith.graph.dtypes import HALVES, INT64, DType, arithmetic_type
 from tensmith.graph.expr import Expr, call, is_nan, neutral, of_size, reduce, when, where
-from tensmith.graph.nodes import Value
+from tensmith.graph.nodes import Node, Value
 from tensmith.graph.sizes import Shape, Size
 from tensmith.ops.build import apply, cast, widened
 from tensmith.ops.registry import Kind, alias, composite, operator
 from tensmith.ops.tensor import Tensor
 from tensmith.ops.window import Geometry, Steps, Window
+
+POOLS = ("AveragePool", "MaxPool", "SumPool")
+_STEPS = ("kernel_shape", "strides", "dilations")
 
 
 def _flops(y: Value, x: Value, kernel_shape: Shape, **attrs: Any) -> Size:
@@ -62,26 +66,63 @@ def max_pool_indices(
     return Tensor((*x.shape[:2], *window.output(extents, ceil_mode)), INT64, at)
 
 
+def _taps_counted(window: Window, extents: Shape, position: Shape, ceil_mode: int, count_include_pad: int) -> Size:
+    """Padding may count in an average's divisor. What overhangs the padding never does."""
+
+    def along(axis: int, first: Size) -> Size:
+        start, end, taps = window.starts[axis], window.ends[axis], window.kernel[axis]
+        if not ceil_mode and (count_include_pad or start == end == 0):
+            return taps
+        low, high = (-start, extents[axis] + end) if count_include_pad else (0, extents[axis])
+        before, through = (sizes.ceildiv(edge - first, window.dilations[axis]) for edge in (low, high))
+        return sizes.clamp(through, 0, taps) - sizes.clamp(before, 0, taps)
+
+    return sizes.product(along(*place) for place in enumerate(window.source(position, (0,) * len(position))))
+
+
 @operator("AveragePool", Kind.REDUCTION, flops=_flops)
 def average_pool(
     x: Tensor, *, kernel_shape: Steps, ceil_mode: int = 0, count_include_pad: int = 0, **geometry: Unpack[Geometry]
 ) -> Tensor:
     window = Window(kernel_shape, **geometry)
 
-    def taps_counted(axis: int, first: Size) -> Size:
-        # Padding may count in the divisor. What overhangs the padding never does.
-        start, end = window.starts[axis], window.ends[axis]
-        if not ceil_mode and (count_include_pad or start == end == 0):
-            return kernel_shape[axis]
-        low, high = (-start, x.shape[2 + axis] + end) if count_include_pad else (0, x.shape[2 + axis])
-        before, through = (sizes.ceildiv(edge - first, window.dilations[axis]) for edge in (low, high))
-        return sizes.clamp(through, 0, kernel_shape[axis]) - sizes.clamp(before, 0, kernel_shape[axis])
-
     def average(total: Expr, position: Shape) -> Expr:
-        corner = window.source(position, (0,) * len(position))
-        return total / of_size(sizes.product(taps_counted(*place) for place in enumerate(corner)), total.dtype)
+        return total / of_size(_taps_counted(window, x.shape[2:], position, ceil_mode, count_include_pad), total.dtype)
 
     return _pooled(x, window, ceil_mode, "add", average)
+
+
+@operator("TapsCounted", Kind.MAPPED)
+def taps_counted(
+    *, extents: Shape, dtype: DType, kernel_shape: Steps, ceil_mode: int, count_include_pad: int, **geometry: Unpack[Geometry]
+) -> Tensor:
+    """AveragePool's divisor at each position of a plane."""
+    window = Window(kernel_shape, **geometry)
+
+    def at(*i: Size) -> Expr:
+        return of_size(_taps_counted(window, extents, i, ceil_mode, count_include_pad), dtype)
+
+    return Tensor(window.output(extents, ceil_mode), dtype, at)
+
+
+def in_simpler_pools(node: Node) -> Value | None:
+    """A large window as one axis after another, and divisors that vary as a table which serves every plane."""
+    (x,), attrs = node.operands, dict(node.attrs)
+    kernel, strides, pads, axes = attrs["kernel_shape"], attrs["strides"], attrs["pads"], x.rank - 2
+    # Along the first axis, windows are summed at every position of the others. Storing those costs about eight taps.
+    apart = kernel[0] * math.prod(strides[1:]) + math.prod(kernel[1:]) + 8 < math.prod(kernel)
+    is_average = node.op == "AveragePool"
+    varies = is_average and (attrs["ceil_mode"] or (not attrs["count_include_pad"] and set(pads) != {0}))
+    if x.dtype in HALVES or not (apart or varies):
+        return None
+    op, y = "SumPool" if is_average else node.op, x
+    for taken in (range(1), range(1, axes)) if apart else (range(axes),):
+        steps = {name: tuple(attrs[name][a] if a in taken else 1 for a in range(axes)) for name in _STEPS}
+        own = tuple(pad if place % axes in taken else 0 for place, pad in enumerate(pads))
+        y = apply(op, y, ceil_mode=attrs["ceil_mode"], pads=own, **steps)
+    if varies:
+        return apply("Div", y, apply("TapsCounted", extents=x.shape[2:], dtype=x.dtype, **attrs))
+    return apply("Div", y, math.prod(kernel)) if is_average else y
 
 
 @operator("SumPool", Kind.REDUCTION, flops=_flops)

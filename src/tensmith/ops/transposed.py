@@ -4,14 +4,18 @@ from typing import Unpack
 
 from tensmith.errors import ModelError
 from tensmith.graph import facts, sizes
+from tensmith.graph.dtypes import arithmetic_type
 from tensmith.graph.expr import Expr, reduce, when
 from tensmith.graph.nodes import Value
 from tensmith.graph.sizes import Shape, Size
-from tensmith.ops.build import apply, narrow, per_channel, reshape, transpose
+from tensmith.ops.build import apply, matrix_transpose, narrow, per_channel, reshape, transpose
 from tensmith.ops.movement import inside
-from tensmith.ops.registry import Kind, composite, operator
+from tensmith.ops.registry import Kind, composite, kind_of, operator
 from tensmith.ops.tensor import Tensor
 from tensmith.ops.window import Geometry, Steps, Window
+
+# Patches of this many elements are cheap, however few channels they come from.
+_FEW_COLUMNS = 32
 
 
 def with_bias(y: Value, bias: Value | None) -> Value:
@@ -52,6 +56,19 @@ def overlap_add(patches: Tensor, *, extents: Shape, **geometry: Unpack[Geometry]
     return Tensor((*patches.shape[:2], *extents), patches.dtype, at)
 
 
+@operator("SpreadPixels", Kind.REDUCTION)
+def spread_pixels(x: Tensor, w: Tensor, *, kernel: Shape, extents: Shape, **geometry: Unpack[Geometry]) -> Tensor:
+    """A transposed convolution with one channel in each group, whose patches need no memory. `w` is (taps, filters)."""
+    axes, each = len(kernel), w.shape[1] // x.shape[1]
+
+    def at(n: Size, c: Size, *i: Size) -> Expr:
+        return x[(n, c // each, *i[axes:])].widened() * w[sizes.flatten(i[:axes], kernel), c].widened()
+
+    patches = Tensor((x.shape[0], w.shape[1], *kernel, *x.shape[2:]), arithmetic_type(x.dtype), at)
+    sums = overlap_add(patches, extents=extents, **geometry)
+    return Tensor(sums.shape, x.dtype, lambda *i: sums[i].to(x.dtype))
+
+
 @composite("Col2Im")
 def col2im(x: Value, *, image_shape: Shape, block_shape: Shape, **geometry: Unpack[Geometry]) -> Value:
     if x.rank != 3:
@@ -75,7 +92,37 @@ def conv_transpose(x: Value, w: Value, *, output_padding: Steps, group: int = 1,
     extents = transposed_extents(window, x.shape[2:], output_padding)
     axes = zip(window.kernel, window.strides, window.dilations, strict=True)
     even = all(s == 1 or (d == 1 and k % s == 0) for k, s, d in axes)
-    return (_by_phases if even else _by_patches)(x, w, window, extents, group)
+    depth, filters, taps = w.shape[0] // group, w.shape[1], sizes.product(window.kernel)
+    facts.same(x.shape[1], w.shape[0], "the numbers of channels given and needed")
+    if x.dtype != w.dtype:
+        raise ModelError(f"it cannot convolve {x.dtype} with {w.dtype}")
+    if depth == 1 and group > 1:
+        by_tap = transpose(reshape(w, group * filters, taps), 1, 0)
+        return apply("SpreadPixels", x, by_tap, kernel=window.kernel, extents=extents, **geometry)
+    if _arrives_row_major(x) and sizes.less(filters * taps, sizes.maximum(depth, _FEW_COLUMNS) + 1) == 1:
+        return _by_rows(x, w, window, extents, group)
+    # Few filters would leave most lanes idle, unless each tap has lanes of its own.
+    narrow_phases = sizes.less(filters * sizes.product(window.strides), sizes.minimum(filters * taps, 8)) == 1
+    return (_by_phases if even and not narrow_phases else _by_patches)(x, w, window, extents, group)
+
+
+def _arrives_row_major(x: Value) -> bool:
+    while kind_of(x.node) is Kind.ELEMENTWISE and x.node:
+        x = max(x.node.operands, key=lambda v: (v.data is None, v.shape == x.shape))
+    return kind_of(x.node) is None
+
+
+def _by_rows(x: Value, w: Value, window: Window, extents: Shape, group: int) -> Value:
+    """Patches as weights times pixels. While they are the smaller, that beats a copy of `x` with its channels last."""
+    batch, depth, filters, pixels = x.shape[0], w.shape[0] // group, w.shape[1], x.shape[2:]
+    weights = matrix_transpose(reshape(w, group, depth, filters * sizes.product(window.kernel)))
+    y = apply("MatMul", weights, reshape(x, batch, group, depth, sizes.product(pixels)))
+    return _added_up(reshape(y, batch, group * filters, *window.kernel, *pixels), window, extents)
+
+
+def _added_up(patches: Value, window: Window, extents: Shape) -> Value:
+    geometry = {"strides": window.strides, "dilations": window.dilations, "pads": window.pads}
+    return apply("OverlapAdd", patches, extents=extents, **geometry)
 
 
 def _by_phases(x: Value, w: Value, window: Window, extents: Shape, group: int) -> Value:
@@ -115,6 +162,4 @@ def _by_patches(x: Value, w: Value, window: Window, extents: Shape, group: int) 
     y = apply("Conv", x, pointwise, strides=ones, dilations=ones, pads=(0, 0) * axes, group=group)
     by_tap = reshape(y, batch, group, taps, filters, *x.shape[2:])
     by_filter = transpose(by_tap, 0, 1, 3, 2, *range(4, by_tap.rank))
-    patches = reshape(by_filter, batch, group * filters, *kernel, *x.shape[2:])
-    geometry = {"strides": window.strides, "dilations": window.dilations, "pads": window.pads}
-    return apply("OverlapAdd", patches, extents=extents, **geometry)
+    return _added_up(reshape(by_filter, batch, group * filters, *kernel, *x.shape[2:]), window, extents)

@@ -19,7 +19,7 @@ def _followed(node: Node, orders: dict[Value, Order]) -> Order | None:
 def _wanted(reader: Node | None, value: Value) -> Order | None:
     if reader is None or kind_of(reader) is None:
         return tuple(range(value.rank))
-    if is_tuned(reader) and reader.inputs[0] is value:
+    if is_tuned(reader) and reader.inputs[0] is value and reader.op != "RoiAlign":
         return channels_last(value.rank) if reader.op in CONVOLUTIONS else tuple(range(value.rank))
     return None
 

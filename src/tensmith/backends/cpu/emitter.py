@@ -221,7 +221,20 @@ class Emitter:
         return size if isinstance(size, int) else self.size(size)
 
     def holds(self, condition: Size) -> Register:
+        """Where it can, it compares the numbers of the lanes with one limit, which takes no arithmetic across them."""
+        atom, count = sizes.as_atom(condition), self.lanes.count
+        if atom and self.varies(atom) and atom.op == "min" and all(sizes.bounds(a) == (0, 1) for a in atom.args):
+            return self.holds(atom.args[0]) & self.holds(atom.args[1])
+        if atom and atom.op == "nonnegative" and (step := self._short_step(atom.args[0])):
+            reach = abs(step) * count
+            first = self.size(atom.args[0]).at_least(-reach).at_most(reach).to(INT32)
+            return self.f.counting(count, INT32) * -step <= first
         return self.size(condition, across=True).to(BOOL)
+
+    def _short_step(self, size: Size) -> int:
+        """By how much it changes from lane to lane, if that is a small number. Else 0."""
+        step = sizes.coefficient(size, self.lanes.variable) if self.lanes.variable else None
+        return step if isinstance(step, int) and abs(step) < 1 << 16 else 0
 
     def _atom(self, atom: Atom, across: bool) -> Register:
         across = across and self.varies(atom)
@@ -306,10 +319,25 @@ class Emitter:
         if self._is_contiguous(offset):
             self._fetch_ahead(pointer, offset)
             return (pointer + self.size(offset)).load(self.lanes.count, self.lanes.mask)
-        if self.lanes.mask is None and (step := self._step(offset)) is not None:
+        count, mask = self.lanes.count, self.lanes.mask
+        if self._short_step(offset) == 2:
+            # Two vectors that share an element end exactly where the last lane reads.
+            first, half, halves = pointer + self.size(offset), count // 2, []
+            for part in (0, 1):
+                wanted = None if mask is None else mask.shuffled([part * half + n // 2 for n in range(count)])
+                used = (self.f.counting(count, INT32) & 1).equals(part)
+                halves.append((first + part * (count - 1)).load(count, None if wanted is None else wanted & used))
+            return halves[0].shuffled([2 * n + n // half for n in range(count)], halves[1])
+        if mask is None and (step := self._step(offset)) is not None:
             first = pointer + self.size(offset)
-            return self.f.vector([first[step * lane] for lane in range(self.lanes.count)])
-        return pointer.gather(self.size(offset, across=True), self.lanes.mask)
+            return self.f.vector([first[step * lane] for lane in range(count)])
+        # Loads that differ only in what all lanes share then take the same offsets out of a vector.
+        shared = sizes.total(
+            sizes.product(map(sizes.of_atom, atoms)) * n
+            for atoms, n in sizes.terms(offset)
+            if not any(map(self.varies, atoms))
+        )
+        return (pointer + self.size(shared)).gather(self.size(offset - shared, across=True), mask)
 
     def _fetch_ahead(self, pointer: Pointer, offset: Size) -> None:
         variables = sizes.variables(offset)
@@ -332,10 +360,18 @@ class Emitter:
         else:
             pointer.scatter(self.size(store.offset, across=True), value, self.lanes.mask)
 
+    def _is_masked_whole(self, load: Expr) -> bool:
+        """Whether it touches no memory at all once no lane is active, and so needs no branch round it."""
+        return self._short_step(load.indices[0]) in (1, 2) and not sizes.data_sources(load.indices[0])
+
     def _choose(self, e: Expr) -> Register:
         condition, lanes = self.holds(e.indices[0]), self.lanes
         if not any(part.op in ("load", "checked") for part in expr.walk(*e.args)):
             return condition.choose(*map(self.value, e.args))
+        read, fill = e.args
+        if condition.lanes > 1 and read.op == "load" and fill.op == "const" and self._is_masked_whole(read):
+            with self.scope(replace(lanes, mask=condition if lanes.mask is None else condition & lanes.mask)):
+                return condition.choose(self.value(read), self.value(fill))
         result = Variable(self.f.constant(0, e.dtype, lanes.count if self.varies(e) else 1))
         for side, chosen in zip(e.args, (condition, ~condition), strict=True):
             if chosen.lanes > 1 and lanes.mask is not None:

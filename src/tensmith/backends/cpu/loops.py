@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
+from typing import Any
 
 from tensmith.backends.cpu.abi import Code, Target
+from tensmith.backends.cpu.borders import Interior, interior_of
 from tensmith.backends.cpu.emitter import CHAINS, Emitter
 from tensmith.backends.cpu.language import Register
 from tensmith.backends.loop_nests import (
@@ -119,6 +122,32 @@ def _keeping_terms(loops: Loops, outer: Sequence[Size], inner: Size, k: Emitter)
     return loops
 
 
+def _in_three_parts(
+    k: Emitter,
+    stores: Sequence[Store],
+    interior: Interior,
+    variable: Size,
+    span: tuple[Register | int, Register | int],
+    widest: int,
+) -> None:
+    """An innermost loop whose interior runs without tests. Bounds stay numbers if they can, which makes masks constant."""
+    lanes = 1 if interior.gathers_outside else k.isa.lanes
+    first = sizes.round_up(interior.first, lanes)
+    cuts = [0, first, first + sizes.maximum(interior.end - first, 0) // lanes * lanes, extent_of(variable)]
+    parts = (stores, lanes), (interior.stores, widest), (stores, lanes)
+    start, count = span
+    for (low, high), (own, width) in zip(pairwise(cuts), parts, strict=True):
+        if low == high:
+            continue
+        bounds: Sequence[Any]
+        if isinstance(start, int) and isinstance(count, int) and isinstance(low, int) and isinstance(high, int):
+            bounds = [min(max(edge, start), start + count) for edge in (low, high)]
+        else:
+            end = k.f.matched(start)[0] + count
+            bounds = [k.size(edge).at_least(start).at_most(end) for edge in (low, high)]
+        k.vector_loop(variable, bounds[0], bounds[1] - bounds[0], width, lambda _, own=own: store_all(k, own))
+
+
 def loop_kernel(loops: Loops, target: Target) -> Code:
     loops = tidy(loops, target.typical)
     order, vector, parallel = _arrange(loops, target)
@@ -132,6 +161,9 @@ def loop_kernel(loops: Loops, target: Target) -> Code:
         if len(inner) == len(loops.stores) == 1:
             loops = _keeping_terms(loops, outer, inner[0], k)
 
+    is_plain = vector is not None and vector == order[-1] and not (loops.ordered or k.kept_terms)
+    interior = interior_of(loops.stores, order[-1], target) if is_plain else None
+
     def nest(depth: int, start: Register | int = 0, count: Register | int | None = None) -> None:
         k.hoist(s.value for s in loops.stores if not loops.ordered)
         if depth == len(order):
@@ -139,7 +171,10 @@ def loop_kernel(loops: Loops, target: Target) -> Code:
             return
         variable = order[depth]
         count = k.extent(extent_of(variable)) if count is None else count
-        k.vector_loop(variable, start, count, widest if variable == vector else 1, lambda _: nest(depth + 1))
+        if interior and variable == vector:
+            _in_three_parts(k, loops.stores, interior, variable, (start, count), widest)
+        else:
+            k.vector_loop(variable, start, count, widest if variable == vector else 1, lambda _: nest(depth + 1))
 
     # A task is a stretch of one loop, at one position of the loops outside it.
     enough = (d for d in reversed(range(parallel)) if target.typical(_work_inside(order, loops.stores, d)) >= TASK_WORK)

@@ -1,81 +1,136 @@
-"""The steps of a recurrent layer, all in one task for each tile of examples."""
+"""The steps of a recurrent layer, as a loop of launches.
+
+A narrow layer gives each task a tile of examples for many steps. A wide one has a launch for each step, in which the
+threads share the units too, so each keeps its part of the weights in its own cache.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from tensmith.backends.cpu.abi import Code, Target
+import numpy as np
+
+from tensmith.backends.abi import repeated
+from tensmith.backends.cpu.abi import Code, Target, threads
 from tensmith.backends.cpu.emitter import Emitter
-from tensmith.backends.cpu.language import WORD, Register
+from tensmith.backends.cpu.language import WORD, Pointer, Register, Variable
+from tensmith.backends.cpu.loops import loop_kernel
 from tensmith.backends.cpu.microkernels import Microkernel
 from tensmith.backends.cpu.operands import Preparation
-from tensmith.backends.cpu.panels import Panels
 from tensmith.backends.cpu.tile import Tile, point_at_rows
 from tensmith.graph import sizes
 from tensmith.graph.dtypes import FLOAT32, Array
-from tensmith.graph.expr import Expr
+from tensmith.graph.expr import Expr, when
 from tensmith.graph.sizes import Size
 from tensmith.ops.recurrent import Stage, next_state
 from tensmith.ops.tensor import Tensor
-from tensmith.schedule.storage import Buffer, allocate
+from tensmith.schedule.storage import Buffer, whole
 from tensmith.schedule.weights import Constant, Weight
-from tensmith.schedule.work import Tuned
+from tensmith.schedule.work import Tuned, filling
+
+# The weights of a step for which another thread is worth waking: about a microsecond's work for one example.
+_SHARE = 1 << 15
+# In a launch of a narrow layer: enough to hide its cost, and few enough that Ctrl-C is seen in time.
+_STEPS = 256
 
 
-def _in_panels(matrix: Array, panels: Panels) -> Iterator[Array]:
-    return panels.pack(len(matrix), lambda some: matrix[:, some])
+def _in_panels(matrix: Array, width: int) -> Iterator[Array]:
+    """(hidden, gates * hidden) as (block of units, gate, hidden, width)."""
+    by_gate = matrix.reshape(len(matrix), -1, len(matrix)).swapaxes(0, 1)
+    for first in range(0, len(matrix), width):
+        block = by_gate[..., first : first + width]
+        yield np.pad(block, [(0, 0), (0, 0), (0, width - block.shape[2])])
+
+
+class _Layer:
+    def __init__(self, work: Tuned, target: Target) -> None:
+        given, weights, *_ = work.operands
+        assert given and weights
+        self.work, self.target, self.weights, self.before = work, target, weights, Preparation(target)
+        (self.steps, self.batch, _), self.hidden = given.shape, weights.shape[0]
+        self.microkernel = Microkernel(target.isa)
+        self.width = self.microkernel.panels(self.hidden).width
+        self.blocks = sizes.ceildiv(self.hidden, self.width)
+
+    def _packed(self, stage: Stage) -> Buffer:
+        hidden, width, gates, known = self.hidden, self.width, stage.gates, self.work.node.operands[1].array
+        shape = (self.blocks, len(gates), hidden, width)
+        if known is not None:
+            columns = known[:, gates.start * len(known) : gates.stop * len(known)]
+            return Buffer(FLOAT32, shape, Weight(Constant(columns), _in_panels, (width,)))
+
+        def at(block: Size, gate: Size, d: Size, lane: Size) -> Expr:
+            unit = block * width + lane
+            return when(sizes.less(unit, hidden), self.weights[d, (gates.start + gate) * hidden + unit], 0)
+
+        return self.before.copy(Tensor(shape, FLOAT32, at)).buffer
+
+    def _multiply(self, k: Emitter, gates: int, state: Pointer, rows: Register, panels: Pointer, sums: Pointer) -> None:
+        f, width, lanes, depth = k.f, self.width, k.isa.lanes, k.size(self.hidden)
+        with k.when(rows.equals(1)):
+            # A tile of one row has too few sums to hide their latency, so all gates run at once.
+            places = [(gate, first) for gate in range(gates) for first in range(0, width, lanes)]
+            totals = [Variable(f.constant(0, FLOAT32, lanes)) for _ in places]
+            with f.loop(0, depth) as d:
+                for total, (gate, first) in zip(totals, places, strict=True):
+                    weight = (panels + ((depth * gate + d) * width + first)).load(lanes)
+                    total.set(state[d].fma(weight, total.get()))
+            for total, (gate, first) in zip(totals, places, strict=True):
+                (sums + (gate * width + first)).store(total.get())
+        with k.when(rows > 1), k.loop(0, gates) as number:
+            starts = f.local(WORD, self.microkernel.rows)
+            point_at_rows(self.microkernel, starts, state, k.size(self.work.out.strides[2]))
+            tile = Tile(self.microkernel, starts, depth, panels + number * depth * width, width)
+            tile.into(k, rows, sums + number * width, gates * width)
+
+    def _run(self, k: Emitter, stage: Stage, t: Size, examples: tuple[Register, Register], block: Register) -> None:
+        """One step of a stage, for a tile of examples and a block of units."""
+        (first, rows), history, width, gates = examples, self.work.out, self.width, len(stage.gates)
+        b, j = sizes.index("example", self.batch), sizes.index("unit", self.hidden)
+        state = k.size(history.offset((t, 0, 0, 0) if stage.source is None else (t + 1, stage.source, 0, 0)))
+        panels = k.pointer(self._packed(stage)) + block * k.size(gates * self.hidden * width)
+        held = k.f.local(FLOAT32, self.microkernel.rows * gates * width)
+        self._multiply(k, gates, k.pointer(history.buffer) + (state + first * k.size(history.strides[2])), rows, panels, held)
+        sums = whole(Buffer(FLOAT32, (self.batch, gates, width)))
+        k.relocate(sums.buffer, held + (first * gates + block) * -width)
+        values = next_state(
+            self.work.operands, history.tensor, stage, (t, b, j), lambda gate: sums.tensor[b, gate - stage.gates.start, j]
+        )
+
+        def store(_: Register) -> None:
+            for row, value in values.items():
+                k.store(history.store((t + 1, row, b, j), value))
+
+        units = width if self.hidden % width == 0 else (k.size(self.hidden) - block * width).at_most(width)
+        with k.loop(first, first + rows, variable=b):
+            k.vector_loop(j, block * width, units, k.isa.lanes, store)
+
+    def kernel(self, stages: Sequence[Stage], steps: int, parts: Size) -> Code:
+        """A turn takes `steps`. A task has a tile of examples, and one of the `parts` into which the units are cut."""
+        k, t = Emitter(self.target), sizes.index("step", self.steps)
+        height = sizes.clamp(sizes.ceildiv(self.batch * parts, threads), 1, self.microkernel.rows)
+        tiles = sizes.ceildiv(self.batch, height)
+        first, part = k.task % k.size(tiles) * k.size(height), k.task // k.size(tiles)
+        rows = (k.size(self.batch) - first).at_most(k.size(height))
+        start, end = ((part + n) * k.size(self.blocks) // k.size(parts) for n in (0, 1))
+        with k.loop(k.turn * steps, ((k.turn + 1) * steps).at_most(k.size(self.steps)), variable=t) as step:
+            for stage in stages:
+                with k.loop(start, end) as block:
+                    # To and fro, so that weights which overflow a cache are not all gone when they are next needed.
+                    self._run(k, stage, t, (first, rows), (step & 1).equals(0).choose(block, start + end - 1 - block))
+        return k.finish(tiles * parts * sizes.less(0, self.hidden))
 
 
 def recurrence_kernels(work: Tuned, target: Target) -> list[Code]:
-    (given, weights, start, *_), known = work.operands, work.node.operands[1].array
-    assert given and weights and start
-    before, k, history, microkernel = Preparation(target), Emitter(target), work.out, Microkernel(target.isa)
-    height = microkernel.rows
-    (steps, batch, _), hidden = given.shape, weights.shape[0]
-    t, b, j = sizes.index("step", steps), sizes.index("example", batch), sizes.index("unit", hidden)
-    first, starts = k.task * height, k.f.local(WORD, height)
-    rows = (k.size(batch) - first).at_most(height)
-
-    def store_rows(step: Size, values: dict[int, Expr]) -> None:
-        def store(_: Register) -> None:
-            for row, value in values.items():
-                k.store(history.store((step, row, b, j), value))
-
-        with k.loop(first, first + rows, variable=b):
-            k.vector_loop(j, 0, k.extent(hidden), target.isa.lanes, store)
-
-    def run(stage: Stage) -> None:
-        skipped, columns = stage.gates.start * hidden, len(stage.gates) * hidden
-        width = microkernel.panels(columns).width
-        panels = Panels(columns, width, width)
-        if known is None:
-            packed = before.packed(
-                Tensor((hidden, columns), FLOAT32, lambda d, c: weights[d, skipped + c]), panels
-            ).buffer
-        else:
-            form = Weight(Constant(known[:, skipped:][:, :columns]), _in_panels, (panels,))
-            packed = Buffer(FLOAT32, (hidden * panels.padded,), form)
-        sums = allocate(FLOAT32, (batch, panels.padded))
-        source = history.offset((t, 0, 0, 0) if stage.source is None else (t + 1, stage.source, 0, 0))
-        stride = k.size(history.strides[2])
-        point_at_rows(microkernel, starts, k.pointer(history.buffer) + (k.size(source) + first * stride), stride)
-        with k.loop(0, k.size(panels.padded), width) as column:
-            Tile(microkernel, starts, k.size(hidden), k.pointer(packed) + column * k.size(hidden), width).into(
-                k, rows, k.pointer(sums.buffer) + (first * k.size(panels.padded) + column), k.size(panels.padded)
-            )
-        store_rows(
-            t + 1,
-            next_state(
-                work.operands,
-                history.tensor,
-                stage,
-                (t, b, j),
-                lambda gate: sums.tensor[b, gate * hidden - skipped + j],
-            ),
-        )
-
-    store_rows(0, {row: start[row, b, j] for row in range(work.node.attrs["cell"].rows)})
-    with k.loop(0, k.size(steps), variable=t):
-        for stage in work.node.attrs["cell"].stages:
-            run(stage)
-    return before.then([k.finish(sizes.ceildiv(batch, height))])
+    layer, start, stages = _Layer(work, target), work.operands[2], work.node.attrs["cell"].stages
+    assert start
+    first_state = Tensor((1, *start.shape), FLOAT32, lambda _, *i: start[i])
+    opening = replace(loop_kernel(filling(work.out.narrowed(0, 0, 1), first_state), target), detail="copy")
+    shares = sizes.product(layer.weights.shape) // _SHARE
+    if target.typical(shares) < 2:
+        steps = repeated([layer.kernel(stages, _STEPS, 1)], sizes.ceildiv(layer.steps, _STEPS))
+    else:
+        parts = sizes.maximum(sizes.minimum(sizes.minimum(shares, layer.blocks), threads), 1)
+        steps = repeated([layer.kernel([stage], 1, parts) for stage in stages], layer.steps)
+    return layer.before.then([opening, *steps])

@@ -31,6 +31,7 @@ class _Pattern:
 
     def _of_tuned(self, work: Tuned) -> Hashable:
         operands, rest = work.operands, tuple[Hashable, ...]()
+        self.blamed[next(iter(work.node.origins), "")] = 0  # Its generator may check indices itself.
         if isinstance(work, Planned):
             layer, operands = work.plan.layer, operands[:1] if work.plan.layer.weights else operands
             variants = [(v.method, v.condition, *(self._number(w, 0) for w in v.weights)) for v in work.plan.variants]

@@ -14,7 +14,7 @@ from tensmith.frontend.read.procedures import CPU_ONLY, procedure, require_cpu
 from tensmith.frontend.read.scope import Scope
 from tensmith.frontend.read.validation import schema_of
 from tensmith.graph import facts, sizes
-from tensmith.graph.dtypes import FLOATS, INT64, INTEGERS
+from tensmith.graph.dtypes import FLOAT64, FLOATS, INT64, INTEGERS
 from tensmith.graph.nodes import Type, Value, constant, size_constant
 from tensmith.graph.sizes import Size
 from tensmith.ops.build import apply, cast, narrow, reshape, transpose, widened
@@ -23,6 +23,8 @@ from tensmith.ops.tensor import resolve_axis
 
 # The kernel holds two copies of as many complex rows as a vector has lanes: half a megabyte at this length with AVX2.
 _LONGEST_IN_CACHE = 4096
+# Vocoders take the phase of short frames, even in bins far below float32's last digit, where 0 / 0 would give NaN.
+_LONGEST_IN_FLOAT64 = 64
 # So that the square of a position fits in 64 bits.
 _LONGEST = 2**30
 
@@ -192,8 +194,11 @@ def stft(
     facts.require(sizes.at_least(step, 1), "its step must be positive, not {}", step)
     facts.require(sizes.at_least(samples, length), "a signal of {} samples is shorter than a frame of {}", samples, length)
     count, bins = (samples - length) // step + 1, length // 2 + 1 if onesided else length
-    cut = apply("Frames", reshape(widened(signal), batch, samples, parts), count=count, length=length, step=step)
+    x = reshape(widened(signal), batch, samples, parts)
+    wide = FLOAT64 if sizes.bounds(length)[1] <= _LONGEST_IN_FLOAT64 else x.dtype
+    cut = apply("Frames", cast(x, wide), count=count, length=length, step=step)
     if window:
-        cut = apply("Mul", cut, reshape(widened(window), length, 1))
+        cut = apply("Mul", cut, reshape(cast(widened(window), wide), length, 1))
     y = _Transforms(scope).forward(reshape(cut, batch * count, length, parts), bins)
-    return cast(reshape(y, batch, count, bins, 2), signal.dtype)
+    y = cast(reshape(y, batch, count, bins, 2), x.dtype)
+    return cast(apply("AboveTheCut", y, length=length) if parts == 1 else y, signal.dtype)
