@@ -24,7 +24,9 @@ def pad(b: Block, mode: str, shape: tuple[int, ...] = IMAGE, width: int = 1) -> 
     return b("Pad", b.input(*shape), b.constant([0, 0, *[width] * (len(shape) - 2)] * 2, np.int64), mode=mode)
 
 
-def pool(b: Block, side: int, stride: int, padding: int, shape: tuple[int, ...] = IMAGE, op: str = "AveragePool") -> str:
+def pool(
+    b: Block, side: int, stride: int, padding: int, shape: tuple[int, ...] = IMAGE, op: str = "AveragePool"
+) -> str:
     return b(op, b.input(*shape), kernel_shape=[side] * 2, strides=[stride] * 2, pads=[padding] * 4)
 
 
@@ -35,7 +37,9 @@ def grid_sample(b: Block, channels: int, side: int, **attributes: str) -> str:
     return b("GridSample", b.input(1, channels, side, side), given(b, grid), **attributes)
 
 
-def transposed(b: Block, shape: tuple[int, ...], filters: int, side: int, stride: int, padding: int, group: int = 1) -> str:
+def transposed(
+    b: Block, shape: tuple[int, ...], filters: int, side: int, stride: int, padding: int, group: int = 1
+) -> str:
     axes, w = len(shape) - 2, b.weight(shape[1], filters // group, *[side] * (len(shape) - 2))
     geometry = {"strides": [stride] * axes, "pads": [padding] * 2 * axes, "group": group}
     return b("ConvTranspose", b.input(*shape), w, b.weight(filters), **geometry)
@@ -95,7 +99,9 @@ NODES: dict[str, Callable[[Block], str]] = {
     "transposed-one-filter": partial(transposed, shape=(1, 32, 128, 128), filters=1, side=2, stride=2, padding=0),
     "transposed-one-filter-3x3": partial(transposed, shape=(1, 64, 96, 96), filters=1, side=3, stride=1, padding=1),
     "transposed-one-filter-1d": partial(transposed, shape=(1, 512, 4000), filters=1, side=16, stride=8, padding=0),
-    "transposed-depthwise": partial(transposed, shape=(1, 64, 56, 56), filters=64, side=4, stride=2, padding=1, group=64),
+    "transposed-depthwise": partial(
+        transposed, shape=(1, 64, 56, 56), filters=64, side=4, stride=2, padding=1, group=64
+    ),
     "roi-align": partial(roi_align, side=100, boxes=300, sampling_ratio=2),
     "roi-align-adaptive": partial(roi_align, side=50, boxes=100, sampling_ratio=0),
     "roi-align-few-boxes": partial(roi_align, side=200, boxes=10, sampling_ratio=2),

@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import onnx
 import pytest
@@ -110,3 +112,19 @@ def test_two_dropouts_of_one_value_differ_and_survive_optimize():
     optimized = tensmith.optimize(model).model
     onnx.checker.check_model(optimized)
     assert [node.op_type for node in optimized.graph.node].count("Dropout") == 2
+
+
+@pytest.mark.parametrize("dtype", [1, 11])
+def test_random_tensors_are_native_and_follow_their_distributions(dtype):
+    model = parse(
+        f"""g (float[N, 100] x) => (normal, other, uniform) {{
+            normal = RandomNormalLike <dtype = {dtype}> (x)  other = RandomNormalLike <dtype = {dtype}> (x)
+            uniform = RandomUniform <dtype = {dtype}, shape = [50000], low = -1.0, high = 3.0> () }}"""
+    )
+    normal, other, uniform = (v.ravel() for v in tensmith.compile(model, strict=True, seed=1)(random(500, 100)))
+    ranks = np.arange(50000) / 50000
+    # Kolmogorov and Smirnov's test, at one in a thousand.
+    assert abs(np.vectorize(math.erf)(np.sort(normal) / 2**0.5) / 2 + 0.5 - ranks).max() < 0.0087
+    assert abs((np.sort(uniform) + 1) / 4 - ranks).max() < 0.0087 and uniform.min() >= -1 and uniform.max() < 3
+    assert abs(np.corrcoef([normal, other, uniform, np.roll(normal, 1)]) - np.eye(4)).max() < 0.02
+    assert normal.dtype == uniform.dtype == {1: np.float32, 11: np.float64}[dtype]

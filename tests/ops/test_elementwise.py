@@ -54,6 +54,21 @@ def test_a_shift_by_the_whole_width_moves_every_bit_out(dtype):
     check(model, feeds, oracle=reference_outputs)
 
 
+def test_powers_are_rounded_as_in_float64():
+    odd = np.float32(
+        [0, 1e-45, 1e-39, 0.5, 1 - 2**-24, 1, 1 + 2**-23, 2, 3, 10, 2**24 - 1, 2**24, 3e38, np.inf, np.nan]
+    )
+    x, y = (v.ravel() for v in np.meshgrid(*[np.concatenate([odd, -odd, np.arange(4, 12, dtype=np.float32)])] * 2))
+    x, y = np.concatenate([x, np.exp(random(5000) * 9)]), np.concatenate([y, random(5000, seed=1) * 4])
+    model, feeds = one_node("Pow", [x, y], fed=2)
+    with np.errstate(all="ignore"):
+        exact = np.power(x.astype(float), y.astype(float))
+        expected = exact.astype(np.float32)
+    found = check(model, feeds, oracle=lambda *_: [expected], rtol=1.2e-7, atol=1.5e-45).run(feeds)["y0"]
+    held = expected == exact
+    assert found[held].tobytes() == expected[held].tobytes()
+
+
 @pytest.mark.parametrize("exponent", [2, 3, 0.5, -0.5, -1, 0, 1.7])
 def test_constant_powers_keep_their_special_cases(exponent):
     model, feeds = one_node("Pow", [SPECIAL, np.float32(exponent)])

@@ -90,3 +90,12 @@ def test_a_complex_signal_in_frames():
     model, feeds = one_node("STFT", [x, np.array(5), window], onesided=0)
     frames = np.lib.stride_tricks.sliding_window_view(as_complex(x), 7, 1)[:, ::5]
     assert_rows_close(tensmith.compile(model, strict=True).run(feeds)["y0"], np.fft.fft(frames * window))
+
+
+def test_the_phase_that_pytorch_exports_is_finite_and_pi_in_real_bins():
+    window = np.float32(0.5 - 0.5 * np.cos(np.arange(20) * np.pi / 10))
+    levels = -np.abs(random(500, 1)) * np.ones(20, np.float32)  # All but two bins of these nearly cancel.
+    model, feeds = one_node("STFT", [levels, np.array(5), window])
+    y = tensmith.compile(model, strict=True).run(feeds)["y0"][:, 0]
+    assert y.any(-1).all() and (y[:, 0, 1] > 0).all()
+    np.testing.assert_allclose(as_complex(y), np.fft.rfft(levels.astype(float) * window), rtol=1e-5)

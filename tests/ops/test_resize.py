@@ -3,8 +3,9 @@ import itertools
 import numpy as np
 import pytest
 
+import tensmith
 from tensmith.errors import InputError
-from tests.support import check, one_node, onnxruntime_outputs, random, reference_outputs
+from tests.support import check, one_node, onnxruntime_outputs, parse, random, reference_outputs
 
 MAPPINGS = ["half_pixel", "pytorch_half_pixel", "half_pixel_symmetric", "asymmetric", "align_corners"]
 ROUNDINGS = ["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
@@ -84,6 +85,23 @@ def test_a_grid_that_is_not_finite_reads_no_stray_memory():
     model, feeds = one_node("GridSample", [random(1, 1, 3, 3), random(1, 1, 3, 2)], fed=2, mode="nearest")
     wild = np.array([[[[np.nan, 0], [np.inf, -np.inf], [1e30, 0]]]], np.float32)
     assert not check(model, feeds).run(feeds | {"x1": wild})["y0"].any()
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_many_boxes_and_channels_in_either_layout(channels_last):
+    source = "Conv(x, w)" if channels_last else "Identity(x)"
+    model = parse(
+        f"""g (float[2, 43, H, W] x, float[N, 4] boxes, int64[N] images) => (y, z) {{ f = {source}
+            a = RoiAlign <output_height = 3, output_width = 2> (f, boxes, images)  y = Relu(a)
+            z = RoiAlign <mode = "max", sampling_ratio = 3, output_width = 5> (f, boxes, images) }}""",
+        w=random(43, 43, 1, 1) / 7,
+    )
+    corners = random(11, 2) * 6 + 5
+    feeds = {"x": random(2, 43, 13, 17), "boxes": np.hstack([corners, corners + abs(random(11, 2, seed=1)) * 9])}
+    feeds["images"] = np.arange(11) % 2
+    check(model, feeds, oracle=onnxruntime_outputs)
+    wild = feeds | {"boxes": np.float32([[np.nan, 0, 1, 1], [0, 0, -1e30, -np.inf]]), "images": np.arange(2)}
+    assert not tensmith.compile(model).run(wild)["y"].any()
 
 
 @pytest.mark.parametrize(("mode", "ratio", "opset"), [("avg", 0, 16), ("avg", 2, 10), ("max", 0, 16)])

@@ -84,7 +84,9 @@ def test_kernels_follow_a_size_that_depends_on_values(options):
 
 
 def test_non_zero_of_odd_values_and_shapes():
-    compiled = tensmith.compile(parse("g (float[N] x, float s) => (y, z) { y = NonZero(x) z = NonZero(s) }"), strict=True)
+    compiled = tensmith.compile(
+        parse("g (float[N] x, float s) => (y, z) { y = NonZero(x) z = NonZero(s) }"), strict=True
+    )
     y, z = compiled(np.float32([-0.0, np.nan, 0, 1e-45, np.inf]), np.float32(2))
     assert_same(y, [[1, 3, 4]])
     assert [v.shape for v in (z, *compiled(random(0), np.float32(0)))] == [(0, 1), (1, 0), (0, 0)]

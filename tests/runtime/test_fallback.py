@@ -46,7 +46,9 @@ def test_top_k_of_a_count_from_shape_arithmetic_keeps_the_other_sizes():
 
 
 def test_a_failing_fallback_names_its_node_and_leaves_the_model_usable():
-    compiled = tensmith.compile(parse("g (float[N] x) => (seq(float[?]) y) { y = SplitToSequence(x, parts) }", parts=[2, 3]))
+    compiled = tensmith.compile(
+        parse("g (float[N] x) => (seq(float[?]) y) { y = SplitToSequence(x, parts) }", parts=[2, 3])
+    )
     with pytest.raises(tensmith.InputError, match=r'node ".*" \(SplitToSequence\): an axis of size 2 cannot'):
         compiled(random(2))
     assert_same(compiled(random(5))[1], random(5)[2:])

@@ -32,6 +32,7 @@ class BaseCode:
     detail: str
     scratch: Size = field(default=0, kw_only=True)
     shifts: Mapping[Buffer, Size] = field(default_factory=dict, kw_only=True)  # Elements by which an address is moved.
+    reread: Size = field(default=0, kw_only=True)  # Bytes that it fetches beyond one pass over each buffer.
     repeat: Repeat | None = field(default=None, kw_only=True)  # The loop that it shares with its neighbours.
 
     @property

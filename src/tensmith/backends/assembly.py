@@ -166,7 +166,7 @@ class Assembler(ABC, Generic[Code]):
             (
                 code.tasks,
                 0 if code.detail == "copy" else kernel.flops,
-                sizes.total(b.bytes for b in code.buffers),
+                sizes.total(b.bytes for b in code.buffers) + code.reread,
                 *(w for a in code.arguments for w in words(a, code)),
             )
             for kernel, code in stretch.codes

@@ -1,6 +1,7 @@
 """Dropout and random numbers. Each is a function of a key and a position, so it fuses into whatever reads it."""
 
 import math
+
 import numpy as np
 
 from tensmith.graph import sizes

@@ -94,7 +94,13 @@ def average_pool(
 
 @operator("TapsCounted", Kind.MAPPED)
 def taps_counted(
-    *, extents: Shape, dtype: DType, kernel_shape: Steps, ceil_mode: int, count_include_pad: int, **geometry: Unpack[Geometry]
+    *,
+    extents: Shape,
+    dtype: DType,
+    kernel_shape: Steps,
+    ceil_mode: int,
+    count_include_pad: int,
+    **geometry: Unpack[Geometry],
 ) -> Tensor:
     """AveragePool's divisor at each position of a plane."""
     window = Window(kernel_shape, **geometry)

@@ -20,7 +20,10 @@ def is_tuned(node: Node) -> bool:
     """Every other node, a product in float64 for one, runs as generated loops."""
     if node.op in ("ByteConv", "ByteMatMul"):
         return True
-    if node.op not in (*_FLOAT_PRODUCTS, "FusedAttention", "Recurrence", "RoiAlign") or node.outputs[0].dtype != FLOAT32:
+    if (
+        node.op not in (*_FLOAT_PRODUCTS, "FusedAttention", "Recurrence", "RoiAlign")
+        or node.outputs[0].dtype != FLOAT32
+    ):
         return False
     if node.op == "FusedAttention":
         return all(isinstance(v.shape[-1], int) and v.shape[-1] > 0 for v in node.operands[:3])

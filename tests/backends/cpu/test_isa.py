@@ -28,5 +28,19 @@ def test_object_code_is_generated_for(isa):
             assert int.from_bytes(code[18:20], "little") == ELF_MACHINES[isa.architecture]
 
 
+EVERY_OWN_KERNEL = """g (float[1,n,4] x) => (top, kept, spectrum, pooled, states) {
+    top, places = TopK(x, two)  t = Transpose<perm=[0,2,1]>(x)  kept = NonMaxSuppression(x, t, two)
+    flat = Flatten(x)  spectrum = STFT(flat, step, window)  image = Unsqueeze(t, two)
+    pooled = RoiAlign<sampling_ratio=2>(image, box, zero)  states = LSTM<hidden_size=3>(x, w, r) }"""
+
+
+@pytest.mark.parametrize("name", ["avx512", "neon", "plain"])
+def test_hand_written_kernels_are_generated_for_other_widths(name):
+    numbers = {"two": [2], "zero": [0], "step": 2, "window": random(66), "box": random(1, 4)}
+    model = parse(EVERY_OWN_KERNEL, **numbers, w=random(1, 12, 4), r=random(1, 12, 3))
+    program = build_program(load_source(model), Options(2, isa=INSTRUCTION_SETS[name]), lambda *_: None)
+    assert len(program.objects) >= 7 and not program.fallbacks
+
+
 def test_the_host_gets_the_widest_row_that_it_can_run():
     assert best_for_host().lanes == max(row.lanes for row in INSTRUCTION_SETS.values() if row.runs_here())

@@ -1,6 +1,6 @@
 """The steps of a recurrent layer, as a loop of launches.
 
-A narrow layer gives each task a tile of examples for many steps. A wide one has a launch for each step, in which the
+A narrow layer gives each task some examples for many steps. A wide one has a launch for each step, in which the
 threads share the units too, so each keeps its part of the weights in its own cache.
 """
 
@@ -33,6 +33,10 @@ from tensmith.schedule.work import Tuned, filling
 _SHARE = 1 << 15
 # In a launch of a narrow layer: enough to hide its cost, and few enough that Ctrl-C is seen in time.
 _STEPS = 256
+# A step of the narrowest layer still takes as long as fetching this much, which tells when to look for Ctrl-C.
+_LEAST_STEP_BYTES = 1 << 12
+# The tiles of examples in a task. All use a block of weights while it is in cache.
+_TILES = 8
 
 
 def _in_panels(matrix: Array, width: int) -> Iterator[Array]:
@@ -91,11 +95,17 @@ class _Layer:
         state = k.size(history.offset((t, 0, 0, 0) if stage.source is None else (t + 1, stage.source, 0, 0)))
         panels = k.pointer(self._packed(stage)) + block * k.size(gates * self.hidden * width)
         held = k.f.local(FLOAT32, self.microkernel.rows * gates * width)
-        self._multiply(k, gates, k.pointer(history.buffer) + (state + first * k.size(history.strides[2])), rows, panels, held)
+        self._multiply(
+            k, gates, k.pointer(history.buffer) + (state + first * k.size(history.strides[2])), rows, panels, held
+        )
         sums = whole(Buffer(FLOAT32, (self.batch, gates, width)))
         k.relocate(sums.buffer, held + (first * gates + block) * -width)
         values = next_state(
-            self.work.operands, history.tensor, stage, (t, b, j), lambda gate: sums.tensor[b, gate - stage.gates.start, j]
+            self.work.operands,
+            history.tensor,
+            stage,
+            (t, b, j),
+            lambda gate: sums.tensor[b, gate - stage.gates.start, j],
         )
 
         def store(_: Register) -> None:
@@ -107,19 +117,22 @@ class _Layer:
             k.vector_loop(j, block * width, units, k.isa.lanes, store)
 
     def kernel(self, stages: Sequence[Stage], steps: int, parts: Size) -> Code:
-        """A turn takes `steps`. A task has a tile of examples, and one of the `parts` into which the units are cut."""
-        k, t = Emitter(self.target), sizes.index("step", self.steps)
-        height = sizes.clamp(sizes.ceildiv(self.batch * parts, threads), 1, self.microkernel.rows)
-        tiles = sizes.ceildiv(self.batch, height)
-        first, part = k.task % k.size(tiles) * k.size(height), k.task // k.size(tiles)
-        rows = (k.size(self.batch) - first).at_most(k.size(height))
+        """A turn takes `steps`. A task has some examples, and one of the `parts` into which the units are cut."""
+        k, t, height = Emitter(self.target), sizes.index("step", self.steps), self.microkernel.rows
+        examples = sizes.clamp(sizes.ceildiv(self.batch * parts, threads), 1, _TILES * height)
+        groups = sizes.ceildiv(self.batch, examples)
+        top, part = k.task % k.size(groups) * k.size(examples), k.task // k.size(groups)
+        bottom = (top + k.size(examples)).at_most(k.size(self.batch))
         start, end = ((part + n) * k.size(self.blocks) // k.size(parts) for n in (0, 1))
         with k.loop(k.turn * steps, ((k.turn + 1) * steps).at_most(k.size(self.steps)), variable=t) as step:
             for stage in stages:
-                with k.loop(start, end) as block:
+                with k.loop(start, end) as nth, k.loop(top, bottom, height) as first:
                     # To and fro, so that weights which overflow a cache are not all gone when they are next needed.
-                    self._run(k, stage, t, (first, rows), (step & 1).equals(0).choose(block, start + end - 1 - block))
-        return k.finish(tiles * parts * sizes.less(0, self.hidden))
+                    block = (step & 1).equals(0).choose(nth, start + end - 1 - nth)
+                    self._run(k, stage, t, (first, (bottom - first).at_most(height)), block)
+        weights = sizes.maximum(sizes.product(self.weights.shape) * FLOAT32.itemsize, _LEAST_STEP_BYTES)
+        code = k.finish(groups * parts * sizes.less(0, self.hidden))
+        return replace(code, reread=self.steps * sizes.ceildiv(self.batch, height) * weights)
 
 
 def recurrence_kernels(work: Tuned, target: Target) -> list[Code]:

@@ -67,5 +67,7 @@ def roi_align_kernels(work: Tuned, target: Target) -> list[Code]:
         k.bind(n, k.size(checked_position(images[box], x.shape[0], next(iter(work.node.origins), ""))))
         rows, columns = map(place_samples, (0, 1))
         even = isinstance(channels, int) and isinstance(block, int) and channels % block == 0
-        k.vector_loop(c, channel, k.extent(block) if even else (k.size(channels) - channel).at_most(k.size(block)), lanes, pool)
+        k.vector_loop(
+            c, channel, k.extent(block) if even else (k.size(channels) - channel).at_most(k.size(block)), lanes, pool
+        )
     return [k.finish(runs * sizes.ceildiv(channels, block))]

@@ -122,7 +122,9 @@ def fft(work: Procedure, target: Target) -> list[Code]:
 
         def give(place: Register, count: int) -> None:
             held = [passes.vector(place + n).load(lanes) for n in range(count)]
-            for row, part in zip(numbers, transposed(held) if count > 1 else map(held[0].lane, range(lanes)), strict=True):
+            for row, part in zip(
+                numbers, transposed(held) if count > 1 else map(held[0].lane, range(lanes)), strict=True
+            ):
                 (out + (row * k.size(2 * bins) + place)).store(part)
 
         def in_squares(count: Register, move: Callable[[Register, int], None]) -> None:

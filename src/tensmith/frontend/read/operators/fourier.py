@@ -110,7 +110,9 @@ class _Transforms:
         response = self._factored(_over(_conjugate(chirp), padded), factors, padded)
         spread = _fitted(apply("ComplexMul", x, narrow(chirp, 1, 0, length)), padded)
         product = apply("ComplexMul", self._factored(spread, factors, padded), response)
-        return apply("ComplexMul", _conjugate(self._factored(_conjugate(product), factors, bins)), narrow(chirp, 1, 0, bins))
+        return apply(
+            "ComplexMul", _conjugate(self._factored(_conjugate(product), factors, bins)), narrow(chirp, 1, 0, bins)
+        )
 
 
 def _scalar(scope: Scope, value: Value, what: str) -> Size:
@@ -192,7 +194,9 @@ def stft(
         length = facts.same(length, stated, "the lengths of the window and of a frame") if window else stated
     _require_length(length)
     facts.require(sizes.at_least(step, 1), "its step must be positive, not {}", step)
-    facts.require(sizes.at_least(samples, length), "a signal of {} samples is shorter than a frame of {}", samples, length)
+    facts.require(
+        sizes.at_least(samples, length), "a signal of {} samples is shorter than a frame of {}", samples, length
+    )
     count, bins = (samples - length) // step + 1, length // 2 + 1 if onesided else length
     x = reshape(widened(signal), batch, samples, parts)
     wide = FLOAT64 if sizes.bounds(length)[1] <= _LONGEST_IN_FLOAT64 else x.dtype

@@ -7,12 +7,11 @@ from tensmith.errors import ModelError
 from tensmith.frontend.onnx_types import dtype_of
 from tensmith.frontend.read.binding import reader
 from tensmith.graph import sizes
-from tensmith.graph.dtypes import BFLOAT16, BOOL, FLOAT32, FLOAT64, INT64
-from tensmith.graph.nodes import Node, Type, Value, constant
-from tensmith.ops.build import apply, cast, current_origin, reshape
+from tensmith.graph.dtypes import BFLOAT16, BOOL, FLOAT32, FLOAT64
+from tensmith.graph.nodes import Value, constant
+from tensmith.ops.build import apply, cast, reshape
 from tensmith.ops.dropout import dropped, random_key
 from tensmith.ops.tensor import resolve_axis
-from tensmith.runtime.seeds import RANDOM_KEY
 
 
 def _moments(x: Value, axes: tuple[int, ...]) -> tuple[Value, Value]:

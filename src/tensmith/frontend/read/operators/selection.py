@@ -46,7 +46,14 @@ def compress(x: Value, condition: Value, *, scope: Scope, axis: int | None = Non
 
 @reader("TopK")
 def top_k(
-    x: Value, count: Value | None = None, *, scope: Scope, k: Size = 0, axis: int = -1, largest: int = 1, sorted: int = 1
+    x: Value,
+    count: Value | None = None,
+    *,
+    scope: Scope,
+    k: Size = 0,
+    axis: int = -1,
+    largest: int = 1,
+    sorted: int = 1,
 ) -> list[Value]:
     """The result is always sorted, which is one of the orders that an unsorted one may have."""
     leave_constants_to_numpy(x, count)
