@@ -58,6 +58,18 @@ def test_a_length_that_is_known_only_at_run_time():
         compiled(random(1, 0, 1))
 
 
+def test_an_axis_that_is_known_only_at_run_time():
+    compiled, x = (
+        tensmith.compile(parse("g (float[4, 6, 1] x, int64 a) => (y) { y = DFT(x, , a) }", 20)),
+        random(4, 6, 1),
+    )
+    for axis in (1, -3, 0):
+        assert_rows_close(compiled(x, np.array(axis)), np.fft.fft(as_complex(x), axis=axis % 3), axis % 3)
+    with pytest.raises(tensmith.InputError, match="along axis -1"):
+        compiled(x, np.array(-1))
+    assert not compiled.fallbacks
+
+
 def test_rows_keep_to_themselves_and_whole_sums_stay_whole():
     x = random(9, 400, 1, dtype=np.int64).astype(np.float32)
     x[1], x[2, 7], x[3, 0] = 0, np.nan, -9999999
@@ -71,7 +83,8 @@ def test_rows_keep_to_themselves_and_whole_sums_stay_whole():
 def test_short_time_transforms(axes):
     model = parse(
         f"""g (float[{axes}] x, int64 step) => (a, b, c) {{
-            a = STFT(x, step, window)  b = STFT <onesided = 0> (x, three, , length)  c = STFT(x, three, window, twenty) }}""",
+            a = STFT(x, step, window)  b = STFT <onesided = 0> (x, three, , length)
+            c = STFT(x, three, window, twenty) }}""",
         window=np.hanning(20).astype(np.float32),
         three=np.array(3),
         length=np.array(16),

@@ -1,4 +1,5 @@
 import numpy as np
+import onnx
 import pytest
 
 import tensmith
@@ -9,7 +10,7 @@ from tests.support import assert_same, check, one_node, parse, random
 def test_top_k_keeps_ties_in_order(dtype):
     model = parse(
         f"""g (int64[A, B] n, int64[1] k) => (a, i, b, j, c, m) {{
-            x = Cast <to = {dict(float=1, double=11, int64=7, int32=6, float16=10)[dtype]}> (n)
+            x = Cast <to = {getattr(onnx.TensorProto, dtype.upper())}> (n)
             a, i = TopK(x, k)  b, j = TopK <largest = 0> (x, k)  c, m = TopK <axis = 0> (x, two) }}""",
         two=[2],
     )

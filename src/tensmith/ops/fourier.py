@@ -1,10 +1,10 @@
-"""The steps around a fast Fourier transform. Its tensors are (rows, length, parts): one part if real, two if complex."""
+"""The steps around a Fourier transform. Its tensors are (rows, length, parts): one part if real, two if complex."""
 
 import math
 
 from tensmith.graph import sizes
 from tensmith.graph.dtypes import FLOAT64, INT32, DType
-from tensmith.graph.expr import Expr, call, const, of_size, when, where
+from tensmith.graph.expr import Expr, call, const, of_size, reduce, when, where
 from tensmith.graph.sizes import Shape, Size
 from tensmith.ops.registry import Kind, Update, operator
 from tensmith.ops.tensor import Tensor
@@ -49,6 +49,18 @@ def complex_mul(x: Tensor, y: Tensor) -> Tensor:
     return Tensor((*x.shape[:2], 2), x.dtype, at)
 
 
+@operator("PlainTransform", Kind.REDUCTION)
+def plain_transform(x: Tensor, roots: Tensor, *, bins: Size) -> Tensor:
+    """By its definition. `roots` is one row of twiddles."""
+    length = x.shape[1]
+
+    def at(row: Size, k: Size, part: Size) -> Expr:
+        turned = Tensor((1, length, 2), x.dtype, lambda _, j, n: roots[0, j * k % length, n])
+        return reduce("add", (length,), lambda j: complex_mul(x, turned)[row, j, part])
+
+    return Tensor((x.shape[0], bins, 2), x.dtype, at)
+
+
 @operator("Mirrored", Kind.MAPPED)
 def mirrored(half: Tensor, *, length: Size) -> Tensor:
     """The whole spectrum of a real signal, from its `length // 2 + 1` first bins."""
@@ -88,7 +100,7 @@ _PRIMES = (13, 11, 7, 5, 3)
 
 
 def radices(length: int) -> list[int] | None:
-    """Factors of `length` for the kernel's passes, if it has no large prime. Even ones last keep the middle bin exact."""
+    """Factors for the kernel's passes, if there is no large prime. Even ones last keep the middle bin exact."""
     found = []
     for radix in (*_PRIMES, 4, 2):
         while length % radix == 0:

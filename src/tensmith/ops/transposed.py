@@ -8,14 +8,14 @@ from tensmith.graph.dtypes import arithmetic_type
 from tensmith.graph.expr import Expr, reduce, when
 from tensmith.graph.nodes import Value
 from tensmith.graph.sizes import Shape, Size
-from tensmith.ops.build import apply, matrix_transpose, narrow, per_channel, reshape, transpose
+from tensmith.ops.build import apply, narrow, per_channel, reshape, transpose
 from tensmith.ops.movement import inside
 from tensmith.ops.registry import Kind, composite, kind_of, operator
 from tensmith.ops.tensor import Tensor
 from tensmith.ops.window import Geometry, Steps, Window
 
-# Patches of this many elements are cheap, however few channels they come from.
-_FEW_COLUMNS = 32
+# Elements in a patch, up to which the patches of many pixels stay in cache as they are summed.
+_FEW_COLUMNS = 64
 
 
 def with_bias(y: Value, bias: Value | None) -> Value:
@@ -69,6 +69,20 @@ def spread_pixels(x: Tensor, w: Tensor, *, kernel: Shape, extents: Shape, **geom
     return Tensor(sums.shape, x.dtype, lambda *i: sums[i].to(x.dtype))
 
 
+@operator("MixPlanes", Kind.REDUCTION, flops=lambda y, x, w: 2 * sizes.product(y.shape) * w.shape[1])
+def mix_planes(x: Tensor, w: Tensor) -> Tensor:
+    """A pointwise convolution that keeps its channels first. `w` is (groups, channels of one, filters of one)."""
+    groups, depth, filters = w.shape
+
+    def at(n: Size, c: Size, *pixel: Size) -> Expr:
+        def term(d: Size) -> Expr:
+            return x[(n, c // filters * depth + d, *pixel)].widened() * w[c // filters, d, c % filters].widened()
+
+        return reduce("add", (depth,), term).to(x.dtype)
+
+    return Tensor((x.shape[0], groups * filters, *x.shape[2:]), x.dtype, at)
+
+
 @composite("Col2Im")
 def col2im(x: Value, *, image_shape: Shape, block_shape: Shape, **geometry: Unpack[Geometry]) -> Value:
     if x.rank != 3:
@@ -99,7 +113,7 @@ def conv_transpose(x: Value, w: Value, *, output_padding: Steps, group: int = 1,
     if depth == 1 and group > 1:
         by_tap = transpose(reshape(w, group * filters, taps), 1, 0)
         return apply("SpreadPixels", x, by_tap, kernel=window.kernel, extents=extents, **geometry)
-    if _arrives_row_major(x) and sizes.less(filters * taps, sizes.maximum(depth, _FEW_COLUMNS) + 1) == 1:
+    if _arrives_row_major(x) and sizes.at_least(_FEW_COLUMNS, filters * taps) == 1:
         return _by_rows(x, w, window, extents, group)
     # Few filters would leave most lanes idle, unless each tap has lanes of its own.
     narrow_phases = sizes.less(filters * sizes.product(window.strides), sizes.minimum(filters * taps, 8)) == 1
@@ -113,11 +127,9 @@ def _arrives_row_major(x: Value) -> bool:
 
 
 def _by_rows(x: Value, w: Value, window: Window, extents: Shape, group: int) -> Value:
-    """Patches as weights times pixels. While they are the smaller, that beats a copy of `x` with its channels last."""
-    batch, depth, filters, pixels = x.shape[0], w.shape[0] // group, w.shape[1], x.shape[2:]
-    weights = matrix_transpose(reshape(w, group, depth, filters * sizes.product(window.kernel)))
-    y = apply("MatMul", weights, reshape(x, batch, group, depth, sizes.product(pixels)))
-    return _added_up(reshape(y, batch, group * filters, *window.kernel, *pixels), window, extents)
+    """Patches straight from the planes. While they are small, that beats a copy of `x` with its channels last."""
+    y = apply("MixPlanes", x, reshape(w, group, w.shape[0] // group, sizes.product(w.shape[1:])))
+    return _added_up(reshape(y, x.shape[0], group * w.shape[1], *window.kernel, *x.shape[2:]), window, extents)
 
 
 def _added_up(patches: Value, window: Window, extents: Shape) -> Value:

@@ -15,11 +15,11 @@ from tensmith.graph.dtypes import DType
 from tensmith.runtime.numpy_ops import NUMPY_OPS, RANDOM, is_ours
 from tensmith.runtime.numpy_ops.strings import cast_text
 from tensmith.runtime.program import HostCall
+from tensmith.runtime.seeds import shared_seed
 from tensmith.runtime.specialized import specializing
 from tensmith.runtime.trust import is_trusted
 
 _CASTS = ("Cast", "CastLike")
-from tensmith.runtime.seeds import shared_seed
 
 
 class EvaluationError(Exception):

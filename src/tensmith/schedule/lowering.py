@@ -21,7 +21,7 @@ def is_tuned(node: Node) -> bool:
     if node.op in ("ByteConv", "ByteMatMul"):
         return True
     if (
-        node.op not in (*_FLOAT_PRODUCTS, "FusedAttention", "Recurrence", "RoiAlign")
+        node.op not in (*_FLOAT_PRODUCTS, "FusedAttention", "Recurrence", "RoiAlign", "MixPlanes")
         or node.outputs[0].dtype != FLOAT32
     ):
         return False

@@ -106,7 +106,7 @@ class _Scheduler:
         return cast(Buffer, self._exposed(value)) if value.array is None else plain_weight(value.array)
 
     def _add_procedure(self, node: Node) -> None:
-        inputs = tuple(value and self._in_buffer(value) for value in node.inputs)
+        inputs = tuple(self._in_buffer(value) if value else None for value in node.inputs)
         work = Procedure.of(node, inputs, tuple(cast(Buffer, self._received(value)) for value in node.outputs))
         self.steps.append(Kernel(work, node.attrs["op"], node.origins, node.attrs["work"]))
 

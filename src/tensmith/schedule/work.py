@@ -68,7 +68,7 @@ class Procedure(Tuned):
 
     @staticmethod
     def of(node: Node, inputs: tuple[Buffer | None, ...], results: tuple[Buffer, ...]) -> Procedure:
-        operands, out = tuple(buffer and whole(buffer).tensor for buffer in inputs), whole(results[0])
+        operands, out = tuple(whole(buffer).tensor if buffer else None for buffer in inputs), whole(results[0])
         return Procedure(node, operands, out.tensor, out, inputs=inputs, results=results)
 
 

@@ -8,13 +8,19 @@ from tensmith.backends.cpu.bands import Chain, chain_kernels
 from tensmith.backends.cpu.loops import loop_kernel
 from tensmith.backends.cpu.operands import Preparation
 from tensmith.backends.cpu.plan import Planned
+from tensmith.backends.cpu.planes import mix_planes_kernels
 from tensmith.backends.cpu.procedures.table import GENERATORS
 from tensmith.backends.cpu.product import product_of
 from tensmith.backends.cpu.recurrent import recurrence_kernels
 from tensmith.backends.cpu.roi_align import roi_align_kernels
 from tensmith.schedule.work import Loops, Procedure, Tuned
 
-_TUNED = {"FusedAttention": attention_kernels, "Recurrence": recurrence_kernels, "RoiAlign": roi_align_kernels}
+_TUNED = {
+    "FusedAttention": attention_kernels,
+    "Recurrence": recurrence_kernels,
+    "RoiAlign": roi_align_kernels,
+    "MixPlanes": mix_planes_kernels,
+}
 
 
 def generate(work: Loops | Tuned, target: Target) -> list[Code]:

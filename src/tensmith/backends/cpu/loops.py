@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -18,16 +19,21 @@ from tensmith.backends.loop_nests import (
     extent_of,
     hoistable,
     loads_under,
+    loops_of,
     reductions_in,
+    substituted,
     tidy,
 )
 from tensmith.graph import expr, sizes
 from tensmith.graph.sizes import Size
+from tensmith.ops.tensor import replaced
 from tensmith.schedule.storage import Store
 from tensmith.schedule.work import Loops
 
 # Operations in a task: a microsecond or two, which is several times what handing one to another core costs.
 TASK_WORK = 1 << 16
+# Operations from which it pays to compute positions once for several planes.
+_COSTLY_POSITIONS = 32
 
 
 def _lanes_are_independent(loops: Loops) -> bool:
@@ -58,6 +64,25 @@ def _arrange(loops: Loops, target: Target) -> tuple[list[Size], Size | None, int
     if not contiguous_loads(vector, values) and read != vector:
         return [*(v for v in variables if v != read), read], vector, len(variables) - 1
     return variables, vector, len(variables)
+
+
+def _sharing_positions(loops: Loops) -> tuple[Loops, Size | None]:
+    """Where planes are sampled at the same computed positions, a loop over a few of them, to run innermost."""
+    loads = loads_under(*(store.value for store in loops.stores))
+    positions = [source for load in loads for source in sizes.data_sources(load.indices[0])]
+    moving = frozenset[sizes.Atom]().union(*(position.variables for position in positions))
+    if loops.ordered or reductions_in(loops.stores) or len(list(expr.walk(*positions))) < _COSTLY_POSITIONS:
+        return loops, None
+    for place, plane in reversed(list(enumerate(loops.variables[:-1]))):
+        if atom_of(plane) not in moving and atom_of(loops.variables[-1]) in moving:
+            if not isinstance(extent := extent_of(plane), int):
+                return loops, plane
+            # More planes than this would crowd each other out of the cache, if their size is a power of two.
+            few = next((n for n in (4, 5, 3, 2) if extent % n == 0), extent)
+            high, low = sizes.index("planes", extent // few), sizes.index("plane", few)
+            variables = loops_of(replaced(loops.variables, place, high, low))
+            return Loops(variables, substituted(loops.stores, {atom_of(plane): high * few + low})), low
+    return loops, None
 
 
 def _work_inside(order: Sequence[Size], stores: Sequence[Store], depth: int) -> Size:
@@ -130,12 +155,16 @@ def _in_three_parts(
     span: tuple[Register | int, Register | int],
     widest: int,
 ) -> None:
-    """An innermost loop whose interior runs without tests. Bounds stay numbers if they can, which makes masks constant."""
+    """An innermost loop whose interior has no tests. Bounds stay numbers if they can, which makes masks constant."""
     lanes = 1 if interior.gathers_outside else k.isa.lanes
     first = sizes.round_up(interior.first, lanes)
     cuts = [0, first, first + sizes.maximum(interior.end - first, 0) // lanes * lanes, extent_of(variable)]
     parts = (stores, lanes), (interior.stores, widest), (stores, lanes)
     start, count = span
+
+    def store_each(own: Sequence[Store], _: Register) -> None:
+        store_all(k, own)
+
     for (low, high), (own, width) in zip(pairwise(cuts), parts, strict=True):
         if low == high:
             continue
@@ -145,12 +174,18 @@ def _in_three_parts(
         else:
             end = k.f.matched(start)[0] + count
             bounds = [k.size(edge).at_least(start).at_most(end) for edge in (low, high)]
-        k.vector_loop(variable, bounds[0], bounds[1] - bounds[0], width, lambda _, own=own: store_all(k, own))
+        k.vector_loop(variable, bounds[0], bounds[1] - bounds[0], width, partial(store_each, own))
 
 
 def loop_kernel(loops: Loops, target: Target) -> Code:
-    loops = tidy(loops, target.typical)
+    loops, plane = _sharing_positions(tidy(loops, target.typical))
     order, vector, parallel = _arrange(loops, target)
+    if plane is not None:
+        order, vector, parallel = (
+            [*(v for v in loops.variables if v != plane), plane],
+            loops.variables[-1],
+            len(order) - 1,
+        )
     widest = 1 if vector is None else _widest(loops, vector, vector == order[-1], target)
     k = Emitter(target)
     outer, inner = order[:parallel], order[parallel:]

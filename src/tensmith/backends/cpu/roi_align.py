@@ -35,14 +35,15 @@ def roi_align_kernels(work: Tuned, target: Target) -> list[Code]:
         sample = sizes.index("sample", samples[axis])
         taken, _, near, taps = along_box(x, rois, attrs, box, axis, bin_[axis], sample)
         many = k.value(expr.where(taken > 0, expr.minimum(taken, expr.of_size(samples[axis], FLOAT32)), 0)).to(WORD)
-        with k.loop(0, bins[axis], variable=bin_[axis]) as i, k.loop(0, many, variable=sample) as j:
+        with k.loop(0, k.size(bins[axis]), variable=bin_[axis]) as i, k.loop(0, many, variable=sample) as j:
             for tap, (place, weight) in enumerate(taps):
                 at = (i * many + j) * 2 + tap
                 places[axis][at], weights[axis][at] = k.size(place), k.value(expr.where(near, weight, 0))
         return many
 
     def pool(_: Register) -> None:
-        with k.loop(0, bins[0], variable=bin_[0]) as i, k.loop(0, bins[1], variable=bin_[1]) as j:
+        with k.loops(bin_):
+            i, j = map(k.size, bin_)
             total = Variable(f.constant(0 if is_mean else -float("inf"), FLOAT32, k.lanes.count))
             with (
                 k.loop(i * rows * 2, (i + 1) * rows * 2, 2) as row,

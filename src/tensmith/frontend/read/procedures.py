@@ -12,13 +12,6 @@ from tensmith.graph.sizes import Size
 from tensmith.ops.build import current_origin
 from tensmith.ops.tensor import NotNative
 
-CPU_ONLY = "only the CPU has a kernel for it"
-
-
-def require_cpu(scope: Scope) -> None:
-    if scope.context.on_device:
-        raise NotNative(CPU_ONLY)
-
 
 def procedure(
     scope: Scope, name: str, inputs: Sequence[Value | None], types: Sequence[Type], work: Size = 0, **attrs: Hashable
@@ -28,7 +21,8 @@ def procedure(
     Tables go among the inputs, as constants. `work` is roughly its operations, by which a launch is cut for Ctrl-C.
     Rewrites keep the last digits of its operands, unless it has `smooth=True`.
     """
-    require_cpu(scope)
+    if scope.context.on_device:
+        raise NotNative("only the CPU has a kernel for it")
     return Node(PROCEDURE, inputs, {"op": name, "work": work, **attrs}, types, (current_origin(),)).outputs
 
 

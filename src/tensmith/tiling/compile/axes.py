@@ -37,7 +37,7 @@ def _links(nodes: Sequence[Node]) -> Iterator[tuple[Axis, Axis]]:
 def _fixed(node: Node) -> Iterator[Axis]:
     """The axes that the node's kernel needs whole."""
     out = node.outputs[0]
-    if node.op in CONVOLUTIONS:
+    if node.op in (*CONVOLUTIONS, "MixPlanes"):
         yield from ((out, 1), (node.operands[0], 1))
     elif is_tuned(node) and node.op.endswith("MatMul"):
         a, b = node.operands[:2]

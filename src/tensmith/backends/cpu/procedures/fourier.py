@@ -1,4 +1,4 @@
-"""The fast Fourier transform, in Stockham's order, which needs no sorting. Each lane of a vector has a row of its own."""
+"""The fast Fourier transform, in Stockham's order, which needs no sorting. Each lane has a row of its own."""
 
 from __future__ import annotations
 

@@ -5,14 +5,11 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from onnx import NodeProto
 
 from tensmith.errors import ModelError
-from tensmith.frontend.read import fallback
 from tensmith.frontend.read.binding import reader
-from tensmith.frontend.read.procedures import CPU_ONLY, procedure, require_cpu
+from tensmith.frontend.read.procedures import procedure
 from tensmith.frontend.read.scope import Scope
-from tensmith.frontend.read.validation import schema_of
 from tensmith.graph import facts, sizes
 from tensmith.graph.dtypes import FLOAT64, FLOATS, INT64, INTEGERS
 from tensmith.graph.nodes import Type, Value, constant, size_constant
@@ -23,6 +20,8 @@ from tensmith.ops.tensor import resolve_axis
 
 # The kernel holds two copies of as many complex rows as a vector has lanes: half a megabyte at this length with AVX2.
 _LONGEST_IN_CACHE = 4096
+# A device has no such kernel, and cuts a transform until plain sums will do.
+_LONGEST_AS_SUMS = 32
 # Vocoders take the phase of short frames, even in bins far below float32's last digit, where 0 / 0 would give NaN.
 _LONGEST_IN_FLOAT64 = 64
 # So that the square of a position fits in 64 bits.
@@ -42,9 +41,9 @@ def _over(x: Value, divisor: Size) -> Value:
     return apply("Div", x, cast(size_constant([divisor], (), INT64), x.dtype))
 
 
-def _factors(length: int) -> tuple[int, ...]:
+def _factors(length: int, longest: int) -> tuple[int, ...]:
     """One or two, for a length that has `radices`."""
-    if length <= _LONGEST_IN_CACHE:
+    if length <= longest:
         return (length,)
     first = next(n for n in range(math.isqrt(length), 0, -1) if length % n == 0)
     return first, length // first
@@ -54,7 +53,7 @@ def _padded_factors(least: Size) -> tuple[Size, ...]:
     """Of a length that the kernel has, and that is at least this. Unless it is a number, they are powers of two."""
     if isinstance(least, int):
         odd = (3**a * 5**b for a, b in itertools.product(range(3), repeat=2))
-        return _factors(min(n << (-(-least // n) - 1).bit_length() for n in odd))
+        return (min(n << (-(-least // n) - 1).bit_length() for n in odd),)
     first: Size = 2**16
     for power in reversed(range(1, 16)):
         first = sizes.select(sizes.at_least(4**power, least), 2**power, first)
@@ -71,7 +70,7 @@ class _Transforms:
         """The first `bins` of the spectrum."""
         length = x.shape[1]
         if isinstance(length, int) and radices(length) is not None:
-            return self._factored(x, _factors(length), bins)
+            return self._factored(x, (length,), bins)
         # By a chirp, the plain sum of the signal would be neither whole nor real where it should be.
         rest = narrow(self._by_chirp(x, bins), 1, 1, bins - 1)
         total = apply("Pad", apply("ReduceSum", x, axes=(1,)), pads=(0, 0, 0, 0, 0, 2 - x.shape[2]))
@@ -85,8 +84,12 @@ class _Transforms:
         if x.array is not None:
             spectrum = np.fft.fft(x.array @ np.array([1, 1j][: x.array.shape[2]]))
             return narrow(constant(np.stack([spectrum.real, spectrum.imag], -1), x.dtype), 1, 0, bins)
+        if len(factors) == 1 and isinstance(length, int):
+            factors = _factors(length, _LONGEST_AS_SUMS if self.scope.context.on_device else _LONGEST_IN_CACHE)
         if len(factors) == 1:
             roots = apply("Twiddles", rows=1, columns=length, first=1, order=length, dtype=x.dtype)
+            if self.scope.context.on_device:
+                return apply("PlainTransform", x, roots, bins=bins)
             types, work = [Type(x.dtype, (rows, bins, 2))], 64 * rows * length
             return procedure(self.scope, "FFT", [x, roots], types, work, smooth=True)[0]
         # As a matrix, a long row is transformed down its columns and then along its rows, which are many short ones.
@@ -147,12 +150,16 @@ def dft(
     onesided: int = 0,
 ) -> Value:
     parts, axis = _parts(x), axis[0] if isinstance(axis, tuple) else axis
+    if isinstance(axis, sizes.Sym):  # The program is made for one axis, and another is compiled if that changes.
+        within = sizes.all_of(sizes.at_least(axis, -x.rank), sizes.less(axis, x.rank - 1), 1 - sizes.equal(axis, -1))
+        facts.require(within, "it cannot transform along axis {}", axis)
+        given = axis % x.rank
+        axis = next((a for a in range(x.rank - 2, 0, -1) if facts.decide(sizes.equal(given, a), True)), 0)
     axis = resolve_axis((1 if version < 20 else -2) if axis is None else axis, x.rank)
     if axis == x.rank - 1:
         raise ModelError("its last axis holds the parts of a number, and cannot be transformed")
     if onesided and parts != (2 if inverse else 1):
         raise ModelError("a one-sided spectrum is complex, and its signal is real")
-    require_cpu(scope)
     extent = x.shape[axis]
     usual = 2 * (extent - 1) if onesided and inverse else extent
     length = usual if dft_length is None else _scalar(scope, dft_length, "length")
@@ -177,17 +184,12 @@ def stft(
     frame_length: Value | None = None,
     *,
     scope: Scope,
-    node: NodeProto,
     onesided: int = 1,
 ) -> Value:
     if signal.rank not in (2, 3) or (window and (window.rank, window.dtype) != (1, signal.dtype)):
         raise ModelError("it takes a signal of rank 2 or 3, and a window that is a vector of the same type")
     signal = reshape(signal, *signal.shape, 1) if signal.rank == 2 else signal  # As older exporters wrote it.
     (batch, samples, _), parts = signal.shape, _parts(signal)
-    if scope.context.on_device:
-        inputs, schema = [signal, frame_step, window, frame_length], schema_of("", "STFT", scope.block.opsets[""])
-        assert schema
-        return fallback.read(scope, schema, node, inputs, CPU_ONLY)[0]
     step, length = _scalar(scope, frame_step, "step"), window.shape[0] if window else samples
     if frame_length is not None:
         stated = _scalar(scope, frame_length, "frame length")
