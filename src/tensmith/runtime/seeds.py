@@ -1,5 +1,7 @@
 """Random numbers: each random node has a stream, which follows from the model's seed and the node's place in it."""
 
+from __future__ import annotations
+
 import itertools
 import secrets
 import weakref
