@@ -25,12 +25,14 @@ def parser_with_models(description: str) -> argparse.ArgumentParser:
     return parser
 
 
-def model_and_feeds(folder: Path, name: str, batch: int | None = None) -> tuple[Path, dict[str, np.ndarray]]:
-    """A suite model's file and inputs, which are repeated to fill `batch`."""
+def model_and_feeds(
+    folder: Path, name: str, batch: int | None = None, builder: str = "benchmarks.models"
+) -> tuple[Path, dict[str, np.ndarray]]:
+    """A model's file and inputs, which are repeated to fill `batch`. The module `builder` makes one that is missing."""
     folder = folder.resolve()
     if not (folder / f"{name}.npz").exists():
         # In a process of its own, so that PyTorch's threads and memory are gone before anything is timed.
-        command = [sys.executable, "-m", "benchmarks.models", str(folder), name]
+        command = [sys.executable, "-m", builder, str(folder), name]
         subprocess.run(command, cwd=ROOT, stdout=sys.stderr, check=True)
     with np.load(folder / f"{name}.npz") as file:
         feeds = {key: np.resize(array, (batch, *array.shape[1:])) if batch else array for key, array in file.items()}

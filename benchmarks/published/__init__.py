@@ -1,0 +1,1 @@
+"""The files that people download: quantized, fused, 4-bit, language models and trees."""
