@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import tensmith
+from tensmith.runtime import call as layout
 from tensmith.runtime import executor, script, segment
 from tests.backends.cpu.harness import Bands
 from tests.support import assert_same, calls_made, check, onnxruntime_outputs, parse, random
@@ -288,3 +289,63 @@ def test_a_memory_limit_holds_inside_a_loop():
     model = check(products(), feeds, memory_limit=1_000_000)
     with pytest.raises(tensmith.InputError, match="inside a branch or a loop"):
         model.run(feeds | {"x": random(400, 400)})
+
+
+def tangle(seed):
+    """Nested control flow whose outputs are picked from all that is in scope, on integer vectors of changing lengths."""
+    chance, names = np.random.default_rng(seed), (f"v{n}" for n in itertools.count())
+
+    def block(known, count, depth):
+        """Nodes, and `count` outputs."""
+        known, lines = list(known), []
+
+        def pick():
+            return known[min(chance.integers(len(known) + 2), len(known) - 1)]
+
+        for kind in chance.choice(["Neg", "Concat", "If", "Loop", "Scan"][: 5 if depth else 2], 2 if depth < 2 else 3):
+            a, b, c, d, p, q, i, on = itertools.islice(names, 8)
+            lines.append(f"{c} = ReduceSum<keepdims=0>({pick()}) {d} = Mod({c}, three)")
+            if kind == "Neg":
+                lines.append(f"{a} = Neg({pick()}) {b} = Add({pick()}, {d})")
+            elif kind == "Concat":
+                lines.append(f"{a} = Concat<axis=0>({pick()}, {pick()}) {b} = Slice({a}, start, end)")
+            elif kind == "If":
+                (x, xs), (y, ys) = (block(known, 2, depth - 1) for _ in range(2))
+                lines.append(f"{p} = Cast<to=9>({d}) {a}, {b} = If({p})")
+                lines.append(f"<then_branch = t () => ({', '.join(xs)}) {{ {x} }},")
+                lines.append(f" else_branch = e () => ({', '.join(ys)}) {{ {y} }}>")
+            else:
+                text, (x, y, z) = block([*known, p, q], 3, depth - 1)
+                text += f" {z}_ = ReduceSum<keepdims=0>({z}) {i}_ = Add({z}_, {i})"
+                state, given = f"int64[?] {p}, int64[?] {q}", f"{pick()}, {pick()}"
+                if kind == "Loop":
+                    ports = f"(int64 {i}, bool {on}, {state}) => ({on}_, {x}, {y}, {i}_)"
+                    head, text = f'Loop({d}, "", {given}) <', f"{text} {on}_ = Identity({on})"
+                else:
+                    ports = f"({state}, int64 {i}) => ({x}, {y}, {i}_)"
+                    head = f"Scan({given}, {on}) <num_scan_inputs = 1,"
+                    lines.append(f"{on} = Slice({pick()}, start, end)")
+                lines.append(f"{a}, {b}, {a}_ = {head} body = b {ports} {{ {text} }}>")
+                known.append(f"{a}_")
+            known += [a, b]
+        outputs = list(itertools.islice(names, count))
+        return " ".join([*lines, *(f"{y} = Identity({pick()})" for y in outputs)]), outputs
+
+    text, outputs = block(["x", "y"], 5, 2)
+    return parse(f"g (int64[N] x, int64[M] y) => ({', '.join(outputs)}) {{ {text} }}", three=3, start=[1], end=[4])
+
+
+@pytest.mark.parametrize("seed", [0, 4, 6, 31])
+def test_tangled_control_flow_agrees_with_python_and_frees_every_block(seed):
+    model = tensmith.compile(tangle(seed), strict=True)
+    for n, m in itertools.product([4, 1, 0], [2, 3, 0]):
+        x, y = random(n, dtype=np.int64, seed=m), random(m, dtype=np.int64, seed=n)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(executor.Executor, "_step", lambda _, step, *rest: pytest.fail(f"Python ran {step}"))
+            found = model(x, y)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(script.LoadedScript, "run", lambda *_: False)
+            for actual, expected in zip(found, model(x, y), strict=True):
+                assert_same(actual, expected)
+    kept = [memory for each in model._executors for loaded in each.scripts.values() for memory in loaded._idle]
+    assert kept and not any(block[layout.REFERENCES] for memory in kept for block in memory.blocks.values())

@@ -185,13 +185,16 @@ def within(steps: Iterable[Step]) -> Iterator[Step]:
 class Stop:
     """What a script asks of its host. Sizes are given as the cells that hold them.
 
-    "arrays": arrays of these types and shapes, each under those numbers. "assumption": another program, because of
-    `node`. "sizes": a larger arena for a segment, or its error. "heavy": to run a segment in pieces.
+    "arrays": arrays of these types and shapes, each under those numbers.
+    "arena": one of that size.
+    "assumption": another program, because of `node`.
+    "refused": the error of a segment, whose symbols have those sizes.
+    "heavy": to run such a segment in pieces.
     """
 
     kind: str
     segment: int = 0
-    symbols: tuple[int, ...] = ()
+    sizes: tuple[int, ...] = ()
     arrays: tuple[tuple[DType, tuple[int, ...], tuple[int, ...]], ...] = ()
     node: str = ""
 

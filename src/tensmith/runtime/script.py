@@ -142,24 +142,22 @@ class LoadedScript:
                         arrays[number] = offered if fits else np.empty(shape, dtype)
             elif stop.kind == "assumption":
                 raise BrokenAssumption(stop.node)
+            elif stop.kind == "arena":
+                # A loop that has needed more once may need a little more in every turn.
+                ample = min(2 * frame.capacity, words[layout.MEMORY_LIMIT] // 2) if frame.capacity > had else 0
+                frame.reserve(max(words[stop.sizes[0]], ample))
             else:
-                self._attend(stop, memory, frame, growing=frame.capacity > had)
+                self._attend(stop, memory)
 
-    def _attend(self, stop: Stop, memory: _Memory, frame: Frame, growing: bool) -> None:
+    def _attend(self, stop: Stop, memory: _Memory) -> None:
         loaded = self._segments[stop.segment]
-        plan = loaded.plan(tuple(map(memory.number, stop.symbols)))  # This raises what a guard has to say.
-        if stop.kind == "heavy":
-            call = memory.array[layout.SCRIPT_CALL :]
-            for table in plan.pieces or (plan.table,):
-                if check_stop := checkpoint.get():
-                    check_stop()
-                self._engine.pool.run_table(call.ctypes.data, table.ctypes.data)
-                if call[layout.FAULT_CHECK]:
-                    raise loaded.fault(memory.words[layout.SCRIPT_CALL :])
-            return
+        plan = loaded.plan(tuple(map(memory.number, stop.sizes)))  # This raises what a guard has to say.
         if self._limit:
             check_untiled(self._limit, loaded, plan)
-        if frame.capacity < plan.arena:
-            # A loop may need a little more in every turn.
-            ample = min(2 * frame.capacity, memory.words[layout.MEMORY_LIMIT] // 2) if growing else 0
-            frame.reserve(max(plan.arena, ample))
+        call = memory.array[layout.SCRIPT_CALL :]
+        for table in (plan.pieces or (plan.table,)) if stop.kind == "heavy" else ():
+            if check_stop := checkpoint.get():
+                check_stop()
+            self._engine.pool.run_table(call.ctypes.data, table.ctypes.data)
+            if call[layout.FAULT_CHECK]:
+                raise loaded.fault(memory.words[layout.SCRIPT_CALL :])

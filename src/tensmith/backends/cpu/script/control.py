@@ -134,7 +134,7 @@ class _Scripting:
         # The table stays as it is for as long as the symbols do, which in most loops is for every turn.
         seen = {name: w.cell(-layout.UNBOUND) for name in (THREADS, *segment.tape.symbols)}
         symbols = [seen[name] for name in segment.tape.symbols]
-        about = Stop("sizes", number, tuple(cell.word for cell in symbols))
+        about = Stop("refused", number, tuple(cell.word for cell in symbols))
         check = t.stop(about)
 
         def broken(place: int) -> int:
@@ -156,7 +156,7 @@ class _Scripting:
         self.tables[number] = sizes.table
 
         w.stop_if(Cell(layout.MEMORY_LIMIT), "<", memory, check)
-        w.stop_if(Cell(layout.ARENA_BYTES), "<", sizes.arena, check)
+        w.stop_if(Cell(layout.ARENA_BYTES), "<", sizes.arena, t.stop(Stop("arena", sizes=(w.held(sizes.arena).word,))))
         for x, passed in zip(inputs, segment.inputs, strict=True):
             t.expect(x, passed.dtype, [sizes.registers[n] for n in passed.shape])
         results = t.allocated(layouts, exports, counts)
