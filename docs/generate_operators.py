@@ -26,7 +26,12 @@ SECTIONS = {
         "These are defined in terms of other operators. The definition is inlined, and is native if its parts are. "
         "One that contains a Loop is evaluated as a whole by the fallback."
     ),
-    "Control flow": "The subgraphs are compiled, and Python runs them. None of these is a fallback.",
+    "Control flow": (
+        "On the CPU these run natively, however they are nested and whether or not the shapes change from step to step. "
+        "Python steps through one only if it holds a fallback, a sequence, strings, a value of unknown rank or a Dropout "
+        "that draws random numbers, and on a device. Its kernels are compiled even then, and it is no fallback itself. "
+        "`tensmith inspect --stage program` says which way each one runs."
+    ),
     "Fallback in NumPy": "These run between kernels, in vectorised NumPy, and are listed in `model.fallbacks`.",
     "Fallback in onnx.reference": "These run in `onnx.reference`, which is slow, and are listed in `model.fallbacks`.",
 }

@@ -6,7 +6,20 @@ import onnx
 import pytest
 from PIL import Image
 
-from benchmarks import cross, growth, optimized_files, photos, plain, scaling, search, serving, startup, suite, weights
+from benchmarks import (
+    control_flow,
+    cross,
+    growth,
+    optimized_files,
+    photos,
+    plain,
+    scaling,
+    search,
+    serving,
+    startup,
+    suite,
+    weights,
+)
 from tests.tools.measure.models import parse
 
 
@@ -38,6 +51,11 @@ def test_a_script_prints_a_full_table(models, capsys, script, options, label):
     assert script.main(models + options) == 0
     header, _, row = (line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines()[:3])
     assert len(row) == len(header) and row[0] == label and "-" not in row
+
+
+def test_control_flow_is_timed_and_checked(capsys):
+    assert control_flow.main(["Scan", "--steps", "20", "--seconds", "0"]) == 0
+    assert capsys.readouterr().out.splitlines()[2].startswith("| Scan | ")
 
 
 def test_photos_are_classified_by_both_engines(models, tmp_path, capsys):

@@ -8,11 +8,15 @@ import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnx
 import pytest
+from typer.testing import CliRunner
 
 import tensmith
+from tensmith.cli.main import app
 from tensmith.runtime import call as layout
 from tensmith.runtime import executor, script, segment
+from tensmith.runtime.profiling import time_kernels
 from tests.backends.cpu.harness import Bands
 from tests.support import assert_same, calls_made, check, onnxruntime_outputs, parse, random
 
@@ -291,8 +295,19 @@ def test_a_memory_limit_holds_inside_a_loop():
         model.run(feeds | {"x": random(400, 400)})
 
 
+def test_profile_and_inspect_look_inside_loops(tmp_path):
+    model = tensmith.compile(products())
+    once, five = (
+        time_kernels(model, {"n": np.array(n), "x": random(20, 20), "i": np.array([5])}, repeats=1) for n in (1, 5)
+    )
+    assert once and [5 * kernel.flops for kernel in once] == [kernel.flops for kernel in five]
+    onnx.save(collatz(), path := tmp_path / "m.onnx")
+    lines = CliRunner().invoke(app, ["inspect", str(path), "--stage", "program"]).output.splitlines()
+    assert "Loop, native" in lines and "    If, native" in lines
+
+
 def tangle(seed):
-    """Nested control flow whose outputs are picked from all that is in scope, on integer vectors of changing lengths."""
+    """Nested control flow on vectors of changing lengths. Outputs are picked from all that is in scope."""
     chance, names = np.random.default_rng(seed), (f"v{n}" for n in itertools.count())
 
     def block(known, count, depth):

@@ -1,4 +1,4 @@
-"""The nodes that Python runs: control flow, and the way to the fallbacks."""
+"""The nodes that Python runs: control flow that has no script, and the way to the fallbacks."""
 
 from collections.abc import Callable, Mapping, Sequence
 from itertools import count

@@ -21,7 +21,7 @@ from tensmith.graph.sizes import Shape
 from tensmith.ops.tensor import loop_variables
 from tensmith.options import Options
 from tensmith.rewrite.search import Outcome
-from tensmith.runtime.program import HostCall, Segment
+from tensmith.runtime.program import CONTROL_FLOW, HostCall, Routine, Segment
 from tensmith.schedule.storage import Buffer
 from tensmith.schedule.work import HostWork, Kernel, Loops, Procedure, Schedule
 
@@ -67,7 +67,7 @@ def _schedule_lines(schedule: Schedule) -> Iterator[str]:
 
     for step in schedule.steps:
         if isinstance(step, HostWork):
-            yield f"{step.node.op}, in Python"
+            yield step.node.op + ", in Python" * (step.node.op not in CONTROL_FLOW)
             yield from (f"    {line}" for body in step.bodies.values() for line in _schedule_lines(body))
         elif isinstance(step, Kernel):
             if isinstance(work := step.work, Loops):
@@ -80,6 +80,22 @@ def _schedule_lines(schedule: Schedule) -> Iterator[str]:
             yield f"{step.kind} kernel for {', '.join(step.origins) or 'a copy'}"
             yield f"    reads {', '.join(read) or 'nothing'}"
             yield f"    writes {', '.join(map(text, work.results if isinstance(work, Procedure) else [out]))}"
+
+
+def _routine_lines(routine: Routine, in_script: bool = False) -> Iterator[str]:
+    for place, step in enumerate(routine.steps):
+        if isinstance(step, HostCall):
+            native = in_script or any(script.first <= place < script.end for script in routine.scripts)
+            yield f"{step.op}, {'native' if native else 'in Python'}"
+            yield from (f"    {line}" for body in step.bodies.values() for line in _routine_lines(body, native))
+        elif isinstance(step, Segment):
+            checks = Counter("assumption" if guard.message is None else "requirement" for guard in step.guards)
+            yield f"segment for the sizes {', '.join(step.tape.symbols) or 'that are fixed'}"
+            yield f"    {len(step.tape.operations)} operations on them"
+            yield f"    {checks['requirement']} requirement(s), {checks['assumption']} assumption(s)"
+            for launch in step.launches:
+                yield "    repeat" if launch.body else f"    launch {launch.kind}"
+                yield from (f"        launch {inner.kind}" for inner in launch.body)
 
 
 def _rows_of(kernel: Kernel) -> Iterator[LayerRow]:
@@ -146,15 +162,7 @@ class Listing:
 
     def program(self) -> Iterator[str]:
         program = stages.generated(self._planned, self._typical, self._options)
-        for step in program.main.all_steps():
-            if isinstance(step, HostCall):
-                yield f"{step.op}, in Python"
-            elif isinstance(step, Segment):
-                checks = Counter("assumption" if guard.message is None else "requirement" for guard in step.guards)
-                yield f"segment for the sizes {', '.join(step.tape.symbols) or 'that are fixed'}"
-                yield f"    {len(step.tape.operations)} operations on them"
-                yield f"    {checks['requirement']} requirement(s), {checks['assumption']} assumption(s)"
-                yield from (f"    launch {launch.kind}" for launch in step.launches)
+        yield from _routine_lines(program.main)
         yield f"{len(program.objects)} functions; {len(program.extents)} weights in {len(program.weights):,} bytes"
 
 
