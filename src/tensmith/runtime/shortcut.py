@@ -22,11 +22,13 @@ Shapes = tuple[tuple[int, ...], ...]
 
 
 class Shortcut(ABC):
-    def __init__(self, executor: Executor) -> None:
+    def __init__(self, executor: Executor, ranks: Mapping[int, int]) -> None:
+        """`ranks` are those at which the program reads its inputs. One that is built from a graph declares none."""
         ports = executor.program.inputs
+        shapes = [(None,) * ranks.get(n, 0) if port.shape is None else port.shape for n, port in enumerate(ports)]
         self._executor, self._inputs = executor, [(port.name, port.dtype) for port in ports]
-        self._ranks = [len(port.shape or ()) for port in ports]
-        declared = chain.from_iterable(port.shape or () for port in ports)
+        self._ranks = list(map(len, shapes))
+        declared = chain.from_iterable(shapes)
         fixed = {place: n for place, n in enumerate(declared) if isinstance(n, int)}
         self._fixed_places, self._fixed = list(fixed), list(fixed.values())
         self._unfit: set[Shapes] = set()  # Those that have needed another program.
@@ -65,12 +67,13 @@ class _OfSegment(Shortcut):
     """Shapes that have been seen before go straight to the foreign call."""
 
     def __init__(self, executor: Executor, segment: Segment) -> None:
-        super().__init__(executor)
+        binds = [step for step in executor.program.main.steps if isinstance(step, Bind)]
+        ranks = {b.slot: len(b.symbols) for b in binds} | {passed.slot: len(passed.shape) for passed in segment.inputs}
+        super().__init__(executor, ranks)
         program, self._loaded = executor.program, executor.segments[id(segment)]
         self._read = [passed.slot for passed in segment.inputs]
         places = {passed.slot: n for n, passed in enumerate(segment.results, len(segment.inputs))}
         self._outputs = [(p.name, places[slot]) for p, slot in zip(program.outputs, program.main.outputs, strict=True)]
-        binds = (step for step in program.main.steps if isinstance(step, Bind) and step.slot < len(self._ranks))
         axes = {name: sum(self._ranks[: b.slot]) + axis for b in binds for axis, name in enumerate(b.symbols)}
         self._symbols = [-1 if name == THREADS else axes[name] for name in segment.tape.symbols]
         self._plans: dict[Shapes, Plan] = {}
@@ -99,8 +102,8 @@ class _OfSegment(Shortcut):
 
 class _OfScript(Shortcut):
     def __init__(self, executor: Executor) -> None:
-        super().__init__(executor)
         main = executor.program.main
+        super().__init__(executor, {slot: rank for slot, _, rank in main.scripts[0].inputs})
         self._script, self._spare = executor.scripts[id(main.scripts[0])], [None] * (main.slots - len(self._inputs))
         self._outputs = [(port.name, slot) for port, slot in zip(executor.program.outputs, main.outputs, strict=True)]
 
@@ -113,7 +116,7 @@ class _OfScript(Shortcut):
 
 def shortcut_of(executor: Executor) -> Shortcut | None:
     program, main = executor.program, executor.program.main
-    if program.blended_tiles or program.memory_limit or any(p.dtype is None or p.shape is None for p in program.inputs):
+    if program.blended_tiles or program.memory_limit or any(port.dtype is None for port in program.inputs):
         return None
     if [(script.first, script.end) for script in main.scripts] == [(0, len(main.steps))]:
         return _OfScript(executor) if sorted(main.outputs) == sorted(main.scripts[0].outputs) else None

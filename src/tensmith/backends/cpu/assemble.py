@@ -11,7 +11,7 @@ from tensmith.backends.cpu.abi import Code, Target
 from tensmith.backends.cpu.bands import Chain
 from tensmith.backends.cpu.generate import generate
 from tensmith.backends.cpu.isa import INSTRUCTION_SETS
-from tensmith.backends.cpu.objects import object_code, processor_of
+from tensmith.backends.cpu.objects import compiled, object_code, processor_of
 from tensmith.backends.cpu.pool import pool_source
 from tensmith.backends.cpu.reuse import Reuse
 from tensmith.backends.cpu.script.runs import scripted
@@ -48,7 +48,8 @@ class _Assembler(Assembler[Code]):
 @cache
 def pool_code(architecture: str) -> bytes:
     """The same for every instruction set of an architecture, so that all models share one pool."""
-    return object_code(pool_source(architecture), replace(INSTRUCTION_SETS["plain"], architecture=architecture))
+    plain = replace(INSTRUCTION_SETS["plain"], architecture=architecture)
+    return compiled(pool_source(architecture), plain, as_written=True)
 
 
 def assemble(schedule: Schedule, target: Target, store: WeightStore, workers: Workers) -> Program:

@@ -78,7 +78,8 @@ class _Gate:
 _gate = _Gate()
 
 
-def _compiled(text: str, isa: InstructionSet) -> bytes:
+def compiled(text: str, isa: InstructionSet, as_written: bool = False) -> bytes:
+    """Code that is `as_written` only has its variables put in registers, which takes a third of the time."""
     machine = _machine(isa)
     module = llvm.parse_assembly(text, llvm.create_context())
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
@@ -87,7 +88,11 @@ def _compiled(text: str, isa: InstructionSet) -> bytes:
     options = llvm.create_pipeline_tuning_options(speed_level=2)
     options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = False
     passes = llvm.create_pass_builder(machine, options)
-    _gate.call("LLVMPY_RunNewModulePassManager", passes.getModulePassManager(), module, passes)
+    manager = llvm.create_new_module_pass_manager() if as_written else passes.getModulePassManager()
+    if as_written:
+        manager.add_sroa_pass()
+        manager.add_simplify_cfg_pass()
+    _gate.call("LLVMPY_RunNewModulePassManager", manager, module, passes)
     with llvm.ffi.OutputString() as error:
         if not (emitted := _gate.call("LLVMPY_TargetMachineEmitToMemory", machine, module, 1, error)):
             raise RuntimeError(str(error))
@@ -104,5 +109,5 @@ def _remembered(digest: bytes, isa: InstructionSet) -> list[bytes]:
 
 def object_code(text: str, isa: InstructionSet) -> bytes:
     if not (known := _remembered(hashlib.blake2b(text.encode()).digest(), isa)):
-        known.append(_compiled(text, isa))
+        known.append(compiled(text, isa))
     return known[0]
