@@ -14,6 +14,7 @@ from tensmith.graph.sizes import Size
 from tensmith.ops.build import apply
 from tensmith.ops.convolution import convolved
 from tensmith.ops.products import matmul
+from tensmith.ops.quantization import WHOLE
 from tensmith.ops.registry import OPERATORS, Kind, elementwise, operator
 from tensmith.ops.tensor import Tensor, replaced
 from tensmith.ops.window import Geometry
@@ -105,9 +106,18 @@ def unpack_codes(packed: Array, axis: int, length: int, bits: int) -> Array:
 @elementwise("Requantize")
 def requantize(x: Expr, *, inverse_scale: float, zero_point: int) -> Expr:
     """QuantizeLinear to uint8 for the epilogue of an integer product, where a division would take as long as it."""
-    # Next to this number floats are whole, so the sum rounds, and its low byte is the result.
-    magic = 1.5 * 2**23
     clamped = minimum(maximum(x * inverse_scale, -zero_point), 255 - zero_point)
     # An odd zero point would change where halves go, so it is added afterwards.
-    shifted = clamped + magic + zero_point if zero_point % 2 else clamped + (magic + zero_point)
+    shifted = clamped + WHOLE + zero_point if zero_point % 2 else clamped + (WHOLE + zero_point)
     return bitcast(shifted, INT32).to(UINT8)
+
+
+# A product of the last two operands alone would be stored, by a kernel of its own. These stay in the epilogue.
+@elementwise("LessProduct", mixed=True)
+def less_product(sums: Expr, a: Expr, b: Expr) -> Expr:
+    return sums - a.to(INT32) * b
+
+
+@elementwise("TimesProduct")
+def times_product(x: Expr, a: Expr, b: Expr) -> Expr:
+    return x * (a * b)

@@ -8,16 +8,19 @@ import numpy as np
 from tensmith.errors import ModelError
 from tensmith.graph import facts, sizes
 from tensmith.graph.dtypes import FLOAT32, FLOAT64, FLOATS, INT8, INT32, INTEGERS, UINT8, DType, highest, lowest
+from tensmith.graph.expr import Expr, bitcast, maximum, minimum, of_size, reduce, where
 from tensmith.graph.nodes import Value, constant
-from tensmith.graph.sizes import Shape
+from tensmith.graph.sizes import Shape, Size
 from tensmith.ops.build import apply, as_column, cast, narrow, per_channel, reshape, transpose
-from tensmith.ops.registry import Kind, composite, operator
+from tensmith.ops.registry import Kind, composite, elementwise, operator
 from tensmith.ops.tensor import NotNative, Tensor, replaced, resolve_axis
 from tensmith.ops.transposed import with_bias
 from tensmith.ops.window import Geometry, Window
 
 # Every integer up to this is a float32.
 EXACT_IN_FLOAT32 = 2**24
+# Next to this number floats are whole, so a sum with it rounds, and its low byte is the result.
+WHOLE = 1.5 * 2**23
 # Elements that are worth a reduction of their own.
 _LONG_ROW = 32
 
@@ -87,21 +90,40 @@ def dequantize(
     return cast(y, x_scale.dtype if output_dtype is None else output_dtype)
 
 
-def _extreme(op: str, x: Value) -> Value:
-    """Of the whole tensor. Rows go first, since the threads can share them."""
-    long = [axis for axis, n in enumerate(x.shape) if isinstance(n, int) and n >= _LONG_ROW]
-    if long and sizes.product(x.shape) != x.shape[long[-1]]:
-        x = apply(op, x, axes=(long[-1],))
-    return apply(op, x, axes=tuple(range(x.rank)), keepdims=0)
+@operator("Reaches", Kind.REDUCTION)
+def reaches(x: Tensor, *, axis: int) -> Tensor:
+    """How far the rows along `axis` reach below 0, and above it, along a new first axis."""
+
+    def at(side: Size, *i: Size) -> Expr:
+        below, above = (
+            reduce(kind, (x.shape[axis],), lambda r: x[(*i[:axis], r, *i[axis:])]) for kind in ("min", "max")
+        )
+        return where(of_size(side).equals(0), -below, above)
+
+    return Tensor((2, *replaced(x.shape, axis)), x.dtype, at)
+
+
+@elementwise("QuantizeToByte", mixed=True)
+def quantize_to_byte(x: Expr, scale: Expr, zero_point: Expr) -> Expr:
+    """QuantizeLinear to uint8."""
+    shifted = x / scale + WHOLE + zero_point.to(FLOAT32)
+    return bitcast(minimum(maximum(shifted, WHOLE), WHOLE + 255), INT32).to(UINT8)
 
 
 @composite("DynamicQuantizeLinear")
 def quantize_dynamically(x: Value) -> tuple[Value, Value, Value]:
-    low = apply("Min", _extreme("ReduceMin", x), 0)
-    span = apply("Sub", apply("Max", _extreme("ReduceMax", x), 0), low)
+    """The range is found row by row first, since the threads can share that."""
+    x = cast(x, FLOAT32)
+    rows = x if x.rank else reshape(x, 1)
+    long = [axis for axis, n in enumerate(rows.shape) if isinstance(n, int) and n >= _LONG_ROW]
+    each = apply("Reaches", rows, axis=max(long, default=rows.rank - 1))
+    both = apply("ReduceMax", each, axes=tuple(range(1, each.rank)), keepdims=0) if each.rank > 1 else each
+    both = apply("Max", both, 0)
+    below, above = (reshape(narrow(both, 0, side, 1)) for side in (0, 1))
+    span = apply("Add", above, below)
     scale = apply("Where", apply("Equal", span, 0), 1, apply("Div", span, 255))
-    zero_point = _shifted_into(apply("Div", apply("Neg", low), scale), None, UINT8)
-    return apply("QuantizeLinear", x, scale, zero_point), scale, zero_point
+    zero_point = apply("QuantizeToByte", below, scale, constant(0, UINT8))
+    return apply("QuantizeToByte", x, scale, zero_point), scale, zero_point
 
 
 def centred(x: Value, zero_point: Value | None, dtype: DType) -> Value:

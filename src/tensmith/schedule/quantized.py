@@ -19,6 +19,7 @@ from tensmith.ops.rebuild import Change, rebuild, with_inputs
 from tensmith.ops.registry import OPERATORS, Kind
 from tensmith.ops.tensor import replaced
 from tensmith.schedule.compressed import dequantized_weights
+from tensmith.schedule.siblings import merge_siblings
 
 # A dot-product instruction sums this many neighbouring bytes.
 WORD = 4
@@ -67,9 +68,9 @@ def _padded_to_words(x: Value, axis: int, fill: Value) -> Value:
 
 
 def _less_zero_point(sums: Value, zero: Value, totals: Value) -> Value:
-    if zero.array is not None and not zero.array.any():
-        return sums
-    return apply("Sub", sums, apply("Mul", build.cast(zero, INT32), totals))
+    if zero.array is None:
+        return apply("LessProduct", sums, zero, totals)
+    return apply("Sub", sums, apply("Mul", build.cast(zero, INT32), totals)) if zero.array.any() else sums
 
 
 def _integer_matmul(a: Value, zero: Value, codes: Array, zeros: Array) -> Value | None:
@@ -82,7 +83,7 @@ def _integer_matmul(a: Value, zero: Value, codes: Array, zeros: Array) -> Value 
     sums = _less_zero_point(sums, zero, constant(weights.sum(0, dtype=INT32)))
     if not left_over.any():
         return sums
-    return apply("Sub", sums, apply("Mul", _centred_totals(a, zero, a.rank - 1), constant(left_over.ravel())))
+    return apply("LessProduct", sums, _centred_totals(a, zero, a.rank - 1), constant(left_over.ravel()))
 
 
 def _centred_totals(x: Value, zero: Value, axis: int) -> Value:
@@ -122,7 +123,7 @@ def _integer_conv(x: Value, zero: Value, codes: Array, zeros: Array, attrs: Mapp
     if not left_over.any():
         return sums
     seen = _window_totals(given, zero, codes.shape, attrs)
-    return apply("Sub", sums, apply("Mul", seen, per_channel(constant(left_over), x.rank)))
+    return apply("LessProduct", sums, seen, per_channel(constant(left_over), x.rank))
 
 
 def _per_tensor(value: Value, op: str) -> tuple[Value, Value, Value | None] | None:
@@ -184,6 +185,14 @@ def _product(node: Node) -> Value | None:
         return None
     factor = apply("Mul", scale, per_channel(constant(weights.scales), x.rank if is_conv else 2))
     return apply("Mul", build.cast(sums, FLOAT32), factor)
+
+
+def _scaled(node: Node) -> Value | None:
+    """Sums times the product of their two scales."""
+    for sums, factor in (node.operands, node.operands[::-1]):
+        if factor.node and factor.op == "Mul" and factor.shape != sums.shape and _follows_integer_product(sums):
+            return apply("TimesProduct", sums, *factor.node.operands) if sums.dtype == FLOAT32 else None
+    return None
 
 
 def _one_direction(node: Node) -> Value | None:
@@ -260,6 +269,7 @@ _HANDLERS: dict[str, Callable[[Node], Value | None]] = {
     **dict.fromkeys(["ConvInteger", "MatMulInteger"], _integer),
     **dict.fromkeys(["MaxPool", "Reshape", "Transpose", "Slice"], _move),
     "Concat": _join,
+    "Mul": _scaled,
     "QuantizeLinear": _quantize,
     "DequantizeLinear": _dequantize,
 }
@@ -275,4 +285,4 @@ def _lowered(node: Node) -> Sequence[Value] | None:
 
 
 def lower_quantized(graph: Graph) -> Graph:
-    return rebuild(graph, _lowered)
+    return rebuild(merge_siblings(graph), _lowered)

@@ -12,7 +12,7 @@ from tensmith.backends.cpu.epilogue import finish_row
 from tensmith.backends.cpu.isa import InstructionSet
 from tensmith.backends.cpu.language import Pointer, Register
 from tensmith.backends.cpu.methods.layer import Layer
-from tensmith.backends.cpu.methods.method import Method, tile_cost
+from tensmith.backends.cpu.methods.method import FETCH_COST, Method
 from tensmith.backends.cpu.panels import LANE, Panels
 from tensmith.backends.cpu.product import Product, padding_row, row_or_padding
 from tensmith.backends.cpu.short_sums import CHUNK, CHUNK_BYTES, Prepared, limits_and_mean, multiplying, preparing
@@ -25,9 +25,11 @@ from tensmith.schedule.storage import Buffer
 from tensmith.schedule.weights import Weight
 
 # Its time as a share of the plain tile's, and of that tile's on weights that cannot saturate.
-PERCENT, PERCENT_OF_PAIRS = 55, 75
+PERCENT, PERCENT_OF_PAIRS = 45, 72
 # Preparing a byte of a row takes as long as this many multiply-adds, and starting a sum as long as this many.
-PREPARING, STARTING = 16, 12
+PREPARING, STARTING = 9, 8
+# Up to this standard deviation of the weights, most chunks pass. One that fails is slower than the step "pairs".
+SMALL_WEIGHTS = 20
 # With fewer tiles in a block, fetching the weights would show.
 FEWEST_TILES = 6
 
@@ -61,13 +63,18 @@ class ShortSums(Method):
             return "this processor sums bytes in another way"
         if isa.architecture != host_architecture():
             return "LLVM can read the assembly of its host alone"
-        return "it is a convolution in narrow groups" if layer.is_depthwise(isa) else None
+        if layer.is_depthwise(isa):
+            return "it is a convolution in narrow groups"
+        if layer.microkernel(isa).name == "pairs" and layer.known.sample.std() > SMALL_WEIGHTS:
+            return "its weights cannot saturate the usual step, and are too large to be sure of a gain"
+        return None
 
     def cost(self, layer: Layer, isa: InstructionSet) -> Size:
         depth, columns = sizes.round_up(layer.depth, CHUNK_BYTES), _panels(layer.columns, isa).padded
         percent = PERCENT_OF_PAIRS if layer.microkernel(isa).name == "pairs" else PERCENT
         each_row = PREPARING * (depth + 4 * CHUNK_BYTES) + STARTING * columns
-        return layer.groups * (tile_cost(layer.rows, depth, columns, isa) * percent // 100 + layer.rows * each_row)
+        # Rows count as they do in the plain tile, so that one of the two wins at every batch and is the only one kept.
+        return layer.groups * sizes.maximum(layer.rows, FETCH_COST) * (depth * columns * percent // 100 + each_row)
 
     def weights(self, layer: Layer, isa: InstructionSet) -> tuple[Buffer, ...]:
         panels, chunks, count = _panels(layer.columns, isa), sizes.ceildiv(layer.depth, CHUNK_BYTES), layer.groups
