@@ -1,6 +1,7 @@
 """Single nodes on row-major tensors, each timed beside ONNX Runtime. No neighbour hides a poor layout here."""
 
 import argparse
+import sys
 from collections.abc import Callable
 from functools import partial
 
@@ -114,7 +115,7 @@ NODES: dict[str, Callable[[Block], str]] = {
     "stft-400": partial(stft, frame=400),
     "stft-512": partial(stft, frame=512),
     "dft-long": lambda b: b("DFT", b.input(1, 1 << 18, 2)),
-    "dft-prime": lambda b: b("DFT", b.input(64, 1009, 2)),
+    "dft-prime": lambda b: b("DFT", b.input(256, 251, 2)),
     "pow": lambda b: b("Pow", given(b, b.random.uniform(0, 4, IMAGE)), b.constant(2.2)),
     "non-zero": lambda b: b("NonZero", given(b, b.random.random((512, 512)) < 0.1)),
     "lstm": partial(recurrent, op="LSTM", batch=1, hidden=512),
@@ -133,12 +134,12 @@ def node_and_feeds(name: str) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
     return model, block.feeds
 
 
-def main() -> None:
+def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="only the nodes whose names begin so")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--seconds", type=float, default=1.0, help="for each node")
-    options = parser.parse_args()
+    options = parser.parse_args(argv)
     print_header("Node", "Tensmith, ms", "ONNX Runtime, ms", "Speed-up", "Error")
     for name in (name for name in NODES if name.startswith(tuple(options.names) or "")):
         model, feeds = node_and_feeds(name)
@@ -150,7 +151,8 @@ def main() -> None:
         ours, theirs = (milliseconds(timing.median_ms) for timing in (found.tensmith, *found.peers))
         print_row(name, ours, theirs, f"{found.speedup:.2f}x", f"{found.peers[0].relative_error:.0e}")
     print_machine(["onnxruntime"])
+    return 0
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

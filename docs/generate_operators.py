@@ -52,6 +52,7 @@ NOTES = """\
 | Any | A tensor of unknown rank, or of a type other than bool, 8- to 64-bit integers, float16, bfloat16, float32 and float64 |
 | Any | A shape, or a list of axes, pads or scales, whose length is known only at run time |
 | GatherND | Index tuples whose length is known only at run time |
+| TopK, NonMaxSuppression, NonZero, Compress | On a device other than the CPU |
 | BatchNormalization | The training outputs of opsets before 14 |
 
 Shapes, bounds, axes, pads and scales whose values come from tensor data stay native. The program stops there to read
@@ -65,6 +66,10 @@ them, and goes on in a second foreign call.
 | Repeated indices in a scatter | Updates are applied in order, so the last one wins |
 | Integer division by zero | 0 |
 | NaN in ArgMax or ArgMin | It counts as the extreme, as in NumPy |
+| NaN in TopK | It is above every number. Equal values keep their order, and the result is always sorted |
+| NaN as a score in NonMaxSuppression | It passes no threshold, and without one it comes last |
+| STFT of a real signal | It may have rank 2. Where the first or the middle bin is negative, its imaginary part is 2⁻¹²⁶ and not 0, so that the atan2 which PyTorch exports gives π. Frames of up to 64 samples are computed in float64 |
+| A recurrent activation without its alpha or beta | The default of the operator of that name: 1 and 0 for Affine, 1 and 1 for ScaledTanh |
 | Linear or cubic Resize of integers | Rounded to nearest, then saturated |
 | MatMulInteger, ConvInteger and the QLinear operators | Sums are exact in int32 on every processor |
 | float16 and bfloat16 | Each operator computes in float32 and rounds its result |

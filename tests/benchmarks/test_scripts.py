@@ -10,6 +10,7 @@ from benchmarks import (
     control_flow,
     cross,
     growth,
+    lone_nodes,
     optimized_files,
     photos,
     plain,
@@ -56,6 +57,11 @@ def test_a_script_prints_a_full_table(models, capsys, script, options, label):
 def test_control_flow_is_timed_and_checked(capsys):
     assert control_flow.main(["Scan", "--steps", "20", "--seconds", "0"]) == 0
     assert capsys.readouterr().out.splitlines()[2].startswith("| Scan | ")
+
+
+def test_a_lone_node_is_timed_beside_onnxruntime(capsys):
+    assert lone_nodes.main(["top-k-boxes", "--seconds", "0"]) == 0
+    assert capsys.readouterr().out.splitlines()[2].startswith("| top-k-boxes | ")
 
 
 def test_photos_are_classified_by_both_engines(models, tmp_path, capsys):

@@ -149,22 +149,31 @@ def pad(x: Tensor, constant_value: Tensor | None = None, *, pads: Shape, mode: s
     if mode not in ("constant", "edge", "wrap", "reflect"):
         raise NotNative(f"it pads by {mode!r}")
 
-    def folded(i: Size, n: Size) -> Size:
+    def folded(i: Size, n: Size, once: bool) -> Size:
         if inside((i,), (n,)) == 1:
             return i
         if mode == "reflect":
             period = sizes.maximum(2 * n - 2, 1)
-            return sizes.minimum(i % period, period - i % period)
-        return sizes.modulo(i, n) if mode == "wrap" else sizes.clamp(i, 0, n - 1)
+            phase = sizes.maximum(i, -i) if once else i % period
+            return sizes.minimum(phase, period - phase)
+        if mode == "wrap":
+            return i + n * (sizes.less(i, 0) - sizes.at_least(i, n)) if once else i % n
+        return sizes.clamp(i, 0, n - 1)
+
+    # Pads that are shorter than their axis fold over once, which needs no division.
+    short = sizes.all_of(*(sizes.less(pad, n) for pad, n in zip(pads, left * 2, strict=True) if pad != 0))
 
     def at(*i: Size) -> Expr:
         source = tuple(j - start for j, start in zip(i, starts, strict=True))
+        kept = tuple(j - first for j, first in zip(source, cut, strict=True))
+
+        def border(once: bool) -> Expr:
+            within = tuple(first + folded(j, n, once) for j, first, n in zip(kept, cut, left, strict=True))
+            return when(inside(kept[-1:], tuple(left[-1:])), x[(*within[:-1], *source[-1:])], x[within])
+
         if mode != "constant":
-            kept = tuple(j - first for j, first in zip(source, cut, strict=True))
-            within = tuple(first + folded(j, n) for j, first, n in zip(kept, cut, left, strict=True))
             # The interior needs no folding, and so is read as whole vectors. So is that of a row above or below it.
-            border = when(inside(kept[-1:], tuple(left[-1:])), x[(*within[:-1], *source[-1:])], x[within])
-            return when(inside(kept, tuple(left)), x[source], border)
+            return when(inside(kept, tuple(left)), x[source], when(short, border(True), border(False)))
         fill = constant_value[(0,) * constant_value.rank] if constant_value else const(0, x.dtype)
         return when(inside(source, x.shape), x[source], fill)
 

@@ -116,7 +116,9 @@ def in_simpler_pools(node: Node) -> Value | None:
     (x,), attrs = node.operands, dict(node.attrs)
     kernel, strides, pads, axes = attrs["kernel_shape"], attrs["strides"], attrs["pads"], x.rank - 2
     # Along the first axis, windows are summed at every position of the others. Storing those costs about eight taps.
-    apart = kernel[0] * math.prod(strides[1:]) + math.prod(kernel[1:]) + 8 < math.prod(kernel)
+    # A long stride along a row makes a tap twice as costly.
+    rest = math.prod(kernel[1:]) * (2 if strides[-1] > 2 and kernel[0] > strides[0] else 1)
+    apart = kernel[0] * math.prod(strides[1:]) + rest + 8 < kernel[0] * rest
     is_average = node.op == "AveragePool"
     varies = is_average and (attrs["ceil_mode"] or (not attrs["count_include_pad"] and set(pads) != {0}))
     if x.dtype in HALVES or not (apart or varies):

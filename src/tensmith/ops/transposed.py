@@ -15,7 +15,7 @@ from tensmith.ops.tensor import Tensor
 from tensmith.ops.window import Geometry, Steps, Window
 
 # Elements in a patch, up to which the patches of many pixels stay in cache as they are summed.
-_FEW_COLUMNS = 64
+_FEW_COLUMNS = 32
 
 
 def with_bias(y: Value, bias: Value | None) -> Value:
@@ -104,20 +104,32 @@ def conv_transpose(x: Value, w: Value, *, output_padding: Steps, group: int = 1,
     facts.require(sizes.equal(w.shape[0] % group, 0), "{} channels cannot form {} groups", w.shape[0], group)
     window = Window(w.shape[2:], **geometry)
     extents = transposed_extents(window, x.shape[2:], output_padding)
-    axes = zip(window.kernel, window.strides, window.dilations, strict=True)
-    even = all(s == 1 or (d == 1 and k % s == 0) for k, s, d in axes)
     depth, filters, taps = w.shape[0] // group, w.shape[1], sizes.product(window.kernel)
     facts.same(x.shape[1], w.shape[0], "the numbers of channels given and needed")
     if x.dtype != w.dtype:
         raise ModelError(f"it cannot convolve {x.dtype} with {w.dtype}")
-    if depth == 1 and group > 1:
+    if depth == 1 and (group > 1 or filters == 1):
         by_tap = transpose(reshape(w, group * filters, taps), 1, 0)
         return apply("SpreadPixels", x, by_tap, kernel=window.kernel, extents=extents, **geometry)
     if _arrives_row_major(x) and sizes.at_least(_FEW_COLUMNS, filters * taps) == 1:
         return _by_rows(x, w, window, extents, group)
     # Few filters would leave most lanes idle, unless each tap has lanes of its own.
     narrow_phases = sizes.less(filters * sizes.product(window.strides), sizes.minimum(filters * taps, 8)) == 1
-    return (_by_phases if even and not narrow_phases else _by_patches)(x, w, window, extents, group)
+    return (_by_phases if _has_phases(window) and not narrow_phases else _by_patches)(x, w, window, extents, group)
+
+
+def as_phases(
+    x: Value, w: Value, *, output_padding: Steps, group: int = 1, **geometry: Unpack[Geometry]
+) -> Value | None:
+    """A ConvTranspose as a Conv and views of its result, if it can be one."""
+    window = Window(w.shape[2:], **geometry)
+    extents = transposed_extents(window, x.shape[2:], output_padding)
+    return _by_phases(x, w, window, extents, group) if _has_phases(window) else None
+
+
+def _has_phases(window: Window) -> bool:
+    axes = zip(window.kernel, window.strides, window.dilations, strict=True)
+    return all(s == 1 or (d == 1 and k % s == 0) for k, s, d in axes)
 
 
 def _arrives_row_major(x: Value) -> bool:

@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
-from typing import Any
 
 from tensmith.backends.cpu.abi import Code, Target
-from tensmith.backends.cpu.borders import Interior, interior_of
+from tensmith.backends.cpu.borders import interior_of
 from tensmith.backends.cpu.emitter import CHAINS, Emitter
 from tensmith.backends.cpu.language import Register
 from tensmith.backends.loop_nests import (
@@ -77,8 +75,10 @@ def _sharing_positions(loops: Loops) -> tuple[Loops, Size | None]:
         if atom_of(plane) not in moving and atom_of(loops.variables[-1]) in moving:
             if not isinstance(extent := extent_of(plane), int):
                 return loops, plane
-            # More planes than this would crowd each other out of the cache, if their size is a power of two.
-            few = next((n for n in (4, 5, 3, 2) if extent % n == 0), extent)
+            # Planes whose size is round, or may be, fall in the same sets of the cache and crowd each other out.
+            area = sizes.coefficient(loops.stores[0].offset, atom_of(plane))
+            most = 16 if isinstance(area, int) and area % 256 else 5
+            few = next((n for n in range(most, 1, -1) if extent % n == 0), extent)
             high, low = sizes.index("planes", extent // few), sizes.index("plane", few)
             variables = loops_of(replaced(loops.variables, place, high, low))
             return Loops(variables, substituted(loops.stores, {atom_of(plane): high * few + low})), low
@@ -147,36 +147,6 @@ def _keeping_terms(loops: Loops, outer: Sequence[Size], inner: Size, k: Emitter)
     return loops
 
 
-def _in_three_parts(
-    k: Emitter,
-    stores: Sequence[Store],
-    interior: Interior,
-    variable: Size,
-    span: tuple[Register | int, Register | int],
-    widest: int,
-) -> None:
-    """An innermost loop whose interior has no tests. Bounds stay numbers if they can, which makes masks constant."""
-    lanes = 1 if interior.gathers_outside else k.isa.lanes
-    first = sizes.round_up(interior.first, lanes)
-    cuts = [0, first, first + sizes.maximum(interior.end - first, 0) // lanes * lanes, extent_of(variable)]
-    parts = (stores, lanes), (interior.stores, widest), (stores, lanes)
-    start, count = span
-
-    def store_each(own: Sequence[Store], _: Register) -> None:
-        store_all(k, own)
-
-    for (low, high), (own, width) in zip(pairwise(cuts), parts, strict=True):
-        if low == high:
-            continue
-        bounds: Sequence[Any]
-        if isinstance(start, int) and isinstance(count, int) and isinstance(low, int) and isinstance(high, int):
-            bounds = [min(max(edge, start), start + count) for edge in (low, high)]
-        else:
-            end = k.f.matched(start)[0] + count
-            bounds = [k.size(edge).at_least(start).at_most(end) for edge in (low, high)]
-        k.vector_loop(variable, bounds[0], bounds[1] - bounds[0], width, partial(store_each, own))
-
-
 def loop_kernel(loops: Loops, target: Target) -> Code:
     loops, plane = _sharing_positions(tidy(loops, target.typical))
     order, vector, parallel = _arrange(loops, target)
@@ -207,7 +177,7 @@ def loop_kernel(loops: Loops, target: Target) -> Code:
         variable = order[depth]
         count = k.extent(extent_of(variable)) if count is None else count
         if interior and variable == vector:
-            _in_three_parts(k, loops.stores, interior, variable, (start, count), widest)
+            interior.loop(k, start, count, widest, partial(store_all, k))
         else:
             k.vector_loop(variable, start, count, widest if variable == vector else 1, lambda _: nest(depth + 1))
 

@@ -11,6 +11,7 @@ from tensmith.graph.nodes import Value, constant
 from tensmith.ops.build import apply, expand, reshape
 from tensmith.ops.resize import element_of
 from tensmith.ops.tensor import replaced
+from tensmith.ops.transposed import as_phases
 from tensmith.rewrite.axes import static
 from tensmith.rewrite.constants import derived, fixed_shape, scalar
 from tensmith.rewrite.linear import biased, is_pointwise, is_weighted, layer_from, layer_of, varies_only_along
@@ -185,8 +186,9 @@ def transposed_convolution_by_phases(m: Match, x: Value, weights: Value) -> Resu
         return None
 
     def parts(w: Value) -> list[Value]:
-        """What makes the result from the operands, last step first."""
-        steps = [*expand("ConvTranspose", (x, w), m.attrs)]
+        """What makes the result from the operands, last step first. Our own kernels may have a better way."""
+        own = expand("ConvTranspose", (x, w), m.attrs)[0] if m.target == "kernels" else as_phases(x, w, **m.attrs)
+        steps = [own or m.value]
         while steps[-1].op in ("Slice", "Reshape", "Transpose"):
             steps.append(operands(steps[-1])[0])
         return steps
@@ -196,7 +198,7 @@ def transposed_convolution_by_phases(m: Match, x: Value, weights: Value) -> Resu
 
     *views, conv = parts(Value(weights.type))  # The real weights would be rearranged at once.
     if conv.op != "Conv":
-        return Declined("its kernel is not a multiple of its stride")
+        return Declined("its kernel is not a multiple of its stride, or it has too few filters")
     layer, y = layer_from(m, m.value), redo(conv, x, derived(operands(conv)[1].shape, rearranged, weights))
     if layer.bias:  # Each group's filters come once for every phase.
         phases = math.prod(m.attrs["strides"])
