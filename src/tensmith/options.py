@@ -38,6 +38,7 @@ class Options:
     tune: bool = False
     arithmetic: str = "fast"
     without_methods: tuple[str, ...] = ()  # By name.
+    last_position: tuple[str, ...] = ()  # Outputs.
 
     @staticmethod
     def of(
@@ -53,6 +54,7 @@ class Options:
         blended_tiles: int | Sequence[int] | None = None,
         seed: int | None = None,
         arithmetic: str = "fast",
+        last_position: str | Sequence[str] = (),
     ) -> Options:
         """From the arguments of `tensmith.compile`."""
         return Options(
@@ -65,6 +67,7 @@ class Options:
             seed=checked_seed(seed),
             tune=bool(tune),
             arithmetic=checked_arithmetic(arithmetic),
+            last_position=_checked_names(last_position),
         )
 
     @property
@@ -86,6 +89,13 @@ def _accelerator(device: str, precision: str, graphs: bool) -> Device | None:
     if precision != "fp32":
         raise InputError(f'precision {quoted(str(precision))} is not available on the CPU. Use "fp32".')
     return None
+
+
+def _checked_names(given: str | Sequence[str]) -> tuple[str, ...]:
+    names = [given] if isinstance(given, str) else given
+    if not isinstance(names, Sequence) or not all(isinstance(name, str) for name in names):
+        raise InputError('last_position must name one output or several, as in last_position="logits"')
+    return tuple(names)
 
 
 def _checked_shapes(shapes: Shapes) -> Shapes:

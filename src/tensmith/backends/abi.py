@@ -37,7 +37,7 @@ class BaseCode:
 
     @property
     def buffers(self) -> list[Buffer]:
-        return [a for a in self.arguments if isinstance(a, Buffer)]
+        return [a.inside[0] if a.inside else a for a in self.arguments if isinstance(a, Buffer)]
 
 
 Code = TypeVar("Code", bound=BaseCode)

@@ -20,7 +20,7 @@ from tensmith.graph.dtypes import NATIVE, Array, DType
 from tensmith.graph.facts import Check
 from tensmith.graph.sizes import Size
 from tensmith.runtime import call as layout
-from tensmith.runtime.program import Bind, Guard, HostCall, Launch, Passed, Routine, Segment, Step
+from tensmith.runtime.program import Bind, Cache, Guard, HostCall, Launch, Passed, Routine, Segment, Step
 from tensmith.schedule.storage import Buffer
 from tensmith.schedule.work import Binding, Held, HostWork, Kernel, Loops, Opaque, Schedule, Tuned
 
@@ -143,6 +143,19 @@ class Assembler(ABC, Generic[Code]):
             n: _frozen(held.data) for held, n in slots.items() if isinstance(held, Opaque) and held.data is not None
         }
         routine = Routine(len(slots), constants, tuple(steps), outputs)
+        if schedule.caches:
+            tape, register = record(size for each in schedule.caches for size in (*each.present.shape, each.changes))
+            caches = (
+                Cache(
+                    slots[c.past],
+                    schedule.outputs.index(c.present),
+                    c.axis,
+                    tuple(map(register.__getitem__, c.present.shape)),
+                    register[c.changes],
+                )
+                for c in schedule.caches
+            )
+            routine = replace(routine, caches=tuple(caches), cache_tape=tape)
         self.kinds[id(routine)] = list(map(_kind, slots))
         return routine
 
@@ -158,6 +171,8 @@ class Assembler(ABC, Generic[Code]):
             if not isinstance(argument, Buffer):
                 return (argument,)
             shift = code.shifts.get(argument, 0) * argument.dtype.itemsize
+            if argument.inside:
+                return passed[argument.inside[0]], argument.inside[1] + shift
             if argument.contents:
                 return layout.WEIGHTS, self._weights[argument] + shift
             return (passed[argument], shift) if argument in passed else (layout.ARENA, starts[cells[argument]] + shift)

@@ -25,6 +25,9 @@ def build(
     strict: o.Strict = False,
     arithmetic: o.Arithmetic = "fast",
     memory_limit: o.MemoryLimit = None,
+    last_position: Annotated[
+        list[str] | None, typer.Option(metavar="OUTPUT", help="Keep only this output's last position; repeatable.")
+    ] = None,
     as_json: o.Json = False,
 ) -> None:
     """Compile a model to one file that starts at once, with no compiler and no ONNX."""
@@ -42,7 +45,12 @@ def build(
     shapes = o.parse_shapes(shape, source)
     with progress_bar() as progress:
         options = Options.of(
-            threads=threads, shapes=shapes, strict=strict, arithmetic=arithmetic, memory_limit=memory_limit
+            threads=threads,
+            shapes=shapes,
+            strict=strict,
+            arithmetic=arithmetic,
+            memory_limit=memory_limit,
+            last_position=last_position or (),
         )
         programs = programs_for_file(source, replace(options, isa=isa), progress)
     built.write(output, programs)

@@ -42,6 +42,7 @@ def compile(
     example_inputs: Any = None,
     seed: int | None = None,
     arithmetic: str = "fast",
+    last_position: str | Sequence[str] = (),
 ) -> Model:
     """Compiles an ONNX model (a path, bytes, a ModelProto or "hf://owner/repo/file.onnx") or a PyTorch module.
 
@@ -55,6 +56,9 @@ def compile(
 
     `arithmetic="plain"` uses no method or rewrite that changes rounding, and sums in one fixed order. A row's bits then
     depend on neither its batch nor the threads.
+
+    `last_position` names outputs of shape (batch, positions, ...), such as a decoder's logits, of which only the last
+    position is wanted. Work that only the others need is left out.
 
     `device` may also be "cuda", "cuda:1", "mlu" or "triton-interpreter". Those take the `precision`s "tf32", "fp16" and
     "bf16" too, and replay each shape's kernels as a captured graph unless `graphs` is false.
@@ -71,6 +75,7 @@ def compile(
         blended_tiles=blended_tiles,
         seed=seed,
         arithmetic=arithmetic,
+        last_position=last_position,
     )
     return compile_model(source, options, example_inputs=example_inputs)
 

@@ -13,6 +13,7 @@ from tensmith.backends.cpu.methods.choice import METHODS
 from tensmith.backends.cpu.objects import architecture_of
 from tensmith.backends.cpu.plan import planned
 from tensmith.backends.weight_store import WeightStore
+from tensmith.compiler.last_position import at_last_position, last_port
 from tensmith.frontend.read.fallback import refuse_fallbacks
 from tensmith.frontend.read.model import import_graph, ports
 from tensmith.frontend.source import Source
@@ -22,7 +23,7 @@ from tensmith.options import Options, typical_sizes
 from tensmith.progress import Progress, silently
 from tensmith.rewrite.costs import KernelCosts
 from tensmith.rewrite.search import Outcome, superoptimize
-from tensmith.runtime.program import THREADS, Program
+from tensmith.runtime.program import APART, THREADS, Program
 from tensmith.runtime.seeds import seeded
 from tensmith.runtime.spool import Spool
 from tensmith.runtime.trust import gathering_unchecked
@@ -51,7 +52,7 @@ def build_program(
         graph = import_graph(source, supplied, example, general=beside is not None, on_device=bool(options.device))
         if options.strict:
             refuse_fallbacks(graph)
-        graph = rewritten(graph, typical, options, progress).graph
+        graph = rewritten(at_last_position(graph, options.last_position), typical, options, progress).graph
         work, typical = scheduled(graph, typical, options)
         work = with_methods(work, typical, options)
         del graph
@@ -63,7 +64,7 @@ def build_program(
     return replace(
         seeded(program, options.seed),
         inputs=inputs,
-        outputs=outputs,
+        outputs=tuple(last_port(port) if port.name in options.last_position else port for port in outputs),
         defaults=tuple(port for port in every_input if port not in inputs),
         memory_limit=options.memory_limit,
         blended_tiles=options.blended_tiles,
@@ -101,11 +102,13 @@ def scheduled(graph: Graph, typical: Typical, options: Options) -> tuple[Schedul
         from tensmith.tiling.compile.calls import tiled_schedule
 
         return tiled_schedule(graph, typical)
-    return schedule(graph), typical
+    return schedule(graph, in_place=not options.device), typical
 
 
 def cpu_target(typical: Typical, options: Options) -> Target:
-    return Target(options.isa, _ruled_out(options), options.is_plain, symbols={**typical, THREADS: options.threads})
+    return Target(
+        options.isa, _ruled_out(options), options.is_plain, symbols={**typical, **APART, THREADS: options.threads}
+    )
 
 
 def with_methods(work: Schedule, typical: Typical, options: Options) -> Schedule:

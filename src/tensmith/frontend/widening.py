@@ -15,6 +15,7 @@ from tensmith.ops.build import apply_all, cast, standing_for
 from tensmith.ops.registry import Kind, kind_of
 from tensmith.runtime.numpy_ops import RANDOM
 from tensmith.runtime.spool import Spool
+from tensmith.schedule.caches import extensions_in
 from tensmith.schedule.weights import Constant, Weight
 
 _LOOKUPS = ("Gather", "GatherElements", "GatherND")
@@ -86,11 +87,13 @@ class _Widening:
     def __init__(self, weights: _Weights) -> None:
         self._weights = weights
         self._wide: dict[Value, Value] = {}
+        self._caches: set[Value] = set()
         self._stored: dict[Value, Value] = {}  # In the type that it had, where that needs no rounding of ours.
 
     def graph(self, graph: Graph, wide_ports: bool) -> Graph:
         inputs = [replace(v, type=_wide_type(v.type)) if wide_ports and _is_half(v) else v for v in graph.inputs]
         self._note(graph.inputs, inputs)
+        self._caches = set() if wide_ports else set(extensions_in(graph))
         with graph.facts.active():
             for node in graph.nodes:
                 with standing_for(node.origins):
@@ -132,7 +135,12 @@ class _Widening:
     def _changed(self, node: Node) -> Sequence[Value]:
         if kind_of(node) is None:
             return self._in_python(node)
-        if node.op == "BitCast" or not any(map(_is_half, (*node.operands, *node.outputs))):
+        # A cache is extended as it is stored, or every step would convert all of it twice.
+        if (
+            node.op in ("BitCast", "KeepRows")
+            or node.outputs[0] in self._caches
+            or not any(map(_is_half, (*node.operands, *node.outputs)))
+        ):
             return self._as_written(node)
         if node.op == "Cast":
             return [self._converted(node)]

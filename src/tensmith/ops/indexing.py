@@ -6,7 +6,7 @@ from itertools import accumulate
 from tensmith.errors import ModelError
 from tensmith.graph import facts, sizes
 from tensmith.graph.dtypes import INT64, INTEGERS
-from tensmith.graph.expr import Expr, call, checked_index, clamped_index, make, of_size, where
+from tensmith.graph.expr import Expr, call, checked_index, clamped_index, make, of_size, when, where
 from tensmith.graph.sizes import Shape, Size
 from tensmith.ops.build import current_origin
 from tensmith.ops.movement import piecewise
@@ -148,6 +148,21 @@ def scatter_elements(
 def scatter_nd(data: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Update:
     shape, target = _slice_target(data, indices, data.rank + indices.rank - 1 - updates.rank, 0)
     return _scatter(data, updates, shape, target, reduction)
+
+
+@operator("KeepRows", Kind.MAPPED)
+def keep_rows(cache: Tensor, counts: Tensor, *, axis: int, length: Size) -> Tensor:
+    """The first `counts` rows of each of a batch, in an axis of that length. What follows them is of no account.
+
+    It is zeros, unless the cache is changed in place.
+    """
+    _same_shape(counts.shape, cache.shape[:1], "the counts of rows and the batch")
+
+    def at(*i: Size) -> Expr:
+        kept = where(of_size(i[axis]) < counts[i[0]].to(INT64), cache[i], 0)
+        return when(sizes.less(i[axis], cache.shape[axis]), kept, 0)
+
+    return Tensor(replaced(cache.shape, axis, length), cache.dtype, at)
 
 
 @operator("TensorScatter", Kind.UPDATE)

@@ -2,7 +2,7 @@
 
 from tensmith.errors import ModelError
 from tensmith.graph import facts, sizes
-from tensmith.graph.expr import Expr, when
+from tensmith.graph.expr import Expr, of_size, when
 from tensmith.graph.nodes import Value
 from tensmith.graph.sizes import Size
 from tensmith.ops.build import apply, reshape
@@ -19,16 +19,13 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, *, pairs: Size, interleaved: int
     def at(*i: Size) -> Expr:
         *row, column = i
 
-        def turned(pair: Size, partner: Size, sign: int) -> Expr:
-            across = x[(*row, partner)].widened() * sines[(*row, pair)].widened()
-            along = x[i].widened() * cosines[(*row, pair)].widened()
-            return (along + across if sign > 0 else along - across).to(x.dtype)
-
-        if interleaved:
-            leads, first, second = sizes.equal(column % 2, 0), (column // 2, column + 1), (column // 2, column - 1)
-        else:
-            leads, first, second = sizes.less(column, pairs), (column, column + pairs), (column - pairs,) * 2
-        return when(sizes.less(column, 2 * pairs), when(leads, turned(*first, -1), turned(*second, 1)), x[i])
+        # Spelled without a choice, so that a loop over the two halves, or the two of a pair, needs no masks.
+        pair, second = (column // 2, column % 2) if interleaved else (column % pairs, column // pairs)
+        partner = 2 * pair + 1 - second if interleaved else pair + (1 - second) * pairs
+        across = x[(*row, partner)].widened() * sines[(*row, pair)].widened()
+        along = x[i].widened() * cosines[(*row, pair)].widened()
+        turned = (along + across * of_size(2 * second - 1, along.dtype)).to(x.dtype)
+        return when(sizes.less(column, 2 * pairs), turned, x[i])
 
     return Tensor(x.shape, x.dtype, at)
 

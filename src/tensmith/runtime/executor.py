@@ -13,7 +13,19 @@ from tensmith.runtime.host import run_host
 from tensmith.runtime.linker import Library
 from tensmith.runtime.memory import kernel_ready
 from tensmith.runtime.pool import shared_pool
-from tensmith.runtime.program import THREADS, Bind, HostCall, Program, Routine, Script, Segment, Step, slots_of, within
+from tensmith.runtime.program import (
+    APART,
+    THREADS,
+    Bind,
+    HostCall,
+    Program,
+    Routine,
+    Script,
+    Segment,
+    Step,
+    slots_of,
+    within,
+)
 from tensmith.runtime.script import LoadedScript
 from tensmith.runtime.segment import Engine, LoadedSegment, Plan
 from tensmith.runtime.stopping import checkpoint
@@ -82,7 +94,7 @@ class Executor:
 
     def run(self, arguments: Sequence[Any], symbols: dict[str, int], out: Mapping[int, Array]) -> list[Any]:
         """`symbols` collects the sizes seen. Kernels write an output straight into `out[its slot]` if that fits."""
-        symbols[THREADS] = self.threads
+        symbols.update({**APART, **symbols, THREADS: self.threads})
         return self._run(symbols, self.program.main, arguments, out)
 
     def _run(
@@ -109,7 +121,8 @@ class Executor:
                     slots[slot] = None
             if part.script and not done:  # Its outputs count as fresh arrays.
                 for slot in part.script.outputs:
-                    slots[slot] = np.array(slots[slot], order="C")
+                    if not out or slots[slot] is not out.get(slot):
+                        slots[slot] = np.array(slots[slot], order="C")
         return [slots[slot] for slot in routine.outputs]
 
     def _step(self, step: Step, slots: list[Any], symbols: dict[str, int], out: Mapping[int, Array] | None) -> None:

@@ -6,9 +6,10 @@ import copy
 import os
 import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -18,11 +19,13 @@ from tensmith.runtime import built
 from tensmith.runtime.container import encoded
 from tensmith.runtime.executor import Executor
 from tensmith.runtime.feeds import check_destination, check_names, conform
-from tensmith.runtime.memory import aligned_copy, kernel_ready
+from tensmith.runtime.in_place import destinations
+from tensmith.runtime.memory import aligned_copy
 from tensmith.runtime.pool import thread_count
-from tensmith.runtime.program import UNUSUAL_DATA, Fallback, Port, Program, Segment
+from tensmith.runtime.program import APART, ROOM, UNUSUAL_DATA, Fallback, Port, Program, Segment
 from tensmith.runtime.segment import BrokenAssumption
 from tensmith.runtime.shortcut import shortcut_of
+from tensmith.runtime.stream import Stream
 from tensmith.runtime.system import after_fork, release_freed_memory, release_llvm_pages
 from tensmith.runtime.trust import note_unchecked
 from tensmith.tiling.run.blending import run_blended
@@ -33,6 +36,7 @@ from tensmith.tiling.run.runner import busiest
 KEPT_PROGRAMS = 8
 # Small models come in numbers, and each would have to fault the linker back in.
 _LARGE_WEIGHTS = 1 << 24
+T = TypeVar("T")
 
 # Held while a model gets another program. A child of a fork has no thread to release it, so it takes a new one.
 _extending = [threading.RLock()]
@@ -79,7 +83,7 @@ class Model:
     def run(self, feeds: Mapping[str, Any], out: Mapping[str, Array] | None = None) -> dict[str, Any]:
         """The outputs by name, in the graph's order: fresh arrays, or those in `out`, filled in."""
         try:
-            if self._shortcut and out is None and (outputs := self._shortcut.run(feeds)):
+            if self._shortcut and not out and (outputs := self._shortcut.run(feeds)):
                 return outputs
             if self._blended and isinstance(feeds, Mapping):
                 check_names(out or {}, self.outputs, "output")
@@ -102,6 +106,15 @@ class Model:
         if torch and tensors:
             outputs = [torch.from_numpy(y) if isinstance(y, np.ndarray) else y for y in outputs]
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def stream(self, carry: Mapping[str, str] | None = None, initial: Mapping[str, Any] | None = None) -> Stream:
+        """For running step by step, with some outputs fed back into inputs. Those stay inside the stream.
+
+        `carry` gives an input's name for each such output's. By default the usual names are paired, such as `present.*`
+        with `past_key_values.*`. A carried input starts as in `initial`, or else as zeros with no past. Any other
+        input in `initial` serves every step that does not pass it.
+        """
+        return Stream(self, carry, initial)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a file for `tensmith.load`, atomically."""
@@ -140,55 +153,71 @@ class Model:
         supplied = frozenset(port.name for port in self._defaults if port.name in feeds)
         given = {port.name: conform(port, feeds) for port in self.inputs}
         given |= {port.name: conform(port, feeds) for port in self._defaults if port.name in supplied}
-        # Kernels may write into an array only if that cannot disturb what they read or write elsewhere.
-        others = [x for x in (*given.values(), *out.values()) if isinstance(x, np.ndarray)]
-        direct = {
-            n: y for n, y in out.items() if kernel_ready(y) is y and sum(np.may_share_memory(y, x) for x in others) == 1
-        }
 
-        executor, _, values = self._execute(given, supplied, direct)
-        main = executor.program.main
+        def attempt(executor: Executor, symbols: dict[str, int]) -> dict[str, Any]:
+            main, arguments = executor.program.main, [given[port.name] for port in executor.program.inputs]
+            by_place = {n: out[port.name] for n, port in enumerate(self.outputs) if port.name in out}
+            direct, in_place = destinations(main.caches, arguments, by_place)
+            symbols[ROOM] = int(in_place)
+            slots = {main.outputs[place]: y for place, y in direct.items()}
+            return self._results(executor, executor.run(arguments, symbols, slots))
+
+        outputs = self._execute(given, supplied, attempt)[1]
+        for name, destination in out.items():
+            if outputs[name] is not destination:
+                check_destination(name, destination, np.asarray(outputs[name]))
+        for name, destination in out.items():
+            if outputs[name] is not destination:
+                destination[...] = outputs[name]
+        return outputs | dict(out)
+
+    def _results(
+        self, executor: Executor, values: Sequence[Any], carry: Mapping[str, str] | None = None
+    ) -> dict[str, Any]:
+        """Each is an array of its own, unless it is an input that is only to be carried on."""
+        program, main = executor.program, executor.program.main
         fresh = {result.slot for step in main.steps if isinstance(step, Segment) for result in step.results}
         fresh.update(slot for script in main.scripts for slot in script.outputs)
         if executor.tiled:
             self.tiling = busiest(executor.tiled.values())
             fresh.update(slot for each in executor.tiled.values() for slot in each.call.outputs)
-        outputs = {}
+        outputs, uses = {}, Counter(main.outputs)
         for port, slot, value in zip(self.outputs, main.outputs, values, strict=True):
-            unshared = slot in fresh and main.outputs.count(slot) == 1
-            outputs[port.name] = value if unshared else _copied(value)
-        for name, destination in out.items():
-            if outputs[name] is not destination:
-                check_destination(name, destination, np.asarray(outputs[name]))
-                destination[...] = outputs[name]
-        return outputs | dict(out)
+            stays = carry and slot < len(program.inputs) and carry.get(port.name) == program.inputs[slot].name
+            outputs[port.name] = value if stays or (slot in fresh and uses[slot] == 1) else _copied(value)
+        return outputs
 
     def _execute(
-        self, given: Mapping[str, Any], supplied: frozenset[str], out: Mapping[str, Array]
-    ) -> tuple[Executor, dict[str, int], list[Any]]:
-        """Runs the first program whose assumptions hold, compiling one if need be."""
+        self,
+        given: Collection[str],
+        supplied: frozenset[str],
+        attempt: Callable[[Executor, dict[str, int]], T],
+        first: Executor | None = None,
+    ) -> tuple[Executor, T]:
+        """Tries programs for the inputs of those names until one's assumptions hold, compiling one if need be."""
         seen: dict[str, int] = {}
         tried: list[Executor] = []
         blamed = ""
         for _ in range(4 * KEPT_PROGRAMS):
-            if (executor := self._fitting(given, tried)) is None:
+            if first and not tried and len(first.program.inputs) == len(given) == len(self.inputs):
+                executor: Executor | None = first
+            elif (executor := self._fitting(given, tried)) is None:
                 with _extending[0]:
                     if (executor := self._fitting(given, tried)) is None:
                         executor = self._executor(self._another(supplied, seen, blamed))
                         self._executors = [self._executors[0], *self._executors[1:][2 - KEPT_PROGRAMS :], executor]
-            program, symbols = executor.program, dict[str, int]()
-            slots = {
-                slot: out[p.name] for p, slot in zip(self.outputs, program.main.outputs, strict=True) if p.name in out
-            }
+            assert executor
+            symbols: dict[str, int] = {}
             try:
-                return executor, symbols, executor.run([given[port.name] for port in program.inputs], symbols, slots)
+                return executor, attempt(executor, symbols)
             except BrokenAssumption as broken:
                 blamed = str(broken)
-                seen |= symbols | ({UNUSUAL_DATA: 1} if blamed == UNUSUAL_DATA else {})
+                seen |= {name: n for name, n in symbols.items() if name not in APART}
+                seen |= {UNUSUAL_DATA: 1} if blamed == UNUSUAL_DATA else {}
                 tried.append(executor)
         raise InputError("the ranks inside the model keep changing with these inputs, so no program fits them")
 
-    def _fitting(self, given: Mapping[str, Any], tried: Sequence[Executor]) -> Executor | None:
+    def _fitting(self, given: Collection[str], tried: Sequence[Executor]) -> Executor | None:
         fitting = (e for e in self._executors if len(e.program.inputs) == len(given) and e not in tried)
         return next((e for e in fitting if all(port.name in given for port in e.program.inputs)), None)
 

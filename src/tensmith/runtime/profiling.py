@@ -35,7 +35,11 @@ def time_kernels(model: Model, feeds: Mapping[str, Any], repeats: int) -> list[K
     """The median over `repeats` runs. A kernel inside a loop counts all of its turns."""
     model.run(feeds)
     given = {port.name: conform(port, feeds) for port in model.inputs + model._defaults if port.name in feeds}
-    executor = copy.copy(model._execute(given, frozenset(given) - {port.name for port in model.inputs}, {})[0])
+
+    def attempt(executor: Executor, symbols: dict[str, int]) -> None:
+        executor.run([given[port.name] for port in executor.program.inputs], symbols, {})
+
+    executor = copy.copy(model._execute(given, frozenset(given) - {port.name for port in model.inputs}, attempt)[0])
     runs: dict[int, tuple[str, tuple[str, ...], list[list[float]]]] = {}
 
     def note(step: object, kind: str, nodes: tuple[str, ...], *amounts: float) -> None:
@@ -44,7 +48,7 @@ def time_kernels(model: Model, feeds: Mapping[str, Any], repeats: int) -> list[K
 
     _time_steps(executor, note)
     for repeat in range(repeats):  # noqa: B007  (`note` reads it)
-        executor.run([given[port.name] for port in executor.program.inputs], {}, {})
+        attempt(executor, {})
     return [
         KernelTime(kind, nodes, statistics.median(t[0] for t in totals), int(totals[0][1]), int(totals[0][2]))
         for kind, nodes, totals in runs.values()

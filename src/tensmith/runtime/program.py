@@ -16,6 +16,10 @@ ALIGNMENT = 64
 
 # The symbol for the number of threads, by which kernels divide their work.
 THREADS = "<threads>"
+# The positions that a cache's array has room for if it is extended in place, and whether to note what is overwritten.
+ROOM, UNDO = "<room>", "<undo>"
+# Their values for a call whose outputs have arrays of their own.
+APART = {ROOM: 0, UNDO: 0}
 # What a check on data blames if it only tests an assumption. Once one has failed, it is a symbol of the next example.
 UNUSUAL_DATA = "<unusual data>"
 
@@ -218,6 +222,17 @@ class Script:
 
 
 @dataclass(frozen=True)
+class Cache:
+    """An output that may be made in place of an input. Its sizes are registers of its routine's `cache_tape`."""
+
+    input: int
+    output: int  # Its place among the outputs.
+    axis: int | None  # Along which it grows.
+    shape: tuple[int, ...]
+    changes: int  # The elements that a call may overwrite.
+
+
+@dataclass(frozen=True)
 class Routine:
     """A graph or subgraph. Values pass between its steps in numbered slots; its inputs arrive in the first ones."""
 
@@ -226,6 +241,8 @@ class Routine:
     steps: tuple[Step, ...]
     outputs: tuple[int, ...]
     scripts: tuple[Script, ...] = ()
+    caches: tuple[Cache, ...] = ()
+    cache_tape: Tape | None = None
 
     def all_steps(self) -> Iterator[Step]:
         return within(self.steps)

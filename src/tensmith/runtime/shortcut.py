@@ -6,7 +6,7 @@ It raises no error about the feeds: whatever is unusual in them is left to the g
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -15,7 +15,7 @@ import numpy as np
 from tensmith.graph.arrays import Array
 from tensmith.runtime.executor import Executor
 from tensmith.runtime.memory import kernel_ready
-from tensmith.runtime.program import THREADS, Bind, Segment
+from tensmith.runtime.program import APART, THREADS, Bind, Segment
 from tensmith.runtime.segment import KEPT_PLANS, BrokenAssumption, Plan
 
 Shapes = tuple[tuple[int, ...], ...]
@@ -26,7 +26,7 @@ class Shortcut(ABC):
         """`ranks` are those at which the program reads its inputs. One that is built from a graph declares none."""
         ports = executor.program.inputs
         shapes = [(None,) * ranks.get(n, 0) if port.shape is None else port.shape for n, port in enumerate(ports)]
-        self._executor, self._inputs = executor, [(port.name, port.dtype) for port in ports]
+        self.executor, self._inputs = executor, [(port.name, port.dtype) for port in ports]
         self._ranks = list(map(len, shapes))
         declared = chain.from_iterable(shapes)
         fixed = {place: n for place, n in enumerate(declared) if isinstance(n, int)}
@@ -50,6 +50,12 @@ class Shortcut(ABC):
                 self._unfit.clear()
             self._unfit.add(key)
             return None
+
+    def run_in_place(
+        self, given: list[Any], shapes: Sequence[tuple[int, ...]], settings: Mapping[str, int]
+    ) -> dict[str, Array] | None:
+        """Each cache's array is its result too, and counts as of that shape. Gives the other outputs."""
+        return None
 
     def _dimensions(self, shapes: Shapes) -> list[int] | None:
         """Those of all the inputs in a row, if they are as the model declares and worth trying."""
@@ -75,20 +81,48 @@ class _OfSegment(Shortcut):
         places = {passed.slot: n for n, passed in enumerate(segment.results, len(segment.inputs))}
         self._outputs = [(p.name, places[slot]) for p, slot in zip(program.outputs, program.main.outputs, strict=True)]
         axes = {name: sum(self._ranks[: b.slot]) + axis for b in binds for axis, name in enumerate(b.symbols)}
-        self._symbols = [-1 if name == THREADS else axes[name] for name in segment.tape.symbols]
+        axes |= {name: n for n, name in enumerate((THREADS, *APART), sum(self._ranks))}
+        self._symbols = [axes[name] for name in segment.tape.symbols]
         self._plans: dict[Shapes, Plan] = {}
+        pasts = {program.main.outputs[cache.output]: cache.input for cache in program.main.caches}
+        self._shared = [pasts.get(passed.slot) for passed in segment.results]
+        self._apart = [
+            each for each, slot in zip(self._outputs, program.main.outputs, strict=True) if slot not in pasts
+        ]
+        self._others = [slot for slot in range(len(self._ranks)) if slot not in pasts.values()]
 
-    def _plan(self, shapes: Shapes) -> Plan | None:
+    def _new_plan(self, shapes: Shapes, settings: Mapping[str, int]) -> Plan | None:
         if (dimensions := self._dimensions(shapes)) is None:
             return None
-        dimensions.append(self._executor.threads)
-        plan = self._loaded.plan(tuple([dimensions[n] for n in self._symbols]))
-        if [shapes[slot] for slot in self._read] != [shape for shape, _ in plan.inputs]:
-            return None
-        if len(self._plans) >= KEPT_PLANS:
+        dimensions += [self.executor.threads, *[settings[name] for name in APART]]
+        plan = self._loaded.new_plan(tuple([dimensions[n] for n in self._symbols]))
+        return plan if [shapes[slot] for slot in self._read] == [shape for shape, _ in plan.inputs] else None
+
+    def _plan(self, shapes: Shapes) -> Plan | None:
+        if (plan := self._new_plan(shapes, APART)) and len(self._plans) >= KEPT_PLANS:
             self._plans.clear()
-        self._plans[shapes] = plan
+        if plan:
+            self._plans[shapes] = plan
         return plan
+
+    def run_in_place(
+        self, given: list[Any], shapes: Sequence[tuple[int, ...]], settings: Mapping[str, int]
+    ) -> dict[str, Array] | None:
+        for slot in self._others:
+            if type(given[slot]) is not np.ndarray or given[slot].dtype != self._inputs[slot][1]:
+                return None
+            given[slot] = kernel_ready(given[slot])
+        try:
+            if (plan := self._new_plan(tuple(shapes), settings)) is None:
+                return None
+        except BrokenAssumption:
+            return None
+        arrays = [given[slot] for slot in self._read]
+        arrays += [
+            np.empty(*each) if n is None else given[n] for n, each in zip(self._shared, plan.results, strict=True)
+        ]
+        self._loaded.run(plan, arrays)
+        return {name: arrays[place] for name, place in self._apart}
 
     def _run(self, given: list[Array], shapes: Shapes) -> dict[str, Array] | None:
         if (plan := self._plans.get(shapes) or self._plan(shapes)) is None:
@@ -109,7 +143,9 @@ class _OfScript(Shortcut):
 
     def _run(self, given: list[Array], shapes: Shapes) -> dict[str, Array] | None:
         slots: list[Any] = [*given, *self._spare]
-        if self._dimensions(shapes) is None or not self._script.run(slots, {THREADS: self._executor.threads}, None):
+        if self._dimensions(shapes) is None or not self._script.run(
+            slots, {**APART, THREADS: self.executor.threads}, None
+        ):
             return None
         return {name: slots[slot] for name, slot in self._outputs}
 

@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from tensmith.graph import sizes
+from tensmith.graph.dtypes import HALVES
 from tensmith.graph.nodes import Graph, Node, Value
 from tensmith.ops.registry import Kind, kind_of
 from tensmith.schedule.lowering import is_tuned
@@ -43,11 +44,27 @@ def _epilogue(graph: Graph, anchor: Node, rank: dict[Node, int], taken: set[Node
 
 def _rereads(node: Node, value: Value) -> bool:
     """Whether `node` may read an element of `value` more than once."""
+    if node.op == "FusedAttention" and is_tuned(node):  # It copies queries that are not simply stored.
+        return value in node.operands[1:]
     if _is_anchor(node):
         return node.op not in _SINGLE_PASS
     if kind_of(node) is Kind.ELEMENTWISE or node.op == "Expand":
         return sizes.product(value.shape) != sizes.product(node.outputs[0].shape)
     return node.op not in ("Reshape", "Transpose", "Slice", "Concat", "Pad")
+
+
+def _is_only_attended(graph: Graph, value: Value) -> bool:
+    def attends(reader: Node | None) -> bool:
+        if reader is None or reader.op in ("Slice", "Transpose", "Reshape"):
+            return reader is not None and _is_only_attended(graph, reader.outputs[0])
+        return reader.op == "FusedAttention" and value in reader.operands[1:3]
+
+    return all(map(attends, graph.consumers[value]))
+
+
+def _widens_a_cache(graph: Graph, node: Node) -> bool:
+    """Attention does that itself, as it reads keys and values."""
+    return node.op == "Cast" and node.operands[0].dtype in HALVES and _is_only_attended(graph, node.outputs[0])
 
 
 def fusion_groups(graph: Graph) -> Fusion:
@@ -77,7 +94,7 @@ def fusion_groups(graph: Graph) -> Fusion:
             or kind is Kind.UPDATE
             or node.op == "Concat"
             or depth[out] > LONGEST_CHAIN
-            or (len(own) > 1 and kind is not Kind.MOVEMENT)
+            or (len(own) > 1 and kind is not Kind.MOVEMENT and not _widens_a_cache(graph, node))
         ):
             stored.add(out)
         own = {out} if out in stored else own

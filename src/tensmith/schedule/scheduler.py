@@ -1,7 +1,7 @@
 """Turns a graph into an ordered list of kernels over buffers."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache
 from typing import cast
@@ -11,6 +11,7 @@ from tensmith.graph.nodes import PROCEDURE, Graph, Node, Value, ancestors, origi
 from tensmith.ops.build import flops_of, index_map
 from tensmith.ops.registry import Kind, Update, kind_of
 from tensmith.ops.tensor import Tensor
+from tensmith.schedule.caches import Extension, extensions_in, noting
 from tensmith.schedule.fusion import fusion_groups
 from tensmith.schedule.layout import choose_orders
 from tensmith.schedule.lowering import is_tuned, lower
@@ -19,6 +20,7 @@ from tensmith.schedule.work import (
     Binding,
     Held,
     HostWork,
+    InPlace,
     Kernel,
     Loops,
     Opaque,
@@ -31,9 +33,11 @@ from tensmith.schedule.work import (
 )
 
 
-def schedule(graph: Graph) -> Schedule:
+def schedule(graph: Graph, in_place: bool = False) -> Schedule:
+    """With `in_place`, a caller may have the outputs that are caches made in their inputs' arrays."""
     with graph.facts.active():
-        return _Scheduler(lower(graph)).run()
+        graph = lower(graph)
+        return _Scheduler(graph, extensions_in(graph) if in_place else {}).run()
 
 
 def result_of(node: Node, tensor: Callable[[Value], Tensor]) -> Tensor | Update:
@@ -47,8 +51,8 @@ def result_of(node: Node, tensor: Callable[[Value], Tensor]) -> Tensor | Update:
 
 
 class _Scheduler:
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, extensions: Mapping[Value, Extension]) -> None:
+        self.graph, self.extensions, self.caches = graph, extensions, list[InPlace]()
         self.fusion, self.orders = fusion_groups(graph), choose_orders(graph)
         self.steps: list[Kernel | HostWork | Binding] = []
         self.tensors: dict[Value, Tensor] = {}
@@ -57,7 +61,11 @@ class _Scheduler:
         self.unbound = {name for d in graph.definitions for name in d.symbols}
 
     def run(self) -> Schedule:
-        inputs = tuple(map(self._received, self.graph.inputs))
+        for present, extension in self.extensions.items():
+            for value in extension.past, present:
+                self.views[value] = extension.view_of(value)
+                self.held[value] = self.views[value].buffer
+        inputs = tuple(self.held.get(value) or self._received(value) for value in self.graph.inputs)
         waiting = deque(self.graph.definitions)
         done: set[Node | None] = {None}
         for node in (None, *self.graph.nodes):
@@ -71,7 +79,7 @@ class _Scheduler:
                 )
                 self.unbound -= set(definition.symbols)
         outputs = tuple(map(self._exposed, self.graph.outputs))
-        return Schedule(inputs, tuple(self.steps), outputs, self.graph.facts)
+        return Schedule(inputs, tuple(self.steps), outputs, self.graph.facts, tuple(self.caches))
 
     def _received(self, value: Value) -> Held:
         """Notes a value that arrives whole, from Python or a procedure."""
@@ -144,12 +152,33 @@ class _Scheduler:
         axis = concat.attrs["axis"] % joined.rank
         return self.views[joined].split(axis, [part.shape[axis] for part in concat.operands])
 
+    def _join(self, concat: Node, skipped: int = 0) -> None:
+        for part, view in list(zip(concat.operands, self._parts(concat), strict=True))[skipped:]:
+            if self.views.get(part) != view:
+                work = filling(view, self._tensor(part), self.orders.get(concat.outputs[0]))
+                self._emit(work, [*self._inlined(part), concat])
+
+    def _extend(self, node: Node, result: Tensor | Update) -> None:
+        view, extension = self.views[node.outputs[0]], self.extensions[node.outputs[0]]
+        past, changes = self.views[extension.past], sizes.total([])
+        if isinstance(result, Update):
+            changes = sizes.product(result.steps)
+            members = [each for value in node.operands for each in self._inlined(value)]
+            for work in extension.beginning(view, result.initial), *noting(view, result):
+                self._emit(work, [node])
+            self._emit(updating(view, result)[1], [*members, node])
+        else:
+            self._emit(extension.beginning(self._parts(node)[0], past.tensor), [node])
+            self._join(node, skipped=1)
+        self.caches.append(InPlace(past.buffer, view.buffer, extension.axis, changes))
+
     def _store(self, node: Node, result: Tensor | Update) -> None:
         out = node.outputs[0]
+        if out in self.extensions:
+            self._extend(node, result)
+            return
         if node.op == "Concat":
-            for part, view in zip(node.operands, self._parts(node), strict=True):
-                if self.views.get(part) != view:
-                    self._emit(filling(view, self._tensor(part), self.orders.get(out)), [*self._inlined(part), node])
+            self._join(node)
             return
         view, order = self._destination(out)
         members, anchor = self._inlined(out), self.fusion.anchors.get(out)

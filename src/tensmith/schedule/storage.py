@@ -24,6 +24,7 @@ class Buffer:
     dtype: DType
     shape: Shape
     contents: Weight | None = field(default=None, repr=False)
+    inside: tuple[Buffer, Size] | None = None  # The buffer whose array it lies in, and at which byte.
 
     @property
     def bytes(self) -> Size:

@@ -110,11 +110,22 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
+class InPlace:
+    """An input and an output that may be one array: see `caches.py`."""
+
+    past: Buffer
+    present: Buffer
+    axis: int | None
+    changes: Size
+
+
+@dataclass(frozen=True)
 class Schedule:
     inputs: tuple[Held, ...]
     steps: tuple[Step, ...]
     outputs: tuple[Held, ...]
     facts: Facts
+    caches: tuple[InPlace, ...] = ()
 
     def each_kernel(self, visit: Callable[[Kernel], T]) -> list[T]:
         """Visits those of its bodies too, with the facts that hold there."""

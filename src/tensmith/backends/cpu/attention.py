@@ -3,27 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
+from functools import reduce
 from typing import cast
 
 from tensmith.backends.cpu.abi import TASKS_PER_THREAD, Code, Target, threads
 from tensmith.backends.cpu.approximations import exp_of_nonpositive
-from tensmith.backends.cpu.emitter import CHAINS, Emitter
+from tensmith.backends.cpu.attention_step import step_kernels, takes_few_queries
+from tensmith.backends.cpu.emitter import CHAINS, Emitter, Lanes
 from tensmith.backends.cpu.epilogue import finish_row
+from tensmith.backends.cpu.halves import readable, widened
 from tensmith.backends.cpu.language import WORD, Pointer, Register, Variable
 from tensmith.backends.cpu.microkernels import Microkernel
 from tensmith.backends.cpu.operands import Preparation
 from tensmith.backends.cpu.primitives import across_lanes, primitive, transposed
+from tensmith.backends.cpu.scores import Scores
 from tensmith.backends.cpu.tile import Tile, point_at_rows, share_of_next
 from tensmith.graph import expr, sizes
-from tensmith.graph.dtypes import FLOAT32
-from tensmith.graph.expr import Expr
+from tensmith.graph.dtypes import BOOL, FLOAT32, HALVES, INT32
 from tensmith.ops.attention import head_in
 from tensmith.ops.tensor import Tensor, loop_variables
-from tensmith.schedule.storage import View
+from tensmith.schedule.storage import View, as_view
 from tensmith.schedule.work import COMPUTED, Tuned
 
 # Row tiles that share each panel of keys or values while it is near.
 QUERY_TILES = 4
+# Keys are skipped where the mask alone puts their scores below the first number, and another key's above the second.
+# No product of queries and keys whose elements are at most `TAME` can close that gap.
+MASKED, SEEN, TAME = -1e29, -1e20, 1e9
 
 
 class _Attention:
@@ -32,7 +39,7 @@ class _Attention:
     def __init__(self, work: Tuned, q: View, keys: View, values: View, target: Target) -> None:
         self.work, self.q, self.keys, self.values = work, q, keys, values
         self.k = k = Emitter(target)
-        self.microkernel = Microkernel(k.isa)
+        self.microkernel, self.score = Microkernel(k.isa), Scores(work)
         self.stack, (self.queries, columns) = work.out.shape[:-2], work.out.shape[-2:]
         self.depth, self.count = cast(int, q.shape[-1]), keys.shape[-2]
         self.deep = cast(int, sizes.round_up(self.depth, k.isa.lanes))
@@ -47,6 +54,10 @@ class _Attention:
         self.packed_keys, self.packed_values = k.scratch(padded * self.deep), k.scratch(self.count * self.panels.padded)
         self.scores, self.sums = k.scratch(self.block * stride), k.scratch(self.block * self.panels.width)
         self.per_row, self.starts = k.f.local(FLOAT32, self.block), k.f.local(WORD, self.microkernel.rows)
+        # Plain arithmetic sums over all keys, whichever queries share a block.
+        self.skips = self.score.is_masked and not target.plain and 0 < self.score.scale * self.depth < TAME
+        self.largest = k.scratch(k.isa.lanes, INT32)  # The bits of the greatest magnitudes among the keys and values.
+        self.first_key, self.end_key = k.f.constant(0), k.size(self.count)
 
     def generate(self) -> Code:
         k, blocks, heads = self.k, sizes.ceildiv(self.queries, self.block), sizes.product(self.stack)
@@ -54,12 +65,15 @@ class _Attention:
         parts = sizes.minimum(sizes.ceildiv(2 * TASKS_PER_THREAD * threads, sizes.maximum(heads, 1)), blocks)
         part = sizes.index("part", parts)
         k.bind_all([*self.head, part], k.task)
-        with k.when(k.opens_run(parts)):
+        with k.when(k.opens_run(parts * self.score.shared)):
+            self.largest.store(k.f.constant(0, INT32, k.isa.lanes))
             self._pack_keys()
             self._pack_values()
         first_block, end_block = (k.size((part + n) * blocks) // k.size(parts) for n in (0, 1))
         with k.loop(first_block * self.block, end_block * self.block, self.block) as first:
             rows = (k.size(self.queries) - first).at_most(self.block)
+            if self.skips:
+                self._find_keys(first, rows)
             self._score(first, rows)
             self._weigh(first, rows)
             with k.loop(0, k.size(self.panels.count)) as panel:
@@ -71,6 +85,47 @@ class _Attention:
         start = view.offset((*head_in(view.shape[:-2], self.stack, self.head), 0, 0))
         return self.k.pointer(view.buffer) + self.k.size(start), self.k.size(view.strides[-2])
 
+    def _noted(self, vectors: list[Register]) -> list[Register]:
+        if self.skips:
+            self.largest.store(
+                reduce(Register.at_least, [*map(_magnitude, vectors), self.largest.load(self.k.isa.lanes)])
+            )
+        return vectors
+
+    def _find_keys(self, first: Register, rows: Register) -> None:
+        """The run of whole panels outside which the mask leaves none of these queries any weight."""
+        k, lanes, count, (q, stride) = self.k, self.k.isa.lanes, self.k.size(self.count), self._matrix(self.q)
+        mask = self.score.at(self.head, self.query, self.key, expr.const(0, FLOAT32))
+        low, high, largest = Variable(count), Variable(k.f.constant(0)), Variable(self.largest.load(lanes))
+
+        def scan(start: Register, step: int) -> Register:
+            """The first vector of keys from there on that is not all masked. The whole row counts unless it is seen."""
+            place, is_seen = Variable(start), Variable(k.f.constant(0, BOOL))
+            with k.f.forever() as found:
+                k.f.leave_if((place.get() < 0) | (place.get() >= count), found)
+                inside = k.f.first_lanes((count - place.get()).at_most(lanes), lanes)
+                with k.scope(Lanes(sizes.as_atom(self.key), lanes, inside)):
+                    k.bind(self.key, place.get())
+                    scores = inside.choose(k.value(mask), MASKED * 2)
+                is_seen.set((scores > SEEN).any())
+                k.f.leave_if((~(scores < MASKED)).any(), found)
+                place.set(place.get() + step)
+            return is_seen.get().choose(place.get(), start)
+
+        with k.loop(0, rows) as r:
+            k.bind(self.query, first + r)
+            low.set(low.get().at_most(scan(k.f.constant(0), lanes)))
+            high.set(high.get().at_least(scan(self.padded - lanes, -lanes) + lanes))
+        with k.when((low.get() >= k.isa.panel_width) | (high.get() < count)), k.loop(first, first + rows) as r:
+            for d in range(0, self.depth, lanes):
+                part = (q + (r * stride + d)).load(
+                    lanes, k.f.first_lanes(self.depth - d, lanes) if d + lanes > self.depth else None
+                )
+                largest.set(largest.get().at_least(_magnitude(part)))
+        is_tame = across_lanes(Register.at_least, largest.get()).converted("bitcast", FLOAT32) <= TAME
+        self.first_key = is_tame.choose(low.get() & -k.isa.panel_width, 0)
+        self.end_key = is_tame.choose(high.get().at_most(count), count)
+
     def _pack_keys(self) -> None:
         """Transposes them into panels, a square of vectors at a time. The padding repeats the last key."""
         k, lanes, (keys, stride) = self.k, self.k.isa.lanes, self._matrix(self.keys)
@@ -80,7 +135,8 @@ class _Attention:
             panel = first & -k.isa.panel_width
             width = (self.padded - panel).at_most(k.isa.panel_width)
             corner = self.packed_keys + (panel * self.deep + d * width + (first - panel))
-            for n, line in enumerate(transposed([(keys + place).load(lanes, mask) for place in places])):
+            square = self._noted([widened((keys + place).load(lanes, mask)) for place in places])
+            for n, line in enumerate(transposed(square)):
                 (corner + width * n).store(line)
 
     def _pack_values(self) -> None:
@@ -88,9 +144,12 @@ class _Attention:
 
         def copy(width: int, used: Register | int) -> None:
             with k.loop(0, k.size(self.count)) as key:
-                for c in range(0, width, lanes):
-                    mask = k.f.first_lanes(used - c, lanes) if cast(int, panels.columns) % lanes else None
-                    line = (values + (key * stride + panel * panels.width + c)).load(lanes, mask)
+                columns, row = range(0, width, lanes), values + (key * stride + panel * panels.width)
+                masks = (
+                    k.f.first_lanes(used - c, lanes) if cast(int, panels.columns) % lanes else None for c in columns
+                )
+                lines = [widened((row + c).load(lanes, mask)) for c, mask in zip(columns, masks, strict=True)]
+                for c, line in zip(columns, self._noted(lines), strict=True):
                     (self.packed_values + (panel * k.size(self.count * panels.width) + key * width + c)).store(line)
 
         with k.loop(0, k.size(panels.count)) as panel:
@@ -110,7 +169,7 @@ class _Attention:
 
     def _score(self, first: Register, rows: Register) -> None:
         k, (q, stride) = self.k, self._matrix(self.q)
-        with k.loop(0, self.padded, k.isa.panel_width) as key:
+        with k.loop(self.first_key, self.end_key, k.isa.panel_width) as key:
             for width in range(k.isa.panel_width, 0, -k.isa.lanes):
                 with k.when((self.padded - key).at_most(k.isa.panel_width).equals(width)):
                     panel, out = self.packed_keys + key * self.deep, self.scores + key
@@ -125,6 +184,7 @@ class _Attention:
         combine = Register.at_least if kind == "max" else Register.__add__
 
         def step(offset: Register) -> None:
+            offset = offset + self.first_key
             value = (row + offset).load(k.lanes.count)
             if new:
                 k.bind_computed(value)
@@ -140,22 +200,15 @@ class _Attention:
                 value = k.f.first_lanes(count, total.lanes).choose(wide, start)
             total.set(combine(total.get(), across_lanes(combine, value, total.lanes)))
 
-        k.vector_loop(self.key, 0, k.size(self.count), k.isa.lanes * min(CHAINS, k.isa.tile_vectors), step)
+        count = self.end_key - self.first_key
+        k.vector_loop(self.key, self.first_key, count, k.isa.lanes * min(CHAINS, k.isa.tile_vectors), step)
         return across_lanes(combine, total.get())
 
     def _weigh(self, first: Register, rows: Register) -> None:
         """Turns scores into weights that are not yet normalised, and leaves each row's factor in `per_row`."""
-        k, attrs, (bias, keep) = self.k, self.work.node.attrs, (*self.work.operands[3:], None, None)[:2]
-
-        def at_score(x: Tensor) -> Expr:
-            return x.broadcast_to((*self.stack, self.queries, self.count))[(*self.head, self.query, self.key)]
-
+        k, attrs, score = self.k, self.work.node.attrs, self.score.at(self.head, self.query, self.key)
         # Unless something is added after it, the scale can wait for the exponential, which multiplies anyway.
-        deferred = not bias and not keep and attrs["scale"] > 0
-        score = (
-            expr.where(at_score(keep), COMPUTED * attrs["scale"], attrs["fill"]) if keep else COMPUTED * attrs["scale"]
-        )
-        score = score + at_score(bias) if bias else score
+        deferred = not self.score.is_masked and attrs["scale"] > 0
 
         def weight() -> Register:
             k.bind_computed(k.value(COMPUTED) - top)
@@ -177,8 +230,9 @@ class _Attention:
 
     def _combine(self, first: Register, rows: Register, panel: Register, width: int, used: Register | int) -> None:
         k, panels, count = self.k, self.panels, self.k.size(self.count)
-        values = self.packed_values + panel * count * panels.width
-        self._multiply(rows, self.scores, self.stride, values, count, width, self.sums, panels.width)
+        values = self.packed_values + (panel * count * panels.width + self.first_key * width)
+        weights, depth = self.scores + self.first_key, self.end_key - self.first_key
+        self._multiply(rows, weights, self.stride, values, depth, width, self.sums, panels.width)
         column = sizes.index("column", panels.columns)
         with k.loop(0, rows) as r:
             k.bind(self.query, first + r)
@@ -189,7 +243,27 @@ class _Attention:
             finish_row(k, self.work.store(*self.head, self.query, column), column, panel * panels.width, used, line)
 
 
+def _magnitude(x: Register) -> Register:
+    """As integers, which keep their order. NaN is the greatest."""
+    return x.converted("bitcast", INT32) & 0x7FFFFFFF
+
+
+def _as_stored(x: Tensor, target: Target) -> View | None:
+    """If it is 16-bit floats, widened."""
+    element = x[loop_variables(x.shape)]
+    if element.op != "cast" or (dtype := element.args[0].dtype) not in HALVES or readable(dtype, target.isa) != dtype:
+        return None
+    return as_view(Tensor(x.shape, dtype, lambda *i: x[i].args[0]), -1)
+
+
 def attention_kernels(work: Tuned, target: Target) -> list[Code]:
-    before = Preparation(target)
-    q, keys, values = (before.strided(x) for x in work.operands[:3] if x)
-    return before.then([_Attention(work, q, keys, values, target).generate()])
+    before, for_tiles, (q, *operands) = Preparation(target), Preparation(target), filter(None, work.operands)
+    keys, values = (_as_stored(x, target) or before.strided(x) for x in operands[:2])
+    few = takes_few_queries(work, keys, target)
+    steps = step_kernels(work, keys, values, target) if few != 0 else []
+    tiles = (
+        for_tiles.then([_Attention(work, for_tiles.strided(q), keys, values, target).generate()]) if few != 1 else []
+    )
+    return before.then(
+        replace(code, tasks=code.tasks * runs) for codes, runs in ((steps, few), (tiles, 1 - few)) for code in codes
+    )

@@ -146,8 +146,8 @@ def _add_span(
                 else:
                     total.set(total.get() + byte_pairs(code, inputs))
     # Read before the first store, which LLVM cannot tell them from.
-    weights, inputs = {c: panel.scale(start, c) for c in panel.columns}, [x.of(FLOAT32)[words] for x in records]
+    of_columns, of_rows = {c: panel.scale(start, c) for c in panel.columns}, [x.of(FLOAT32)[words] for x in records]
     for (r, column), total in sums.items():
         whole = total.get() if has_dot else short_pairs(total.get(), f.constant(1, INT16, total.lanes))
         place = out + (r * panel.width + column)
-        place.store((whole.to(FLOAT32) * weights[column]).fma(inputs[r], place.load(isa.lanes)))
+        place.store((whole.to(FLOAT32) * of_columns[column]).fma(of_rows[r], place.load(isa.lanes)))

@@ -82,18 +82,23 @@ class IOBinding:
     synchronize_outputs = synchronize_inputs
 
     def _run(self, session: InferenceSession, run_options: RunOptions | None) -> None:
-        """Buffers are filled only once the run has ended, so an output may share its memory with any input."""
+        """An output may share its memory with any input. A cache that is bound to its own input is made in place."""
         if not self._targets:
             raise state.InvalidArgument("no output is bound")
         # An input that nothing reads need not be bound.
         feeds = session._feeds.unread | self._inputs
-        results = dict(zip(self._targets, session.run(list(self._targets), feeds, run_options), strict=True))
         buffers = {name: target for name, target in self._targets.items() if target is not None}
+        # A failed run fills no other buffer. But a cache is large, and is not to be copied twice.
+        model = session._model
+        caches = {model.outputs[cache.output].name for cache in model._programs[0].main.caches}
+        out = {n: y for n, y in buffers.items() if n in caches and isinstance(y, np.ndarray) and y.flags.writeable}
+        results = dict(zip(self._targets, session._run(list(self._targets), feeds, run_options, out), strict=True))
         for name, target in buffers.items():
             _check_buffer(name, target, results[name])
         for name, made in results.items():
             if name in buffers:
-                buffers[name][...] = made
+                if made is not buffers[name]:
+                    buffers[name][...] = made
             else:
                 self._results[name] = session._wrapped(name, made)
 

@@ -128,6 +128,16 @@ class InferenceSession:
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
     ) -> list[Any]:
         """The named outputs, or all of them, as fresh arrays."""
+        return self._run(output_names, input_feed, run_options)
+
+    def _run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: RunOptions | None,
+        out: Mapping[str, Any] | None = None,
+    ) -> list[Any]:
+        """It may use the arrays in `out`."""
         model, feeds = self._model, self._feeds.converted(input_feed)
         for name in self._scalars:
             if getattr(feeds.get(name), "ndim", 0):
@@ -135,9 +145,9 @@ class InferenceSession:
                 break
         try:
             if run_options is None and self._trace is None:
-                results = model.run(feeds)
+                results = model.run(feeds, out)
             else:
-                results = self._watched(model, feeds, run_options)
+                results = self._watched(model, feeds, run_options, out)
         except (TensmithError, MemoryError) as error:
             raise self._feeds.failure(error, model, input_feed, feeds) from error
         try:
@@ -153,12 +163,14 @@ class InferenceSession:
             return [copy.deepcopy(output) for output in outputs]
         return outputs
 
-    def _watched(self, model: tensmith.Model, feeds: Mapping[str, Any], options: RunOptions | None) -> dict[str, Any]:
+    def _watched(
+        self, model: tensmith.Model, feeds: Mapping[str, Any], options: RunOptions | None, out: Mapping[str, Any] | None
+    ) -> dict[str, Any]:
         if options is not None:
             _check_stop(options)
         token = checkpoint.set(None if options is None else partial(_check_stop, options))
         try:
-            return self._trace.run(model, feeds, next(iter(self._providers))) if self._trace else model.run(feeds)
+            return self._trace.run(model, feeds, next(iter(self._providers))) if self._trace else model.run(feeds, out)
         finally:
             checkpoint.reset(token)
 

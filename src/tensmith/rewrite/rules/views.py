@@ -4,7 +4,7 @@ import numpy as np
 
 from tensmith.graph import facts, sizes
 from tensmith.graph.dtypes import BFLOAT16, BOOL, FLOAT32, FLOAT64, FLOATS, DType
-from tensmith.graph.nodes import Value
+from tensmith.graph.nodes import Value, constant
 from tensmith.graph.sizes import Shape
 from tensmith.ops.build import apply, cast, narrow, reshape, transpose
 from tensmith.ops.tensor import broadcast_shapes
@@ -236,3 +236,24 @@ def merge_transposes_round_reshape(m: Match, reshaped: Value, inner: Value, x: V
         return exchanged
     exchanged = _transpose_last(x, attrs(inner)["perm"], reshaped.shape)
     return exchanged and redo(m.value, exchanged)
+
+
+@simplification(
+    "Concat(Neg(second := Slice(x)), first := Slice(_))",
+    rounding=EXACT,
+    only="kernels",
+    examples=["Concat(Neg((y := x(n, a, 6))[:, :, 3:]), y[:, :, :3], axis=-1)"],
+    near_misses=[
+        "Concat(Neg((y := x(n, 5))[:, 3:]), y[:, :3], axis=1)",
+        "Concat(Neg(x(n, 6)[:, 3:]), x(n, 6)[:, :3], axis=1)",
+    ],
+)
+def rotate_halves_in_a_view(m: Match, second: Value, x: Value, first: Value) -> Result:
+    """concat(-x[h:], x[:h]) == x.reshape(2, h)[::-1] * [[-1], [1]], which a rotary embedding need not store"""
+    last, half = x.rank - 1, first.shape[-1]
+    if operands(first)[0] is not x or m.attrs["axis"] % x.rank != last or x.shape != m.value.shape:
+        return None
+    if x.dtype not in FLOATS or (cuts_of(first), cuts_of(second)) != ({last: (0, half, 1)}, {last: (half, half, 1)}):
+        return None
+    swapped = narrow(reshape(x, *x.shape[:-1], 2, half), last, 1, 2, -1)
+    return reshape(apply("Mul", swapped, constant([[-1], [1]], x.dtype)), *x.shape)

@@ -81,8 +81,7 @@ class Placing(Appending):
     def extended(self, past: Value | None, new: Value) -> tuple[Value, Value]:
         """What lies beyond a sequence becomes zero, since a weight of zero would not hide a NaN."""
         length, past = sizes.maximum(self.total, self.held), past or narrow(new, 2, 0, 0)
-        longer = apply("Pad", past, pads=(0, 0, 0, 0, 0, 0, length - self.held, 0))
-        kept = apply("Where", apply("Less", _down(length), _per_sequence(self.starts)), longer, 0)
+        kept = apply("KeepRows", past, self.starts, axis=2, length=length)
         present = apply("TensorScatter", kept, new, self.starts, axis=2)
         return present, narrow(present, 2, 0, self.total)
 

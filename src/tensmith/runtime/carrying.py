@@ -1,0 +1,103 @@
+"""Which outputs a stream feeds back into which inputs, and what those hold at first."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensmith.errors import InputError, quoted
+from tensmith.graph.arrays import Array
+from tensmith.runtime.feeds import check_names, shape_text
+from tensmith.runtime.program import Port, Program, Segment
+
+_AFTER = frozenset(["new", "next", "updated", "out", "output", "n"])
+_BEFORE = frozenset(["old", "prev", "previous", "in", "input", "initial", "init"])
+_STATES = frozenset(["state", "cache", "memory", "h", "c"])
+
+
+def _words(name: str) -> list[str]:
+    """Of "present.0.key", "stateN" or "hn"."""
+    parted = re.sub(r"^([hc])([n0])$", r"\1_\2", name)
+    return [word.lower().removesuffix("s") for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+|\d+", parted)]
+
+
+def _stem(name: str, tense: str, markers: frozenset[str]) -> tuple[str, ...] | None:
+    """What two names of one state have in common."""
+    words = _words(name)
+    if tense in words:
+        joined = " ".join(word for word in words if word != tense)
+        return tuple(joined.replace("key value", "", 1).split())
+    rest = [word for word in words if word not in {m.removesuffix("s") for m in markers}]
+    if rest in (["h", "0"], ["c", "0"]):
+        return (rest[0],)
+    # A network's "hidden states" are what flows through it.
+    return tuple(rest) if _STATES.intersection(rest) and "hidden_states" not in name else None
+
+
+def usual_pairs(inputs: Sequence[Port], outputs: Sequence[Port]) -> dict[str, str]:
+    """By the usual names. A name that would fit several is left out."""
+    before = [(_stem(port.name, "past", _BEFORE), port.name) for port in inputs]
+    after = [(_stem(port.name, "present", _AFTER), port.name) for port in outputs]
+    stems = [[stem for stem, _ in side] for side in (before, after)]
+    unique = {stem for stem in stems[0] if stem is not None and stems[0].count(stem) == stems[1].count(stem) == 1}
+    return {output: dict(before)[stem] for stem, output in after if stem in unique}
+
+
+def _as_made(program: Program, place: int) -> Port:
+    """An output with the fixed sizes that the compiler has found, since a file's own notes may lack them."""
+    port, slot = program.outputs[place], program.main.outputs[place]
+    for segment in (step for step in program.main.steps if isinstance(step, Segment)):
+        for passed in (each for each in segment.results if each.slot == slot):
+            numbers = dict(enumerate(segment.tape.constants, len(segment.tape.symbols)))
+            return Port(port.name, passed.dtype, tuple(numbers.get(n) for n in passed.shape))
+    return port
+
+
+def checked_pairs(program: Program, carry: Mapping[str, str] | None) -> dict[str, str]:
+    inputs = {port.name: port for port in (*program.inputs, *program.defaults)}
+    if carry is None:
+        carry = usual_pairs(list(inputs.values()), program.outputs)
+    elif not isinstance(carry, Mapping) or not all(isinstance(name, str) for name in carry.values()):
+        raise InputError('carry must give an input\'s name for each output\'s, as in {"stateN": "state"}')
+    check_names(carry, program.outputs, "output")
+    check_names(list(carry.values()), list(inputs.values()), "input")
+    if len(set(carry.values())) < len(carry):
+        raise InputError("carry feeds two outputs into one input")
+    for place, port in enumerate(program.outputs):
+        if port.name in carry and not _may_feed(made := _as_made(program, place), taken := inputs[carry[port.name]]):
+            raise InputError(
+                f"output {quoted(made.name)} is {made.dtype} {shape_text(made.shape)}, and cannot be carried into "
+                f"input {quoted(taken.name)}, which is {taken.dtype} {shape_text(taken.shape)}"
+            )
+    return dict(carry)
+
+
+def _may_feed(made: Port, taken: Port) -> bool:
+    if made.dtype is not None and made.dtype != taken.dtype:
+        return False
+    if made.shape is None or taken.shape is None:
+        return True
+    pairs = zip(made.shape, taken.shape, strict=False)
+    return len(made.shape) == len(taken.shape) and all(
+        a == b for a, b in pairs if isinstance(a, int) and isinstance(b, int)
+    )
+
+
+def starting_value(port: Port, growing: int | None, others: Sequence[Port], given: Mapping[str, Any]) -> Array:
+    """Zeros. No time has passed, and a batch is as large as that of the other inputs."""
+    if port.dtype is None or port.shape is None:
+        raise InputError(f"the shape of input {quoted(port.name)} is not known, so the stream needs it in `initial`")
+    shapes = [(each.shape, np.shape(given[each.name])) for each in others if each.dtype is not None and each.shape]
+    named = {name: n for declared, shape in shapes for name, n in zip(declared, shape, strict=True) if name}
+    timeless = [
+        a for a, n in enumerate(port.shape) if a != growing and not re.search("past|seq|len|time", str(n).lower())
+    ]
+    batch = next((axis for axis in timeless if not isinstance(port.shape[axis], int)), None)
+
+    def size(axis: int, declared: int | str | None) -> int:
+        if isinstance(declared, int) or axis not in timeless:
+            return declared if isinstance(declared, int) else 0
+        return int(named.get(declared or "", (shapes[0][1][0] if shapes else 1) if axis == batch else 0))
+
+    return np.zeros([size(*each) for each in enumerate(port.shape)], port.dtype)

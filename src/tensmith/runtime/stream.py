@@ -1,0 +1,211 @@
+"""A model that is run step by step, with some of its outputs fed back into its inputs."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
+
+from tensmith.errors import InputError, quoted
+from tensmith.runtime.carrying import checked_pairs, starting_value
+from tensmith.runtime.executor import Executor
+from tensmith.runtime.feeds import check_names, conform
+from tensmith.runtime.in_place import Forecast, Shape, Storage, make_room
+from tensmith.runtime.program import ROOM, UNDO
+
+if TYPE_CHECKING:
+    from tensmith.runtime.model import Model
+
+
+@dataclass(frozen=True)
+class _InPlace:
+    """The caches of one program. A storage may be swapped for a larger one with the same contents."""
+
+    executor: Executor
+    forecast: Forecast
+    storages: list[Storage]
+    names: tuple[str, ...]  # Of their inputs.
+
+
+@dataclass(frozen=True)
+class _State:
+    """What is carried between two steps. A step that ends well replaces it as a whole."""
+
+    values: Mapping[str, Any]  # By input name. Nothing writes into these.
+    in_place: _InPlace | None = None
+    shapes: Sequence[Shape] = ()  # Of what the storages hold.
+    unfinished: list[int] = field(default_factory=list)  # For each, the notes that a failed step may have left.
+
+    def restore(self) -> None:
+        for storage, count in zip(self.in_place.storages if self.in_place else (), self.unfinished, strict=False):
+            storage.undo(count)
+        self.unfinished.clear()
+
+    def contents(self) -> dict[str, Any]:
+        """Those in storage are views."""
+        held = zip(self.in_place.names, self.in_place.storages, self.shapes, strict=True) if self.in_place else ()
+        return {**self.values, **{name: storage.contents(shape) for name, storage, shape in held}}
+
+
+class Stream:
+    """Made by `Model.stream`. Streams are independent of each other, and each takes one step at a time."""
+
+    def __init__(self, model: Model, carry: Mapping[str, str] | None, initial: Mapping[str, Any] | None) -> None:
+        if not isinstance(initial, Mapping | None):
+            raise InputError('initial must give an array for each input\'s name, as in {"state": zeros}')
+        self._model, self._lock, initial = model, threading.Lock(), initial or {}
+        self._carry = checked_pairs(model._executors[0].program, carry)
+        if carry is None and not self._carry and not initial:
+            raise InputError('no output is named like an input\'s next value; pair them with carry={"output": "input"}')
+        self._ports = {port.name: port for port in (*model.inputs, *model._defaults)}
+        check_names(initial, list(self._ports.values()), "input")
+        own = {name: deepcopy(conform(self._ports[name], initial)) for name in initial}
+        self._carried = frozenset(self._carry.values())
+        self._fed = [port for port in model.inputs if port.name not in self._carried]
+        self._fixed = {name: value for name, value in own.items() if name not in self._carried}
+        self._first = self._state = _State({name: value for name, value in own.items() if name in self._carried})
+        self._executor: Executor | None = None  # The one that ran the last step.
+
+    def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        """One step. Carried tensors are neither passed nor returned. If it fails, the stream is as it was before."""
+        with self._lock:
+            try:
+                outputs, self._state = self._step(self._conformed(feeds))
+            except MemoryError as error:
+                raise InputError(f"this step needs more memory than there is: {error}") from None
+        return outputs
+
+    def reset(self) -> None:
+        """Goes back to before the first step."""
+        with self._lock:
+            self._state, self._executor = self._first, None
+
+    def copy(self) -> Stream:
+        """Another stream that goes on from here, on its own."""
+        with self._lock:
+            self._state.restore()
+            other, state = object.__new__(Stream), self._state
+            vars(other).update(vars(self), _lock=threading.Lock())
+            if state.in_place:
+                other._state = _State({n: x if n in state.values else x.copy() for n, x in state.contents().items()})
+        return other
+
+    __copy__ = copy
+
+    def _conformed(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        if not isinstance(feeds, Mapping):
+            raise InputError("run takes a dict of arrays by input name")
+        for name in feeds:
+            if name in self._carried:
+                raise InputError(f"input {quoted(name)} is carried by the stream. Give its first value in `initial`.")
+            if name not in self._ports:
+                check_names([name], self._fed, "input")
+        given = self._fixed | {name: conform(self._ports[name], feeds) for name in feeds}
+        for port in self._fed:
+            if port.name not in given:
+                raise InputError(f"input {quoted(port.name)} is missing")
+        return given
+
+    def _step(self, given: dict[str, Any]) -> tuple[dict[str, Any], _State]:
+        model, state = self._model, self._state
+        if state is self._first:
+            state = _State(self._starting_values(given) | dict(state.values))
+        if not model._executors[0].program.main.caches and (model._shortcut or model.device != "cpu" or model._blended):
+            return self._split(model.run({**given, **state.values}), state, None, ())
+        names = given.keys() | self._carried if state.in_place else given.keys() | state.values.keys()
+        supplied = frozenset(port.name for port in model._defaults if port.name in names)
+        attempt = partial(self._attempt, given, state)
+        self._executor, result = model._execute(names, supplied, attempt, self._executor)
+        return result
+
+    def _starting_values(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        executor = self._model._executors[0]
+        ports, caches = executor.program.inputs, {cache.input: cache for cache in executor.program.main.caches}
+        missing = [n for n, port in enumerate(ports) if port.name in self._carried - self._first.values.keys()]
+        axes = {n: caches[n].axis if n in caches else None for n in missing}
+        values = {ports[n].name: starting_value(ports[n], axes[n], self._fed, given) for n in missing}
+        # The graph may fix a size that the file leaves open, such as the width of a head.
+        if caches and (forecast := Forecast(executor)).is_known:
+            arrays = [{**given, **self._first.values, **values}[port.name] for port in ports]
+            for (n, cache), shape in zip(caches.items(), forecast(arrays, list(map(np.shape, arrays)))[0], strict=True):
+                if n in missing:
+                    empty = [
+                        guess or size * (axis != cache.axis)
+                        for axis, (guess, size) in enumerate(zip(arrays[n].shape, shape, strict=True))
+                    ]
+                    values[ports[n].name] = np.zeros(empty, ports[n].dtype)
+        return values
+
+    def _attempt(
+        self, given: Mapping[str, Any], state: _State, executor: Executor, symbols: dict[str, int]
+    ) -> tuple[dict[str, Any], _State]:
+        state.restore()
+        held = state if state.in_place and state.in_place.executor is executor else self._stored(state, executor)
+        if held and (result := self._in_place(given, held, symbols)):
+            return result
+        everything = {**given, **state.contents()}
+        arguments = [conform(port, everything) for port in executor.program.inputs]
+        outputs = self._model._results(executor, executor.run(arguments, symbols, {}), self._carry)
+        return self._split(outputs, _State({n: everything[n] for n in self._carried if n in everything}), None, ())
+
+    def _stored(self, state: _State, executor: Executor) -> _State | None:
+        """The state with a program's caches in storage. They are all in place, or none is."""
+        program, values = executor.program, state.contents()
+        pairs = {program.outputs[cache.output].name: program.inputs[cache.input] for cache in program.main.caches}
+        if not pairs or any(self._carry.get(name) != port.name for name, port in pairs.items()):
+            return None
+        if not (forecast := Forecast(executor)).is_known:
+            return None
+        arrays = [np.asarray(conform(port, values)) for port in pairs.values()]
+        storages = [Storage(cache, x) for cache, x in zip(program.main.caches, arrays, strict=True)]
+        names = tuple(port.name for port in pairs.values())
+        rest = {name: value for name, value in values.items() if name not in names}
+        return _State(rest, _InPlace(executor, forecast, storages, names), [x.shape for x in arrays])
+
+    def _in_place(
+        self, given: Mapping[str, Any], state: _State, symbols: dict[str, int]
+    ) -> tuple[dict[str, Any], _State] | None:
+        """None if the inputs do not fit the caches. The usual way then says why."""
+        assert state.in_place
+        executor, storages = state.in_place.executor, state.in_place.storages
+        main, others = executor.program.main, {**given, **state.values}
+        arrays: list[Any] = [others.get(port.name) for port in executor.program.inputs]
+        shapes = [None if x is None else np.shape(x) for x in arrays]
+        for cache, shape in zip(main.caches, state.shapes, strict=True):
+            shapes[cache.input] = shape
+        after, length, changes = state.in_place.forecast(arrays, cast(list[Shape], shapes))
+        if not make_room(storages, state.shapes, after, length, changes):
+            return None
+        state.unfinished.extend(changes)
+        room, shortcut = storages[0].room, self._model._shortcut
+        settings = {ROOM: room, UNDO: 1}
+        if shortcut and shortcut.executor is executor:
+            for cache, storage in zip(main.caches, storages, strict=True):
+                arrays[cache.input] = storage.array
+            if (outputs := shortcut.run_in_place(arrays, cast(list[Shape], shapes), settings)) is not None:
+                return self._split(outputs, state, state.in_place, after)
+        out = {}
+        for cache, storage, old, new in zip(main.caches, storages, state.shapes, after, strict=True):
+            arrays[cache.input], out[main.outputs[cache.output]] = storage.disguised(old), storage.disguised(new)
+        symbols |= settings
+        outputs = self._model._results(executor, executor.run(arrays, symbols, out), self._carry)
+        kept = {executor.program.outputs[cache.output].name for cache in main.caches}
+        return self._split({n: y for n, y in outputs.items() if n not in kept}, state, state.in_place, after)
+
+    def _split(
+        self, outputs: Mapping[str, Any], before: _State, in_place: _InPlace | None, shapes: Sequence[Shape]
+    ) -> tuple[dict[str, Any], _State]:
+        """The outputs for the caller, and the next state."""
+        values, shown = dict(before.values), {}
+        for name, value in outputs.items():
+            if name not in self._carry:
+                shown[name] = value
+            # A decoder with two branches gives its cross-attention cache once, and an empty tensor from then on.
+            elif self._carry[name] not in values or getattr(value, "shape", (1,))[:1] != (0,):
+                values[self._carry[name]] = value
+        return shown, _State(values, in_place, shapes)
