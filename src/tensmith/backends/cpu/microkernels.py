@@ -17,6 +17,7 @@ from tensmith.graph.dtypes import FLOAT32, INT8, INT32, Array, DType
 from tensmith.graph.sizes import Size
 
 INT16 = np.dtype(np.int16)
+_FIRST_COLUMNS = 64
 
 
 def seen_as(x: Register, dtype: DType) -> Register:
@@ -119,6 +120,7 @@ class Microkernel:
 
 def may_saturate(matrices: Array) -> bool:
     """Whether the step "pairs" could, on some activations. The last axis but one is the depth."""
-    first, second = (matrices[..., n::2, :].astype(np.int16) for n in (0, 1))
-    # Two weights of unlike sign give less than the larger alone.
-    return bool(255 * int(np.abs(first + second).max(initial=0)) >= 2**15)
+    # Two weights of unlike sign give less than the larger alone. Mostly the first few columns settle it.
+    parts = (matrices[..., :_FIRST_COLUMNS], matrices[..., _FIRST_COLUMNS:])
+    pairs = (part[..., ::2, :].astype(INT16) + part[..., 1::2, :] for part in parts)
+    return any(255 * int(np.abs(sums).max(initial=0)) >= 2**15 for sums in pairs)

@@ -104,6 +104,7 @@ def _magnitude(x: Register) -> Register:
 @cache
 def preparing(isa: InstructionSet) -> tuple[str, str]:
     """The function of (tile, lines, rows, depth, limits). Each line is a row in whole chunks, and ends in zeros."""
+    assert isa.tile_rows < CHUNK
     f = Function(5)
     start, first_line, rows, depth, address = f.parameters
     chunks, limits = (depth + (CHUNK_BYTES - 1)) // CHUNK_BYTES, address.pointer(INT32)

@@ -15,7 +15,7 @@ from tensmith.backends.cpu.methods.layer import Layer
 from tensmith.backends.cpu.methods.method import FETCH_COST, Method
 from tensmith.backends.cpu.panels import LANE, Panels
 from tensmith.backends.cpu.product import Product, padding_row, row_or_padding
-from tensmith.backends.cpu.short_sums import CHUNK, CHUNK_BYTES, Prepared, limits_and_mean, multiplying, preparing
+from tensmith.backends.cpu.short_sums import CHUNK, CHUNK_BYTES, LIFT, Prepared, limits_and_mean, multiplying, preparing
 from tensmith.graph import sizes
 from tensmith.graph.dtypes import INT8, INT32, UINT8, Array
 from tensmith.graph.sizes import Size
@@ -40,13 +40,17 @@ def _panels(columns: Size, isa: InstructionSet) -> Panels:
 
 def _lifted(matrices: Array, panels: Panels) -> Iterator[Array]:
     depth = matrices.shape[1] * matrices.shape[2]
+    steps = -(-depth // CHUNK_BYTES) * CHUNK
 
     def columns_of(some: slice) -> Array:
-        lifted = np.pad(matrix[..., some].reshape(depth, -1).view(UINT8) ^ 128, [(0, -depth % CHUNK_BYTES), (0, 0)])
-        return np.ascontiguousarray(lifted.reshape(-1, LANE, lifted.shape[1]).swapaxes(1, 2)).view(INT32)[..., 0]
+        stored = np.ascontiguousarray(matrix[..., some]).reshape(depth, -1).view(UINT8)
+        words = np.zeros((steps, stored.shape[1], LANE), UINT8)
+        for byte in range(LANE):
+            words[: depth // LANE, :, byte] = stored[byte::LANE]
+        return (words ^ LIFT).view(INT32)[..., 0]
 
     for matrix in matrices:  # noqa: B007  (`columns_of` reads it)
-        yield from panels.pack(-(-depth // CHUNK_BYTES) * CHUNK, columns_of)
+        yield from panels.pack(steps, columns_of)
 
 
 def _column_totals(matrices: Array, padded: int) -> Iterator[Array]:
