@@ -38,9 +38,11 @@ class Forecast:
         self._kind_of = [self._kinds.index(cache.shape) for cache in main.caches]
         self._lengths = list({cache.shape[cache.axis] for cache in main.caches if cache.axis is not None})
         self._changes = [cache.changes for cache in main.caches]
+        numbers = dict(enumerate(self._tape.constants, len(self._tape.symbols)))
+        self.overwrites = any(numbers.get(n) != 0 for n in self._changes)
 
     def __call__(self, arrays: Sequence[Array], shapes: Sequence[Shape]) -> tuple[list[Shape], int, list[int]]:
-        """The shape of each, the greatest length, and the elements that are overwritten in each, if in any."""
+        """The shape of each, the greatest length, and the elements that are overwritten in each, if any may be."""
         values = [
             int(arrays[slot].flat[n]) if of_elements else shapes[slot][n]
             for slot, n, of_elements in filter(None, self._sources)
@@ -51,7 +53,7 @@ class Forecast:
         # Inputs that do not fit may give any sizes here. The program's own guards then say what is wrong.
         kinds = [tuple([max(values[n], 0) for n in kind]) for kind in self._kinds]
         length, changes = max([0, *[values[n] for n in self._lengths]]), [values[n] for n in self._changes]
-        return [kinds[n] for n in self._kind_of], length, changes if any(changes) else []
+        return [kinds[n] for n in self._kind_of], length, changes if self.overwrites else []
 
 
 class Storage:
@@ -94,13 +96,13 @@ class Storage:
 
 
 def make_room(
-    storages: list[Storage], before: Sequence[Shape], after: Sequence[Shape], length: int, changes: Sequence[int]
+    storages: list[Storage], before: Sequence[Shape], after: Sequence[Shape], length: int, notes: int
 ) -> bool:
     """Gets them ready for a step, one at a time. False if it would change a size that cannot grow."""
     kinds = {(old, new, each.cache.axis): each for old, new, each in zip(before, after, storages, strict=True)}
     if any(each.roomy(old) != each.roomy(new) for (old, new, _), each in kinds.items()):
         return False
-    first, last, notes = storages[0], storages[-1], max(changes, default=0)
+    first, last = storages[0], storages[-1]
     was_interrupted = (first.room, first.notes) != (last.room, last.notes)
     if first.room < max(length, 1) or first.notes < notes or was_interrupted:
         longest = max([length, *(old[axis] for old, _, axis in kinds if axis is not None)])
@@ -108,8 +110,6 @@ def make_room(
         room = first.room if first.room >= max(longest, 1) else max(1 << longest.bit_length(), LEAST_ROOM)
         for n, shape in enumerate(before):
             storages[n] = Storage(storages[n].cache, storages[n].contents(shape), room, max(notes, first.notes))
-    for storage, count in zip(storages, changes, strict=False):
-        storage.clear_notes(count)
     return True
 
 

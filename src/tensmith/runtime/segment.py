@@ -1,6 +1,7 @@
 """Runs a segment: works out its table of launches for the sizes at hand, and makes the one foreign call."""
 
 import ctypes
+import struct
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -156,7 +157,7 @@ class _LoadedPlanner:
             [numbers.setdefault((*spans[passed.shape], passed.dtype), len(numbers)) for passed in each]
             for each in (segment.inputs, segment.results)
         )
-        self._layouts = list(numbers)
+        self._layouts, self._give = list(numbers), struct.Struct(f"{len(segment.tape.symbols)}q").pack_into
 
     def __call__(self, symbols: tuple[int, ...]) -> tuple[Array, int, int, Layouts, Layouts] | None:
         """The table, the bytes of the arena, the work, the inputs and the results. None leaves them to Python."""
@@ -167,8 +168,8 @@ class _LoadedPlanner:
             memory[:] = self._initial
             memory, words, address = state = memory, words_of(memory), ctypes.c_void_p(memory.ctypes.data)
         try:
-            memory[self._planner.given + 1 : self._planner.given + 1 + len(symbols)] = symbols
-        except OverflowError:
+            self._give(words, 8 * (self._planner.given + 1), *symbols)
+        except struct.error:
             return None
         words[layout.PLACE] = 0
         self._engine.pool.interpret(address, self._planner.code, None)

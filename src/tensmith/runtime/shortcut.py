@@ -6,7 +6,7 @@ It raises no error about the feeds: whatever is unusual in them is left to the g
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from itertools import chain
 from typing import Any
 
@@ -22,6 +22,8 @@ Shapes = tuple[tuple[int, ...], ...]
 
 
 class Shortcut(ABC):
+    segment: Segment | None = None  # If the program is just that.
+
     def __init__(self, executor: Executor, ranks: Mapping[int, int]) -> None:
         """`ranks` are those at which the program reads its inputs. One that is built from a graph declares none."""
         ports = executor.program.inputs
@@ -51,12 +53,6 @@ class Shortcut(ABC):
             self._unfit.add(key)
             return None
 
-    def run_in_place(
-        self, given: list[Any], shapes: Sequence[tuple[int, ...]], settings: Mapping[str, int]
-    ) -> dict[str, Array] | None:
-        """Each cache's array is its result too, and counts as of that shape. Gives the other outputs."""
-        return None
-
     def _dimensions(self, shapes: Shapes) -> list[int] | None:
         """Those of all the inputs in a row, if they are as the model declares and worth trying."""
         if self._unfit and shapes in self._unfit:
@@ -77,6 +73,7 @@ class _OfSegment(Shortcut):
         ranks = {b.slot: len(b.symbols) for b in binds} | {passed.slot: len(passed.shape) for passed in segment.inputs}
         super().__init__(executor, ranks)
         program, self._loaded = executor.program, executor.segments[id(segment)]
+        self.segment = segment
         self._read = [passed.slot for passed in segment.inputs]
         places = {passed.slot: n for n, passed in enumerate(segment.results, len(segment.inputs))}
         self._outputs = [(p.name, places[slot]) for p, slot in zip(program.outputs, program.main.outputs, strict=True)]
@@ -84,45 +81,18 @@ class _OfSegment(Shortcut):
         axes |= {name: n for n, name in enumerate((THREADS, *APART), sum(self._ranks))}
         self._symbols = [axes[name] for name in segment.tape.symbols]
         self._plans: dict[Shapes, Plan] = {}
-        pasts = {program.main.outputs[cache.output]: cache.input for cache in program.main.caches}
-        self._shared = [pasts.get(passed.slot) for passed in segment.results]
-        self._apart = [
-            each for each, slot in zip(self._outputs, program.main.outputs, strict=True) if slot not in pasts
-        ]
-        self._others = [slot for slot in range(len(self._ranks)) if slot not in pasts.values()]
-
-    def _new_plan(self, shapes: Shapes, settings: Mapping[str, int]) -> Plan | None:
-        if (dimensions := self._dimensions(shapes)) is None:
-            return None
-        dimensions += [self.executor.threads, *[settings[name] for name in APART]]
-        plan = self._loaded.new_plan(tuple([dimensions[n] for n in self._symbols]))
-        return plan if [shapes[slot] for slot in self._read] == [shape for shape, _ in plan.inputs] else None
 
     def _plan(self, shapes: Shapes) -> Plan | None:
-        if (plan := self._new_plan(shapes, APART)) and len(self._plans) >= KEPT_PLANS:
-            self._plans.clear()
-        if plan:
-            self._plans[shapes] = plan
-        return plan
-
-    def run_in_place(
-        self, given: list[Any], shapes: Sequence[tuple[int, ...]], settings: Mapping[str, int]
-    ) -> dict[str, Array] | None:
-        for slot in self._others:
-            if type(given[slot]) is not np.ndarray or given[slot].dtype != self._inputs[slot][1]:
-                return None
-            given[slot] = kernel_ready(given[slot])
-        try:
-            if (plan := self._new_plan(tuple(shapes), settings)) is None:
-                return None
-        except BrokenAssumption:
+        if (dimensions := self._dimensions(shapes)) is None:
             return None
-        arrays = [given[slot] for slot in self._read]
-        arrays += [
-            np.empty(*each) if n is None else given[n] for n, each in zip(self._shared, plan.results, strict=True)
-        ]
-        self._loaded.run(plan, arrays)
-        return {name: arrays[place] for name, place in self._apart}
+        dimensions += [self.executor.threads, *APART.values()]
+        plan = self._loaded.new_plan(tuple([dimensions[n] for n in self._symbols]))
+        if [shapes[slot] for slot in self._read] != [shape for shape, _ in plan.inputs]:
+            return None
+        if len(self._plans) >= KEPT_PLANS:
+            self._plans.clear()
+        self._plans[shapes] = plan
+        return plan
 
     def _run(self, given: list[Array], shapes: Shapes) -> dict[str, Array] | None:
         if (plan := self._plans.get(shapes) or self._plan(shapes)) is None:

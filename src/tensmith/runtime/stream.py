@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from tensmith.runtime.executor import Executor
 from tensmith.runtime.feeds import check_names, conform
 from tensmith.runtime.in_place import Forecast, Shape, Storage, make_room
 from tensmith.runtime.program import ROOM, UNDO
+from tensmith.runtime.quick_step import QuickStep
 
 if TYPE_CHECKING:
     from tensmith.runtime.model import Model
@@ -32,19 +33,26 @@ class _InPlace:
     names: tuple[str, ...]  # Of their inputs.
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class _State:
     """What is carried between two steps. A step that ends well replaces it as a whole."""
 
     values: Mapping[str, Any]  # By input name. Nothing writes into these.
     in_place: _InPlace | None = None
     shapes: Sequence[Shape] = ()  # Of what the storages hold.
+    quick: QuickStep | None = None
     unfinished: list[int] = field(default_factory=list)  # For each, the notes that a failed step may have left.
 
     def restore(self) -> None:
         for storage, count in zip(self.in_place.storages if self.in_place else (), self.unfinished, strict=False):
             storage.undo(count)
         self.unfinished.clear()
+
+    def expect(self, changes: Sequence[int]) -> None:
+        """The next run will overwrite that many elements of each cache."""
+        for storage, count in zip(self.in_place.storages if self.in_place else (), changes, strict=False):
+            storage.clear_notes(count)
+        self.unfinished.extend(changes)
 
     def contents(self) -> dict[str, Any]:
         """Those in storage are views."""
@@ -75,7 +83,7 @@ class Stream:
         """One step. Carried tensors are neither passed nor returned. If it fails, the stream is as it was before."""
         with self._lock:
             try:
-                outputs, self._state = self._step(self._conformed(feeds))
+                outputs, self._state = self._quickly(feeds) or self._step(self._conformed(feeds))
             except MemoryError as error:
                 raise InputError(f"this step needs more memory than there is: {error}") from None
         return outputs
@@ -97,6 +105,22 @@ class Stream:
 
     __copy__ = copy
 
+    def _quickly(self, feeds: Mapping[str, Any]) -> tuple[dict[str, Any], _State] | None:
+        state = self._state
+        if not (state.quick and state.in_place) or type(feeds) is not dict or not self._carried.isdisjoint(feeds):
+            return None
+        given, storages = {**self._fixed, **feeds, **state.values}, state.in_place.storages
+        # A step that failed may have moved the caches.
+        if storages[0] is not state.quick.storages[0] or not (found := state.quick.plan(given, state.shapes)):
+            return None
+        if state.in_place.forecast.overwrites:
+            state.restore()
+            if max(changes := self._forecast(given, state)[3], default=0) > storages[0].notes:
+                return None
+            state.expect(changes)
+        plan, arrays, after = found
+        return self._split(state.quick.run(plan, arrays), state.values, state.in_place, after, state.quick)
+
     def _conformed(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         if not isinstance(feeds, Mapping):
             raise InputError("run takes a dict of arrays by input name")
@@ -116,7 +140,7 @@ class Stream:
         if state is self._first:
             state = _State(self._starting_values(given) | dict(state.values))
         if not model._executors[0].program.main.caches and (model._shortcut or model.device != "cpu" or model._blended):
-            return self._split(model.run({**given, **state.values}), state, None, ())
+            return self._split(model.run({**given, **state.values}), state.values)
         names = given.keys() | self._carried if state.in_place else given.keys() | state.values.keys()
         supplied = frozenset(port.name for port in model._defaults if port.name in names)
         attempt = partial(self._attempt, given, state)
@@ -151,7 +175,7 @@ class Stream:
         everything = {**given, **state.contents()}
         arguments = [conform(port, everything) for port in executor.program.inputs]
         outputs = self._model._results(executor, executor.run(arguments, symbols, {}), self._carry)
-        return self._split(outputs, _State({n: everything[n] for n in self._carried if n in everything}), None, ())
+        return self._split(outputs, {n: everything[n] for n in self._carried if n in everything})
 
     def _stored(self, state: _State, executor: Executor) -> _State | None:
         """The state with a program's caches in storage. They are all in place, or none is."""
@@ -167,45 +191,54 @@ class Stream:
         rest = {name: value for name, value in values.items() if name not in names}
         return _State(rest, _InPlace(executor, forecast, storages, names), [x.shape for x in arrays])
 
+    @staticmethod
+    def _forecast(given: Mapping[str, Any], state: _State) -> tuple[list[Any], list[Shape], int, list[int]]:
+        """The program's inputs other than the caches, and then what `Forecast` gives."""
+        assert state.in_place
+        program = state.in_place.executor.program
+        arrays: list[Any] = [given.get(port.name) for port in program.inputs]
+        shapes = [() if x is None else np.shape(x) for x in arrays]
+        for cache, shape in zip(program.main.caches, state.shapes, strict=True):
+            shapes[cache.input] = shape
+        return arrays, *state.in_place.forecast(arrays, shapes)
+
     def _in_place(
         self, given: Mapping[str, Any], state: _State, symbols: dict[str, int]
     ) -> tuple[dict[str, Any], _State] | None:
         """None if the inputs do not fit the caches. The usual way then says why."""
         assert state.in_place
-        executor, storages = state.in_place.executor, state.in_place.storages
-        main, others = executor.program.main, {**given, **state.values}
-        arrays: list[Any] = [others.get(port.name) for port in executor.program.inputs]
-        shapes = [None if x is None else np.shape(x) for x in arrays]
-        for cache, shape in zip(main.caches, state.shapes, strict=True):
-            shapes[cache.input] = shape
-        after, length, changes = state.in_place.forecast(arrays, cast(list[Shape], shapes))
-        if not make_room(storages, state.shapes, after, length, changes):
+        executor, storages, shortcut = state.in_place.executor, state.in_place.storages, self._model._shortcut
+        rest = {name: conform(self._ports[name], state.values) for name in state.values}
+        arrays, after, length, changes = self._forecast({**given, **rest}, state)
+        if not make_room(storages, state.shapes, after, length, max(changes, default=0)):
             return None
-        state.unfinished.extend(changes)
-        room, shortcut = storages[0].room, self._model._shortcut
-        settings = {ROOM: room, UNDO: 1}
-        if shortcut and shortcut.executor is executor:
-            for cache, storage in zip(main.caches, storages, strict=True):
-                arrays[cache.input] = storage.array
-            if (outputs := shortcut.run_in_place(arrays, cast(list[Shape], shapes), settings)) is not None:
-                return self._split(outputs, state, state.in_place, after)
-        out = {}
+        state.expect(changes)
+        main, out = executor.program.main, {}
         for cache, storage, old, new in zip(main.caches, storages, state.shapes, after, strict=True):
             arrays[cache.input], out[main.outputs[cache.output]] = storage.disguised(old), storage.disguised(new)
-        symbols |= settings
+        symbols |= {ROOM: storages[0].room, UNDO: 1}
         outputs = self._model._results(executor, executor.run(arrays, symbols, out), self._carry)
-        kept = {executor.program.outputs[cache.output].name for cache in main.caches}
-        return self._split({n: y for n, y in outputs.items() if n not in kept}, state, state.in_place, after)
+        for cache in main.caches:
+            del outputs[executor.program.outputs[cache.output].name]
+        quick = None
+        if shortcut and shortcut.segment and shortcut.executor is executor:
+            quick = QuickStep(executor, shortcut.segment, storages)
+        return self._split(outputs, state.values, state.in_place, after, quick)
 
     def _split(
-        self, outputs: Mapping[str, Any], before: _State, in_place: _InPlace | None, shapes: Sequence[Shape]
+        self,
+        outputs: Mapping[str, Any],
+        before: Mapping[str, Any],
+        in_place: _InPlace | None = None,
+        shapes: Sequence[Shape] = (),
+        quick: QuickStep | None = None,
     ) -> tuple[dict[str, Any], _State]:
         """The outputs for the caller, and the next state."""
-        values, shown = dict(before.values), {}
+        values, shown = dict(before), {}
         for name, value in outputs.items():
             if name not in self._carry:
                 shown[name] = value
             # A decoder with two branches gives its cross-attention cache once, and an empty tensor from then on.
             elif self._carry[name] not in values or getattr(value, "shape", (1,))[:1] != (0,):
                 values[self._carry[name]] = value
-        return shown, _State(values, in_place, shapes)
+        return shown, _State(values, in_place, shapes, quick)
