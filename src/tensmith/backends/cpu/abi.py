@@ -10,6 +10,8 @@ from tensmith.runtime.program import THREADS
 
 threads = sizes.symbol(THREADS)
 CACHE_LINE = 64
+# Weights that are read just once are asked for this many bytes before. The processor's own guesses stop at each page.
+FETCHED_AHEAD = 1536
 # Multiply-adds in the smallest task worth handing to another core: about two microseconds.
 TASK_WORK = 1 << 17
 # Enough tasks for a thread that finishes early to take some over from one that was held up.

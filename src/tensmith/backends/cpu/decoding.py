@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from functools import cache
 
-from tensmith.backends.cpu.abi import CACHE_LINE
+from tensmith.backends.cpu.abi import CACHE_LINE, FETCHED_AHEAD
 from tensmith.backends.cpu.coding import Coding
 from tensmith.backends.cpu.halves import widened
 from tensmith.backends.cpu.isa import InstructionSet
@@ -11,10 +11,8 @@ from tensmith.backends.cpu.language import Function, Pointer, Register, Variable
 from tensmith.backends.cpu.panels import LANE
 from tensmith.graph.dtypes import FLOAT32, INT32, UINT8
 
-# Up to this many rows, decoding in registers beats a trip through memory.
-FEW_ROWS = 4
-# Codes are asked for this many bytes before they are read. The processor's own guesses stop at each page's end.
-FETCHED_AHEAD = 2048
+# Up to this many rows, decoding in registers beats a trip through memory. They go a few at a time.
+FEW_ROWS, AT_A_TIME = 8, 4
 # Independent sums that hide the latency of a multiply-add.
 _CHAINS = 4
 _EXPONENT, _FRACTION_BITS = 0x7F800000, 23
@@ -93,11 +91,11 @@ def expanding_function(isa: InstructionSet, coding: Coding, width: int) -> tuple
 
 @cache
 def few_rows_function(isa: InstructionSet, coding: Coding, width: int) -> tuple[str, str]:
-    """Stores the product of up to `FEW_ROWS` rows, which follow each other and are padded with zeros to `depth`."""
+    """Stores the product of up to `AT_A_TIME` rows, which follow each other and are padded with zeros to `depth`."""
     f = Function(7)
     panel, (rows, x, depth, address) = CodedPanel(isa, coding, width, f.parameters[:3]), f.parameters[3:]
     out, zero = address.pointer(FLOAT32), f.constant(0, FLOAT32, isa.lanes)
-    for count in range(1, FEW_ROWS + 1):
+    for count in range(1, AT_A_TIME + 1):
         with f.when(rows.equals(count)):
             out.store(f.constant(0, FLOAT32, count * width))
             chains = -(-_CHAINS // (count * len(panel.columns)))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import cast
 
 from tensmith.backends.cpu import pairing
-from tensmith.backends.cpu.abi import TASK_WORK, TASKS_PER_THREAD, Code, Target, threads
+from tensmith.backends.cpu.abi import FETCHED_AHEAD, TASK_WORK, TASKS_PER_THREAD, Code, Target, threads
 from tensmith.backends.cpu.emitter import Emitter, Lanes
 from tensmith.backends.cpu.epilogue import finish_row, no_wishes, wish_for
 from tensmith.backends.cpu.halves import widening_function
@@ -210,6 +210,8 @@ class Driver:
             if self.packed:
                 b = self._weights(panel, done, width)
                 stream = share_of_next(b + steps * k.size(self.group * width), steps, panels.width, tile, tiles)
+                # One tile reads as fast as memory gives, and then does best to ask for what it will need soon.
+                stream = (tiles > 1).choose(stream[0].address, b.address + FETCHED_AHEAD).pointer(b.dtype), stream[1]
             starts = self.starts + tile * k.size(self.taps * height)
             product = Tile(p.microkernel, starts, depth, b, width, k.size(self.taps), done, stream, wishes)
             if self.scales:

@@ -147,10 +147,10 @@ class _InFloats(_Kernel):
     def multiply(self, panel: Sequence[Pointer], width: int, count: Register, sums: Pointer) -> None:
         k = self.k
         if self.few:
-            with k.when(count <= self.few):
-                k.run(
-                    decoding.few_rows_function(k.isa, self.coding, width), *panel, count, self.copies, self.padded, sums
-                )
+            with k.when(count <= self.few), k.loop(0, count, decoding.AT_A_TIME) as top:
+                rows, copies = (count - top).at_most(decoding.AT_A_TIME), self.copies + top * self.padded
+                function = decoding.few_rows_function(k.isa, self.coding, width)
+                k.run(function, *panel, rows, copies, self.padded, sums + top * width)
         with k.when(count > self.few), k.loop(0, self.depth, self.stretch) as done:
             end = (done + self.stretch).at_most(self.depth)
             k.run(decoding.expanding_function(k.isa, self.coding, width), *panel, done, end, self.floats)
