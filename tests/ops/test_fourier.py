@@ -93,7 +93,7 @@ def test_short_time_transforms(axes):
     tail = (1,) * (axes.count(",") - 1)
     feeds = [{"x": random(*shape, *tail), "step": np.array(step)} for shape, step in [((2, 101), 7), ((1, 20), 50)]]
     compiled = check(model, *feeds, atol=1e-4)
-    for samples, step, message in (19, 1, "shorter than a frame"), (30, 0, "step must be positive"):
+    for samples, step, message in (18, 1, "shorter than a frame"), (30, 0, "step must be positive"):
         with pytest.raises(tensmith.InputError, match=message):
             compiled(random(1, samples, *tail), np.array(step))
 

@@ -41,6 +41,10 @@ def test_each_listed_activation_is_applied(op, activations, alphas, betas):
     check(*layer(op, 9, direction="bidirectional", **style))
 
 
+def test_a_layer_runs_within_a_memory_limit():
+    check(*layer("GRU", 163), memory_limit=1 << 24)
+
+
 def test_an_unknown_activation_is_named():
     with pytest.raises(tensmith.ModelError, match='no activation "Wobble"'):
         tensmith.compile(layer("RNN", 2, activations=["Wobble"])[0])

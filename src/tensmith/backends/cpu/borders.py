@@ -46,7 +46,7 @@ class Interior:
             return
         begin, length = k.f.matched(start, count)
         end = begin + length
-        low, high = (k.size(cut).at_least(begin).at_most(end) for cut in cuts)
+        enters, leaves = (k.size(cut).at_least(begin).at_most(end) for cut in cuts)
 
         def border(since: Register, until: Register) -> None:
             # A last vector that goes back over the one before is quicker than one with a mask.
@@ -54,9 +54,9 @@ class Interior:
                 k.vector_loop(variable, place.at_most(end - lanes), lanes, lanes, lambda _: store(self.at_borders))
 
         with k.when(length >= lanes):
-            border(begin, low)
-            run(self.stores, low, high, widest)
-            border(high, end)
+            border(begin, enters)
+            run(self.stores, enters, leaves, widest)
+            border(leaves, end)
         if lanes > 1:
             few = Lanes(atom_of(variable), lanes, k.f.first_lanes(length, lanes))
             with k.when((length > 0) & (length < lanes)), k.scope(few):

@@ -31,8 +31,8 @@ from tensmith.schedule.work import Tuned, filling
 
 # The weights of a step for which another thread is worth waking: about a microsecond's work for one example.
 _SHARE = 1 << 15
-# In a launch of a narrow layer: enough to hide its cost, and few enough that Ctrl-C is seen in time.
-_STEPS = 256
+# The most steps, and multiply-adds, in a launch of a narrow layer. They hide its cost, and Ctrl-C is seen in time.
+_STEPS, _TURN_WORK = 256, 1 << 26
 # A step of the narrowest layer still takes as long as fetching this much, which tells when to look for Ctrl-C.
 _LEAST_STEP_BYTES = 1 << 12
 # The tiles of examples in a task. All use a block of weights while it is in cache.
@@ -116,15 +116,16 @@ class _Layer:
         with k.loop(first, first + rows, variable=b):
             k.vector_loop(j, block * width, units, k.isa.lanes, store)
 
-    def kernel(self, stages: Sequence[Stage], steps: int, parts: Size) -> Code:
+    def kernel(self, stages: Sequence[Stage], steps: Size, parts: Size) -> Code:
         """A turn takes `steps`. A task has some examples, and one of the `parts` into which the units are cut."""
         k, t, height = Emitter(self.target), sizes.index("step", self.steps), self.microkernel.rows
         examples = sizes.clamp(sizes.ceildiv(self.batch * parts, threads), 1, _TILES * height)
         groups = sizes.ceildiv(self.batch, examples)
         top, part = k.task % k.size(groups) * k.size(examples), k.task // k.size(groups)
         bottom = (top + k.size(examples)).at_most(k.size(self.batch))
+        since = k.turn * k.size(steps)
         start, end = ((part + n) * k.size(self.blocks) // k.size(parts) for n in (0, 1))
-        with k.loop(k.turn * steps, ((k.turn + 1) * steps).at_most(k.size(self.steps)), variable=t) as step:
+        with k.loop(since, (since + k.size(steps)).at_most(k.size(self.steps)), variable=t) as step:
             for stage in stages:
                 with k.loop(start, end) as nth, k.loop(top, bottom, height) as first:
                     # To and fro, so that weights which overflow a cache are not all gone when they are next needed.
@@ -142,7 +143,8 @@ def recurrence_kernels(work: Tuned, target: Target) -> list[Code]:
     opening = replace(loop_kernel(filling(work.out.narrowed(0, 0, 1), first_state), target), detail="copy")
     shares = sizes.product(layer.weights.shape) // _SHARE
     if target.typical(shares) < 2:
-        steps = repeated([layer.kernel(stages, _STEPS, 1)], sizes.ceildiv(layer.steps, _STEPS))
+        each = sizes.clamp(_TURN_WORK // sizes.maximum(layer.batch * sizes.product(layer.weights.shape), 1), 1, _STEPS)
+        steps = repeated([layer.kernel(stages, each, 1)], sizes.ceildiv(layer.steps, each))
     else:
         parts = sizes.maximum(sizes.minimum(sizes.minimum(shares, layer.blocks), threads), 1)
         steps = repeated([layer.kernel([stage], 1, parts) for stage in stages], layer.steps)

@@ -47,6 +47,8 @@ def _fixed(node: Node) -> Iterator[Axis]:
     elif node.op == "FusedAttention":
         for value in (out, *node.operands[:3]):
             yield from ((value, axis) for axis in (value.rank - 1, value.rank - 3))
+    elif node.op == "RoiAlign":
+        yield from ((out, 2), (out, 3))
     elif is_tuned(node) or kind_of(node) is Kind.UPDATE:
         yield from ((out, axis) for axis in range(out.rank))
 

@@ -28,6 +28,10 @@ _LONGEST_IN_FLOAT64 = 64
 _LONGEST = 2**30
 
 
+def _as_complex(x: Value) -> Value:
+    return x if x.shape[2] == 2 else apply("Pad", x, pads=(0, 0, 0, 0, 0, 1))
+
+
 def _fitted(x: Value, length: Size) -> Value:
     """Rows cut to a length, or filled up with zeros."""
     return x if x.shape[1] == length else apply("Pad", x, pads=(0, 0, 0, 0, length - x.shape[1], 0))
@@ -73,8 +77,7 @@ class _Transforms:
             return self._factored(x, (length,), bins)
         # By a chirp, the plain sum of the signal would be neither whole nor real where it should be.
         rest = narrow(self._by_chirp(x, bins), 1, 1, bins - 1)
-        total = apply("Pad", apply("ReduceSum", x, axes=(1,)), pads=(0, 0, 0, 0, 0, 2 - x.shape[2]))
-        return apply("Concat", total, rest, axis=1)
+        return apply("Concat", _as_complex(apply("ReduceSum", x, axes=(1,))), rest, axis=1)
 
     def inverse(self, x: Value) -> Value:
         return _over(_conjugate(self.forward(_conjugate(x), x.shape[1])), x.shape[1])
@@ -158,8 +161,6 @@ def dft(
     axis = resolve_axis((1 if version < 20 else -2) if axis is None else axis, x.rank)
     if axis == x.rank - 1:
         raise ModelError("its last axis holds the parts of a number, and cannot be transformed")
-    if onesided and parts != (2 if inverse else 1):
-        raise ModelError("a one-sided spectrum is complex, and its signal is real")
     extent = x.shape[axis]
     usual = 2 * (extent - 1) if onesided and inverse else extent
     length = usual if dft_length is None else _scalar(scope, dft_length, "length")
@@ -168,7 +169,8 @@ def dft(
     others, transforms = [x.shape[a] for a in order[:-2]], _Transforms(scope)
     rows = reshape(transpose(widened(x), *order), sizes.product(others), extent, parts)
     if onesided and inverse:
-        y = narrow(transforms.inverse(apply("Mirrored", _fitted(rows, length // 2 + 1), length=length)), 2, 0, 1)
+        spectrum = apply("Mirrored", _as_complex(_fitted(rows, length // 2 + 1)), length=length)
+        y = narrow(transforms.inverse(spectrum), 2, 0, 1)
     elif inverse:
         y = transforms.inverse(_fitted(rows, length))
     else:
@@ -197,7 +199,7 @@ def stft(
     _require_length(length)
     facts.require(sizes.at_least(step, 1), "its step must be positive, not {}", step)
     facts.require(
-        sizes.at_least(samples, length), "a signal of {} samples is shorter than a frame of {}", samples, length
+        sizes.at_least(samples + step, length), "a signal of {} samples is shorter than a frame of {}", samples, length
     )
     count, bins = (samples - length) // step + 1, length // 2 + 1 if onesided else length
     x = reshape(widened(signal), batch, samples, parts)
