@@ -65,12 +65,12 @@ def grouped_terms(size: Size) -> dict[tuple[Atom, ...], Size]:
     return groups
 
 
-def tests_in(condition: Size) -> list[Atom]:
-    """Comparisons that must all hold if the condition does."""
+def conjuncts(condition: Size) -> list[Size]:
+    """Conditions that all hold exactly when this one does."""
     atom = sizes.as_atom(condition)
-    if atom and atom.op == "min":
-        return [test for part in atom.args for test in tests_in(part)]
-    return [atom] if atom and atom.op == "nonnegative" else []
+    if atom and atom.op == "min" and all(sizes.bounds(part) == (0, 1) for part in atom.args):
+        return [each for part in atom.args for each in conjuncts(part)]
+    return [condition]
 
 
 def _indices(roots: Sequence[Expr]) -> list[Size]:

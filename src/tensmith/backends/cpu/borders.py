@@ -9,7 +9,7 @@ from typing import Any
 from tensmith.backends.cpu.abi import Target
 from tensmith.backends.cpu.emitter import Emitter, Lanes
 from tensmith.backends.cpu.language import Register
-from tensmith.backends.loop_nests import atom_of, extent_of, loads_under, reductions_in, tests_in
+from tensmith.backends.loop_nests import atom_of, conjuncts, extent_of, loads_under, reductions_in
 from tensmith.graph import expr, sizes
 from tensmith.graph.sizes import Atom, Size
 from tensmith.schedule.storage import Store
@@ -80,7 +80,8 @@ def interior_of(stores: Stores, vector: Size, target: Target) -> Interior | None
     """None unless it is most of the loop, and a step may be run twice."""
     values, variable, extent = [store.value for store in stores], atom_of(vector), extent_of(vector)
     bound = [atom_of(v) for reduction in reductions_in(stores) for v in reduction.indices]
-    tests = (test for e in expr.walk(*values) if e.op == "when" for test in tests_in(e.indices[0]))
+    parts = (part for e in expr.walk(*values) if e.op == "when" for part in conjuncts(e.indices[0]))
+    tests = (test for test in map(sizes.as_atom, parts) if test and test.op == "nonnegative")
     limits = {test: limit for test in tests if (limit := _limit(test, variable, bound))}
     first = reduce(sizes.maximum, [0, *(at for rising, at in limits.values() if rising)])
     end = reduce(sizes.minimum, (at for rising, at in limits.values() if not rising), extent)

@@ -13,7 +13,7 @@ from tensmith.backends.cpu.abi import CACHE_LINE, Code, Target
 from tensmith.backends.cpu.approximations import SINE_RANGE, sine_within_range, spelled_out
 from tensmith.backends.cpu.language import WORD, Function, Number, Pointer, Register, Variable
 from tensmith.backends.cpu.primitives import across_lanes, floor_division, primitive
-from tensmith.backends.loop_nests import contiguous_loads, extent_of, grouped_terms, hoistable, loops_of
+from tensmith.backends.loop_nests import conjuncts, contiguous_loads, extent_of, grouped_terms, hoistable, loops_of
 from tensmith.graph import expr, sizes
 from tensmith.graph.dtypes import BOOL, FLOAT32, FLOATS, HALVES, INT32, DType
 from tensmith.graph.expr import Expr
@@ -223,8 +223,8 @@ class Emitter:
     def holds(self, condition: Size) -> Register:
         """Where it can, it compares the numbers of the lanes with one limit, which takes no arithmetic across them."""
         atom, count = sizes.as_atom(condition), self.lanes.count
-        if atom and self.varies(atom) and atom.op == "min" and all(sizes.bounds(a) == (0, 1) for a in atom.args):
-            return self.holds(atom.args[0]) & self.holds(atom.args[1])
+        if self.varies(condition) and len(parts := conjuncts(condition)) > 1:
+            return reduce(Register.__and__, map(self.holds, parts))
         if atom and atom.op == "nonnegative" and (step := self._short_step(atom.args[0])):
             reach = abs(step) * count
             first = self.size(atom.args[0]).at_least(-reach).at_most(reach).to(INT32)
@@ -364,14 +364,26 @@ class Emitter:
         """Whether it touches no memory at all once no lane is active, and so needs no branch round it."""
         return self._short_step(load.indices[0]) in (1, 2) and not sizes.data_sources(load.indices[0])
 
+    def _masked_load(self, e: Expr) -> Register:
+        """What all lanes agree on is a branch. The rest is a mask, which the other rows of a window can use too."""
+        (read, fill), lanes, parts = e.args, self.lanes, conjuncts(e.indices[0])
+        chosen = self.holds(sizes.all_of(*filter(self.varies, parts)))
+        mask = lanes.mask if chosen.lanes == 1 else chosen if lanes.mask is None else chosen & lanes.mask
+        shared, result = (
+            (part for part in parts if not self.varies(part)),
+            Variable(self.value(fill).spread(lanes.count)),
+        )
+        with self.f.when(self.holds(sizes.all_of(*shared))), self.scope(replace(lanes, mask=mask)):
+            result.set(chosen.choose(self.value(read), self.value(fill)))
+        return result.get()
+
     def _choose(self, e: Expr) -> Register:
+        read, fill = e.args
+        if read.op == "load" and fill.op == "const" and self._is_masked_whole(read):
+            return self._masked_load(e)
         condition, lanes = self.holds(e.indices[0]), self.lanes
         if not any(part.op in ("load", "checked") for part in expr.walk(*e.args)):
             return condition.choose(*map(self.value, e.args))
-        read, fill = e.args
-        if condition.lanes > 1 and read.op == "load" and fill.op == "const" and self._is_masked_whole(read):
-            with self.scope(replace(lanes, mask=condition if lanes.mask is None else condition & lanes.mask)):
-                return condition.choose(self.value(read), self.value(fill))
         result = Variable(self.f.constant(0, e.dtype, lanes.count if self.varies(e) else 1))
         for side, chosen in zip(e.args, (condition, ~condition), strict=True):
             if chosen.lanes > 1 and lanes.mask is not None:

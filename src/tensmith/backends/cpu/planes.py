@@ -12,6 +12,8 @@ from tensmith.schedule.work import Tuned
 
 # Pixels in a task: runs long enough to stream, of which 16 sums fill half of the first-level cache.
 _PIXELS = 256
+# A line of slack keeps the sums out of each other's cache sets.
+_PITCH = _PIXELS + CACHE_LINE // FLOAT32.itemsize
 # A step holds this many planes by this many vectors in registers, so a sum is loaded and stored once in four products.
 _PLANES, _VECTORS = 4, 2
 
@@ -22,7 +24,7 @@ def mix_planes_kernels(work: Tuned, target: Target) -> list[Code]:
     (batch, _, *extents), (groups, depth, count), f = x.shape, w.shape, k.f
     area, span = sizes.product(extents), _VECTORS * lanes
     flat = Tensor((*x.shape[:2], area), FLOAT32, lambda n, c, i: x[(n, c, *sizes.unflatten(i, tuple(extents)))])
-    planes, weights, sums = before.strided(flat), before.strided(w), k.scratch(count * _PIXELS)
+    planes, weights, sums = before.strided(flat), before.strided(w), k.scratch(count * _PITCH)
     names = {"image": batch, "group": groups, "run": sizes.ceildiv(area, _PIXELS), "sum": count, "pixel": area}
     n, group, run, which, pixel = (sizes.index(*named) for named in names.items())
     k.bind_all([n, group, run], k.task)
@@ -39,12 +41,12 @@ def mix_planes_kernels(work: Tuned, target: Target) -> list[Code]:
             for line in range(0, span, CACHE_LINE // FLOAT32.itemsize):
                 (start + (k.size(planes.strides[1] * _PLANES) + line)).prefetch()
         with f.loop(0, k.size(count)) as row:
-            scales = [factors[(plane + d) * k.size(weights.strides[1]) + row] for d in range(together)]
-            for v in range(_VECTORS):
-                cell = sums + (row * _PIXELS + place + v * lanes)
-                total = cell.load(lanes)
-                for vectors, scale in zip(read, scales, strict=True):
-                    total = vectors[v].fma(scale, total)
+            cells = [sums + (row * _PITCH + place + v * lanes) for v in range(_VECTORS)]
+            totals = [cell.load(lanes) for cell in cells]
+            for d, vectors in enumerate(read):
+                scale = factors[(plane + d) * k.size(weights.strides[1]) + row]
+                totals = [vector.fma(scale, total) for vector, total in zip(vectors, totals, strict=True)]
+            for cell, total in zip(cells, totals, strict=True):
                 cell.store(total)
 
     def add_planes(start: Size, end: Size, together: int) -> None:
@@ -55,10 +57,10 @@ def mix_planes_kernels(work: Tuned, target: Target) -> list[Code]:
                 add(plane, together, pixels & -span, masked=True)
 
     def finish(offset: Register) -> None:
-        k.bind_computed((sums + (k.size(which * _PIXELS) + offset)).load(k.lanes.count))
+        k.bind_computed((sums + (k.size(which * _PITCH) + offset)).load(k.lanes.count))
         k.store(work.store(n, group * count + which, *sizes.unflatten(pixel, tuple(extents))))
 
-    with k.loop(0, k.size(count * _PIXELS), lanes) as place:
+    with k.loop(0, k.size(count * _PITCH), lanes) as place:
         (sums + place).store(f.constant(0, FLOAT32, lanes))
     add_planes(0, depth - depth % _PLANES, _PLANES)
     add_planes(depth - depth % _PLANES, depth, 1)

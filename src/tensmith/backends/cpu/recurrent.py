@@ -19,6 +19,7 @@ from tensmith.backends.cpu.loops import loop_kernel
 from tensmith.backends.cpu.microkernels import Microkernel
 from tensmith.backends.cpu.operands import Preparation
 from tensmith.backends.cpu.tile import Tile, point_at_rows
+from tensmith.backends.loop_nests import loads_under
 from tensmith.graph import sizes
 from tensmith.graph.dtypes import FLOAT32, Array
 from tensmith.graph.expr import Expr, when
@@ -51,7 +52,8 @@ class _Layer:
     def __init__(self, work: Tuned, target: Target) -> None:
         given, weights, *_ = work.operands
         assert given and weights
-        self.work, self.target, self.weights, self.before = work, target, weights, Preparation(target)
+        self.work, self.target, self.given, self.weights = work, target, given, weights
+        self.before = Preparation(target)
         (self.steps, self.batch, _), self.hidden = given.shape, weights.shape[0]
         self.microkernel = Microkernel(target.isa)
         self.width = self.microkernel.panels(self.hidden).width
@@ -95,9 +97,6 @@ class _Layer:
         state = k.size(history.offset((t, 0, 0, 0) if stage.source is None else (t + 1, stage.source, 0, 0)))
         panels = k.pointer(self._packed(stage)) + block * k.size(gates * self.hidden * width)
         held = k.f.local(FLOAT32, self.microkernel.rows * gates * width)
-        self._multiply(
-            k, gates, k.pointer(history.buffer) + (state + first * k.size(history.strides[2])), rows, panels, held
-        )
         sums = whole(Buffer(FLOAT32, (self.batch, gates, width)))
         k.relocate(sums.buffer, held + (first * gates + block) * -width)
         values = next_state(
@@ -112,6 +111,13 @@ class _Layer:
             for row, value in values.items():
                 k.store(history.store((t + 1, row, b, j), value))
 
+        with k.when(rows > 1), k.loop(first, first + rows, variable=b):
+            k.bind(j, block * width)
+            for load in loads_under(*(self.given[t, b, gate * self.hidden + j] for gate in stage.gates)):
+                (k.pointer(load.label) + k.size(load.indices[0])).prefetch(level=2)
+        self._multiply(
+            k, gates, k.pointer(history.buffer) + (state + first * k.size(history.strides[2])), rows, panels, held
+        )
         units = width if self.hidden % width == 0 else (k.size(self.hidden) - block * width).at_most(width)
         with k.loop(first, first + rows, variable=b):
             k.vector_loop(j, block * width, units, k.isa.lanes, store)
