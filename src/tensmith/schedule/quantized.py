@@ -77,6 +77,8 @@ def _integer_matmul(a: Value, zero: Value, codes: Array, zeros: Array) -> Value 
     """(a - zero) @ (codes - zeros), for unsigned `a`."""
     if codes.ndim != 2 or a.shape[-1] != len(codes) or not 0 < len(codes) < DEEPEST or not codes.size:
         return None
+    if zeros.ndim > 2 or zeros.shape[:-1] not in ((), (1,)):  # They are not by column.
+        return None
     (weights, left_over), missing = _signed(codes, zeros), -len(codes) % WORD
     padded = _padded_to_words(a, a.rank - 1, constant(0, UINT8))
     sums = apply("ByteMatMul", padded, constant(np.pad(weights, [(0, missing), (0, 0)]) if missing else weights))

@@ -115,6 +115,12 @@ def test_what_onnx_runtime_does_not_run():
     assert products_in(nodes.check(expected=expected)) == 12
 
 
+def test_a_product_with_half_scales_sums_beyond_their_range():
+    nodes, a, b, scale = Nodes(), codes(3, 67), codes(67, 19), np.float16(2**-7)
+    nodes.add("MatMulIntegerToFloat", Fed(a), b, Fed(scale), np.full(19, scale), None, None, np.ones(19, np.float16))
+    nodes.check(expected=[(a.astype(float) @ b / 2**14 + 1).astype(np.float16)], rtol=1e-3)
+
+
 def test_sixteen_and_four_bits():
     nodes = Nodes(opset=17)
     x = nodes.name(Fed(random(3, 5, 7) * 4, 0))
