@@ -4,11 +4,11 @@ This walks protobuf's wire format just far enough to find them, and leaves a ref
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from google.protobuf.descriptor import Descriptor
 from google.protobuf.message import DecodeError
-from onnx import ModelProto, TensorProto
+from onnx import AttributeProto, ModelProto, TensorProto
 
 from tensmith.errors import ModelError
 from tensmith.frontend.external_data import bits_per_element, is_external
@@ -20,6 +20,7 @@ _DEEPEST = 100
 _VARINT, _SIZED, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}
 # Packed floats are laid out just as raw data is.
 _LIKE_RAW = {TensorProto.FLOAT: TensorProto.FLOAT_DATA_FIELD_NUMBER}
+_LISTS = (AttributeProto.FLOATS_FIELD_NUMBER, AttributeProto.INTS_FIELD_NUMBER, AttributeProto.STRINGS_FIELD_NUMBER)
 
 
 def outline(data: memoryview, location: str) -> bytes:
@@ -29,7 +30,9 @@ def outline(data: memoryview, location: str) -> bytes:
         if kind is TensorProto.DESCRIPTOR:
             return _reference(data, start, end, location)
         pieces: list[bytes | memoryview] = []
-        for number, head, first, last in _large_fields(data, start, end):
+        # A forest's attributes list millions of numbers one by one, and an attribute with a list holds no tensor.
+        lists = _LISTS if kind is AttributeProto.DESCRIPTOR else ()
+        for number, head, first, last in _large_fields(data, start, end, lists):
             field = kind.fields_by_number.get(number)
             if field and field.message_type and depth < _DEEPEST:
                 inner = stripped(field.message_type, first, last, depth + 1)
@@ -63,11 +66,15 @@ def _bytes_needed(tensor: TensorProto) -> int | None:
         return None
 
 
-def _large_fields(data: memoryview, place: int, end: int) -> Iterator[tuple[int, int, int, int]]:
-    """The number of each, where its tag starts, and where its contents start and end."""
+def _large_fields(
+    data: memoryview, place: int, end: int, until: Container[int] = ()
+) -> Iterator[tuple[int, int, int, int]]:
+    """The number of each, where its tag starts, and where its contents start and end. It stops at any of `until`."""
     while end - place >= _SMALLEST:
         head = place
         tag, place = _decoded(data, place)
+        if tag >> 3 in until:
+            return
         if tag & 7 in _FIXED_BYTES:
             place += _FIXED_BYTES[tag & 7]
         elif tag & 7 == _VARINT:

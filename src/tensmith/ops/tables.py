@@ -61,6 +61,17 @@ def find_sorted(keys: Tensor, x: Tensor) -> Tensor:
     return Tensor(x.shape, INT64, at)
 
 
+@operator("LookUp", Kind.MAPPED)
+def look_up(table: Tensor, places: Tensor) -> Tensor:
+    """A place outside the table gives its last element."""
+    (count,) = table.shape
+    return Tensor(
+        places.shape,
+        table.dtype,
+        lambda *i: table[clamped_index(where(places[i] < 0, of_size(count), places[i]), count)],
+    )
+
+
 @operator("SquaredDistances", Kind.REDUCTION, flops=lambda y, x, points: 3 * sizes.product(y.shape) * x.shape[1])
 def squared_distances(x: Tensor, points: Tensor) -> Tensor:
     """From each row of `x` to each column of `points`. As a product, near points far from 0 would lose every digit."""

@@ -1,6 +1,8 @@
 """Steps through a program: scripts, segments, the binding of symbols, and the nodes that Python runs."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import copy
+from collections import Counter
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -31,6 +33,9 @@ from tensmith.runtime.segment import Engine, LoadedSegment, Plan
 from tensmith.runtime.stopping import checkpoint
 from tensmith.tiling.run.runner import check_untiled, tiled_calls
 
+# Fallbacks whose results are never their arguments or views of them, and would take long to copy.
+_MAKE_ANEW = ("ZipMap", "Gather", "LabelEncoder", "OneHotEncoder", "TfIdfVectorizer")
+
 
 @dataclass(frozen=True)
 class _Part:
@@ -51,6 +56,10 @@ def _parts(routine: Routine) -> Iterator[_Part]:
         yield _Part(steps[place : (place := script.end if script else place + 1)], script)
 
 
+def _copied(value: Any) -> Any:
+    return np.array(value, order="C") if isinstance(value, np.ndarray | np.generic) else copy.deepcopy(value)
+
+
 def _run_segment(loaded: LoadedSegment, plan: Plan, arrays: Sequence[Array]) -> None:
     loaded.run(plan, arrays)
 
@@ -65,9 +74,24 @@ class Executor:
         self._parts = {id(routine): list(_parts(routine)) for routine in routines}
         self.scripts = {id(script): self._script(script, each) for each in routines for script in each.scripts}
         self.tiled = tiled_calls(program, self.segments)
+        self._unshared = self._outputs_of_their_own()
         # The profiler times these two, and Python then runs the steps of scripts too.
         self.run_segment: Callable[[LoadedSegment, Plan, Sequence[Array]], None] = _run_segment
         self.run_host = run_host
+
+    def _outputs_of_their_own(self) -> list[bool]:
+        main = self.program.main
+        fresh = {result.slot for step in main.steps if isinstance(step, Segment) for result in step.results}
+        fresh.update(slot for script in main.scripts for slot in script.outputs)
+        for call in (step for step in main.steps if isinstance(step, HostCall)):
+            fresh.update(call.outputs if id(call) in self.tiled or call.attrs.get("op") in _MAKE_ANEW else ())
+        uses = Counter(main.outputs)
+        return [slot in fresh and uses[slot] == 1 for slot in main.outputs]
+
+    def handed_over(self, values: Sequence[Any], staying: Container[str] = ()) -> dict[str, Any]:
+        """The outputs by name, sharing no memory with the inputs, the program or each other, unless `staying`."""
+        each = zip(self.program.outputs, values, self._unshared, strict=True)
+        return {port.name: value if own or port.name in staying else _copied(value) for port, value, own in each}
 
     def _script(self, script: Script, routine: Routine) -> LoadedScript:
         steps = within(routine.steps[script.first : script.end])

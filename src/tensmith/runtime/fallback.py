@@ -42,12 +42,12 @@ class Evaluator:
         except Exception as error:
             raise EvaluationError(error_text(error)) from error
 
+    @np.errstate(all="ignore")
     def __call__(self, arguments: Sequence[Any]) -> list[Any]:
         try:
-            with np.errstate(all="ignore"):
-                made = self._compute(*arguments)
-                results = made if isinstance(made, tuple) else (made,)
-                return [_conformed(results[place], dtype) for place, dtype in enumerate(self._dtypes)]
+            made = self._compute(*arguments)
+            results = made if isinstance(made, tuple) else (made,)
+            return [_conformed(results[place], dtype) for place, dtype in enumerate(self._dtypes)]
         except MemoryError:
             raise
         except Exception as error:  # onnx.reference has no class of errors of its own.

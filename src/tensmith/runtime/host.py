@@ -1,7 +1,9 @@
 """The nodes that Python runs: control flow that has no script, and the way to the fallbacks."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from itertools import count
+from types import ModuleType
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -88,13 +90,19 @@ def _raise(call: HostCall, arguments: list[Any], run_body: RunBody) -> Sequence[
     raise InputError(f"these inputs lead to a subgraph that cannot run: {call.attrs['message']}")
 
 
-def _fallback(call: HostCall, arguments: list[Any], run_body: RunBody) -> Sequence[Any]:
+@cache
+def _fallbacks() -> ModuleType:
     from tensmith.runtime import fallback  # Imports onnx, which most programs never need.
 
+    return fallback
+
+
+def run_fallback(call: HostCall, arguments: list[Any], run_body: RunBody | None = None) -> Sequence[Any]:
+    fallback = _fallbacks()
     try:
-        return fallback.evaluator_of(call)(arguments)
+        return list(fallback.evaluator_of(call)(arguments))
     except fallback.EvaluationError as error:
         raise InputError(f"node {quoted(call.node)} ({call.attrs['op']}): {error}") from error
 
 
-_RUNNERS = {"If": _if, "Loop": _loop, "Scan": _scan, "Raise": _raise, "Fallback": _fallback, RANDOM_KEY: next_key}
+_RUNNERS = {"If": _if, "Loop": _loop, "Scan": _scan, "Raise": _raise, "Fallback": run_fallback, RANDOM_KEY: next_key}

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import copy
 import os
 import sys
 import threading
-from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -22,7 +20,7 @@ from tensmith.runtime.feeds import check_destination, check_names, conform
 from tensmith.runtime.in_place import destinations
 from tensmith.runtime.memory import aligned_copy
 from tensmith.runtime.pool import thread_count
-from tensmith.runtime.program import APART, ROOM, UNUSUAL_DATA, Fallback, Port, Program, Segment
+from tensmith.runtime.program import APART, ROOM, UNUSUAL_DATA, Fallback, Port, Program
 from tensmith.runtime.segment import BrokenAssumption
 from tensmith.runtime.shortcut import shortcut_of
 from tensmith.runtime.stream import Stream
@@ -175,17 +173,15 @@ class Model:
         self, executor: Executor, values: Sequence[Any], carry: Mapping[str, str] | None = None
     ) -> dict[str, Any]:
         """Each is an array of its own, unless it is an input that is only to be carried on."""
-        program, main = executor.program, executor.program.main
-        fresh = {result.slot for step in main.steps if isinstance(step, Segment) for result in step.results}
-        fresh.update(slot for script in main.scripts for slot in script.outputs)
         if executor.tiled:
             self.tiling = busiest(executor.tiled.values())
-            fresh.update(slot for each in executor.tiled.values() for slot in each.call.outputs)
-        outputs, uses = {}, Counter(main.outputs)
-        for port, slot, value in zip(self.outputs, main.outputs, values, strict=True):
-            stays = carry and slot < len(program.inputs) and carry.get(port.name) == program.inputs[slot].name
-            outputs[port.name] = value if stays or (slot in fresh and uses[slot] == 1) else _copied(value)
-        return outputs
+        if not carry:
+            return executor.handed_over(values)
+        inputs, outputs = executor.program.inputs, zip(self.outputs, executor.program.main.outputs, strict=True)
+        staying = {
+            port.name for port, slot in outputs if slot < len(inputs) and carry.get(port.name) == inputs[slot].name
+        }
+        return executor.handed_over(values, staying)
 
     def _execute(
         self,
@@ -240,7 +236,3 @@ class Model:
             f"at node {quoted(blamed)} these sizes need a program that the built file lacks; "
             "build it with their --shape, or run the compiled model on them before saving it"
         )
-
-
-def _copied(value: Any) -> Any:
-    return np.array(value, order="C") if isinstance(value, np.ndarray | np.generic) else copy.deepcopy(value)

@@ -1,4 +1,4 @@
-"""The quick way through a call, for plain arrays and a program that is one segment or one script.
+"""The quick way through a call, for plain arrays and a program that is one script, or one segment and some fallbacks.
 
 It raises no error about the feeds: whatever is unusual in them is left to the general way.
 """
@@ -6,7 +6,7 @@ It raises no error about the feeds: whatever is unusual in them is left to the g
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -14,8 +14,9 @@ import numpy as np
 
 from tensmith.graph.arrays import Array
 from tensmith.runtime.executor import Executor
+from tensmith.runtime.host import run_fallback
 from tensmith.runtime.memory import kernel_ready
-from tensmith.runtime.program import APART, THREADS, Bind, Segment
+from tensmith.runtime.program import APART, THREADS, Bind, HostCall, Program, Segment
 from tensmith.runtime.segment import KEPT_PLANS, BrokenAssumption, Plan
 
 Shapes = tuple[tuple[int, ...], ...]
@@ -73,14 +74,18 @@ class _OfSegment(Shortcut):
         ranks = {b.slot: len(b.symbols) for b in binds} | {passed.slot: len(passed.shape) for passed in segment.inputs}
         super().__init__(executor, ranks)
         program, self._loaded = executor.program, executor.segments[id(segment)]
-        self.segment = segment
+        self.segment: Segment | None = segment
         self._read = [passed.slot for passed in segment.inputs]
         places = {passed.slot: n for n, passed in enumerate(segment.results, len(segment.inputs))}
-        self._outputs = [(p.name, places[slot]) for p, slot in zip(program.outputs, program.main.outputs, strict=True)]
+        self._outputs = [(name, places[slot]) for name, slot in self._wanted(program, segment)]
         axes = {name: sum(self._ranks[: b.slot]) + axis for b in binds for axis, name in enumerate(b.symbols)}
         axes |= {name: n for n, name in enumerate((THREADS, *APART), sum(self._ranks))}
         self._symbols = [axes[name] for name in segment.tape.symbols]
         self._plans: dict[Shapes, Plan] = {}
+
+    def _wanted(self, program: Program, segment: Segment) -> Iterable[tuple[Any, int]]:
+        """What to call each result that is given out, and its slot."""
+        return zip((port.name for port in program.outputs), program.main.outputs, strict=True)
 
     def _plan(self, shapes: Shapes) -> Plan | None:
         if (dimensions := self._dimensions(shapes)) is None:
@@ -102,6 +107,27 @@ class _OfSegment(Shortcut):
             arrays.append(np.empty(shape, dtype))
         self._loaded.run(plan, arrays)
         return {name: arrays[place] for name, place in self._outputs}
+
+
+class _OfSegmentAndFallbacks(_OfSegment):
+    """A classifier usually ends in the naming of its classes, which Python does."""
+
+    def __init__(self, executor: Executor, segment: Segment, calls: Sequence[HostCall]) -> None:
+        super().__init__(executor, segment)
+        self.segment, self._calls, self._main = None, calls, executor.program.main
+
+    def _wanted(self, program: Program, segment: Segment) -> Iterable[tuple[Any, int]]:
+        return [(passed.slot, passed.slot) for passed in segment.results]
+
+    def _run(self, given: list[Array], shapes: Shapes) -> dict[str, Array] | None:
+        slots: dict[Any, Any] | None = super()._run(given, shapes)
+        if slots is None:
+            return None
+        slots.update(enumerate(given))
+        slots.update(self._main.constants)
+        for call in self._calls:
+            slots.update(zip(call.outputs, run_fallback(call, list(map(slots.get, call.inputs))), strict=False))
+        return self.executor.handed_over([slots[slot] for slot in self._main.outputs])
 
 
 class _OfScript(Shortcut):
@@ -127,7 +153,10 @@ def shortcut_of(executor: Executor) -> Shortcut | None:
     if [(script.first, script.end) for script in main.scripts] == [(0, len(main.steps))]:
         return _OfScript(executor) if sorted(main.outputs) == sorted(main.scripts[0].outputs) else None
     steps = [step for step in main.steps if not isinstance(step, Bind) or step.from_elements]
-    if len(steps) != 1 or not isinstance(segment := steps[0], Segment):
+    calls = [step for step in steps if isinstance(step, HostCall) and step.op == "Fallback"]
+    if len(steps) != 1 + len(calls) or not isinstance(segment := steps[0], Segment):
         return None
+    if calls:
+        return _OfSegmentAndFallbacks(executor, segment, calls)
     each_its_own = sorted(main.outputs) == sorted(passed.slot for passed in segment.results)
     return _OfSegment(executor, segment) if each_its_own else None

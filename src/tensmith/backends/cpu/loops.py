@@ -42,6 +42,16 @@ def _lanes_are_independent(loops: Loops) -> bool:
     return sizes.coefficient(store.offset, atom_of(inner)) == 1 and not reductions_in(loops.stores) and all(apart)
 
 
+def _reads_like_a_product(reductions: Sequence[expr.Expr], column: Size, target: Target) -> bool:
+    """Whether lanes along `column` read only whole vectors and single numbers, and lanes along a sum do not."""
+
+    def is_orderly(variable: Size, root: expr.Expr) -> bool:
+        return all(sizes.coefficient(load.indices[0], atom_of(variable)) in (0, 1) for load in loads_under(root))
+
+    is_wide = target.typical(extent_of(column)) >= target.isa.lanes
+    return is_wide and all(is_orderly(column, r) and not is_orderly(r.indices[-1], r) for r in reductions)
+
+
 def _arrange(loops: Loops, target: Target) -> tuple[list[Size], Size | None, int]:
     """The loops, outermost first; the one that runs across lanes; how many outer ones may be split among threads."""
     variables, values = list(loops.variables), [store.value for store in loops.stores]
@@ -51,7 +61,9 @@ def _arrange(loops: Loops, target: Target) -> tuple[list[Size], Size | None, int
         # Each reduction is computed once, outside the loops that it does not depend on.
         outer = [v for v in variables if any(atom_of(v) in r.variables for r in reductions)]
         inner = [v for v in variables if v not in outer]
-        along = (r for r in reductions if target.typical(extent_of(r.indices[-1])) > SHORT_AXIS)
+        along = [r for r in reductions if target.typical(extent_of(r.indices[-1])) > SHORT_AXIS]
+        if outer and not inner and _reads_like_a_product(reductions, outer[-1], target):
+            along = []
         if not outer or any(contiguous_loads(r.indices[-1], r.args) for r in along):
             return outer + inner, inner[-1] if inner else None, len(outer)
         vector = max(reversed(outer), key=lambda v: contiguous_loads(v, reductions))

@@ -357,5 +357,5 @@ class Scope:
         if name in _TYPE_ATTRIBUTES and isinstance(found, int):
             return name, dtype_of(found) if found else None
         if isinstance(found, list):
-            return name, tuple(x.decode(errors="replace") if isinstance(x, bytes) else x for x in found)
+            return name, tuple([x.decode(errors="replace") for x in found] if attribute.strings else found)
         return name, found.decode(errors="replace") if isinstance(found, bytes) else found

@@ -21,6 +21,8 @@ from tensmith.ops.tensor import NotNative
 from tensmith.runtime.numpy_ops.encoders import label_table
 
 STRING: DType = np.dtype(object)
+# Integer keys index a table directly if it has no more than this many places for each. Others are searched for.
+_SPARSEST = 8
 
 
 def _on_strings(scope: Scope, node: NodeProto, inputs: Sequence[Value], result: Type) -> Value:
@@ -87,8 +89,16 @@ def _looked_up(x: Value, keys: Array, values: Array) -> Value:
     ordered, last = np.unique(order_keys(keys)[::-1], return_index=True)
     if not len(ordered):
         return apply("Expand", constant(values[-1]), shape=x.shape)
-    places = apply("FindSorted", constant(ordered), apply("OrderKey", x))
-    return apply("Gather", constant(np.append(values[-2::-1][last], values[-1])), places)
+    low, high, x, found = int(ordered[0]), int(ordered[-1]), apply("OrderKey", x), values[-2::-1][last]
+    is_dense = keys.dtype not in FLOATS and high - low < _SPARSEST * len(ordered)
+    # With a power of two for their length, the many tables of one model share a few kernels.
+    table = np.full(1 << (high - low + 1 if is_dense else len(ordered)).bit_length(), values[-1])
+    if is_dense:
+        table[ordered.astype(INT64) - low] = found
+        return apply("LookUp", constant(table), apply("Sub", cast(x, INT64), low))
+    table[: len(ordered)], ordered = found, np.pad(ordered, (0, len(table) - len(ordered)), "edge")
+    table[len(found) : -1] = found[-1]
+    return apply("LookUp", constant(table), apply("FindSorted", constant(ordered[:-1]), x))
 
 
 @reader("LabelEncoder", "CategoryMapper", domain=ML, any_type=True)

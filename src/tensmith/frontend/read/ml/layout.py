@@ -123,7 +123,8 @@ class Layout:
         visit((), root)
 
     def for_procedure(self) -> list[Array]:
-        """The slots, the trees, the tests of their crowns and the exits, as `procedures/forest.py` reads them."""
+        """As `procedures/forest.py` reads them: the numbers of trees and of columns followed by the columns' features,
+        the slots, the trees, the tests of their crowns, and the exits."""
         crowns, masks, exits, trees = list[int](), list[int](), list[int](), []
         for root, depth in enumerate(self.depths):
             firsts = len(crowns), len(exits)
@@ -137,4 +138,5 @@ class Layout:
             slots[:, SPAN] += int(lowest(slots.dtype))
         tests = slots[[*crowns, 0]]
         tests[:-1, NEXT] = np.array(masks, np.int64).astype(slots.dtype)
-        return [slots, np.array(trees, INT32), tests, np.array(exits, INT32) * _WORDS]
+        columns = np.append([self.trees, len(self.columns)], self.columns)
+        return [columns, slots, np.array(trees, INT32), tests, np.array(exits, INT32) * _WORDS]

@@ -33,7 +33,7 @@ Attributes = Mapping[str, Any]
 _AGGREGATES = ("AVERAGE", "SUM", "MIN", "MAX")  # In the order of TreeEnsemble's numbers.
 _MOST_TARGETS = 1 << 24
 # What a step down a tree takes, in the time of a product's operations.
-_STEP_WORK = 64
+_STEP_WORK = 32
 
 
 def _numbers(attrs: Attributes, name: str, dtype: DType = INT64) -> Array:
@@ -116,11 +116,11 @@ def _scores(scope: Scope, x: Value, trees: Trees, votes: Votes, targets: int, ag
             places = apply("TreeStep", places, keys, slots)
         scores = apply("CombineLeaves", places, slots, runs, weights, targets=targets, **attrs)
     else:
-        inputs, steps = (
-            [x, columns, *map(constant, layout.for_procedure()), runs, weights],
-            int(layout.depths.sum()) + 1,
+        inputs, work = (
+            [x, *map(constant, layout.for_procedure()), runs, weights],
+            _STEP_WORK * (int(layout.depths.sum()) + 1),
         )
-        attrs |= {"one_sided": layout.one_sided, "steps": steps, "work": _STEP_WORK * steps * x.shape[0]}
+        attrs |= {"one_sided": layout.one_sided, "row_work": work, "work": work * x.shape[0]}
         (scores,) = procedure(scope, "Forest", inputs, [Type(x.dtype, (x.shape[0], targets))], **attrs)
     if kind != "add":
         return apply("Where", apply("Equal", scores, np.inf if kind == "min" else -np.inf), 0, scores)
