@@ -27,7 +27,7 @@ NOTES = """\
 | GroupQueryAttention | One sequence without padding appends to its cache. A batch, padding, or a past that is longer than its contents compiles a second program at first use. A cache may be windowed, or quantized to int8 or int4, but not to float8 |
 | SparseAttention | Blocks outside the layout are masked, not skipped |
 | MoE | Only the chosen experts run. `use_sparse_mixer` has no effect, as on ONNX Runtime's CPU |
-| LinearAttention, GatedDeltaNet | They need an onnx package that has the standard LinearAttention. Packed serving (`cu_seqlens`) is refused |
+| LinearAttention, GatedDeltaNet | On a device, they need an onnx package that has the standard LinearAttention. Packed serving (`cu_seqlens`) is refused |
 | `com.microsoft.nchwc` | A file saved at `ORT_ENABLE_ALL` has its channels in blocks of 8 or 16, by the processor that saved it. Tensmith tells which from the shapes or the trained filters. If neither shows it, it warns and takes this machine's size, as ONNX Runtime does |
 | Any | Activations, norms over the last axis, products and FusedConv accept an input of unknown rank, and fall back. The others ask for its shape to be declared |"""
 

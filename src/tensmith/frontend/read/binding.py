@@ -35,6 +35,11 @@ CONTRIBUTED: dict[str, Callable[..., Any]] = {}  # For operators of which the mo
 TAKES_ANY_TYPE: set[object] = set()  # Readers that also take values which generated code cannot handle.
 
 
+class UnknownAttribute(ModelError):
+    def __str__(self) -> str:
+        return f"it cannot have an attribute {quoted(self.args[0])} in this opset"
+
+
 def full_name(domain: str, op: str) -> str:
     return f"{domain}.{op}" if domain else op
 
@@ -94,7 +99,7 @@ def _check_signature(
     kinds, known = dict(attributes), schema.attributes
     for name in kinds:
         if name not in known and schema.name not in _OPEN_TO_ATTRIBUTES:
-            raise ModelError(f"it cannot have an attribute {quoted(name)} in this opset")
+            raise UnknownAttribute(name)
     for name, expected in known.items():
         if name not in kinds and expected.required:
             raise ModelError(f"its attribute {quoted(name)} is missing")
@@ -102,8 +107,8 @@ def _check_signature(
         _check_type(name, kinds.get(name, kind), kind)
 
 
-def check_declared(function: Callable[..., Any], node: NodeProto) -> str | None:
-    """As `check_signature`, by the annotations of a contributed operator's reader. Gives an attribute that it lacks."""
+def check_declared(function: Callable[..., Any], node: NodeProto) -> None:
+    """As `check_signature`, by the annotations of a contributed operator's reader."""
     parameters = _parameters(function)
     if not parameters.varargs and any(node.input[len(parameters.args) :]):
         raise ModelError(f"the number of its inputs is {len(node.input)}, but must be at most {len(parameters.args)}")
@@ -117,7 +122,8 @@ def check_declared(function: Callable[..., Any], node: NodeProto) -> str | None:
             raise ModelError(f"its attribute {name!r} is missing")
         _check_type(name, kinds.get(name, kind), kind)
     known = set(parameters.kwonlyargs) - {"op", "version", "node", "outputs", "scope"}
-    return None if parameters.varkw else next((name for name in kinds if name not in known), None)
+    if not parameters.varkw and (unknown := [name for name in kinds if name not in known]):
+        raise UnknownAttribute(unknown[0])
 
 
 def _check_type(name: str, given: int, kind: int) -> None:

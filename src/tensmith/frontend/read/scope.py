@@ -19,6 +19,7 @@ from tensmith.frontend.read.binding import (
     CONTRIBUTED,
     READERS,
     TAKES_ANY_TYPE,
+    UnknownAttribute,
     bind,
     check_declared,
     check_signature,
@@ -300,11 +301,6 @@ class Scope:
         if (reader := CONTRIBUTED.get(full_name(domain, op))) is None:
             raise UnsupportedError("its operator is unknown")
         outputs = [name if name in wanted else "" for name in node.output]
-        if lacking := check_declared(reader, node):
-            origin = advice(domain, op, self.source.proto.producer_name)
-            raise UnsupportedError(
-                f"Tensmith lacks the attribute {quoted(lacking)} of {quoted(full_name(domain, op))}, {origin}"
-            )
         for name, value in zip(node.input, inputs, strict=True):
             if value and value.type.dtype and value.type.shape is None and reader not in TAKES_ANY_TYPE:
                 raise UnsupportedError(
@@ -312,7 +308,12 @@ class Scope:
                     "declare a shape for that value in the model, with names for the sizes that vary"
                 )
         try:
+            check_declared(reader, node)
             return self._read_with(reader, node, [("", v) for v in inputs], outputs, self.block.opsets.get(domain, 1))
+        except UnknownAttribute as error:
+            what = f"the attribute {quoted(error.args[0])} of {quoted(full_name(domain, op))}"
+            origin = advice(domain, op, self.source.proto.producer_name)
+            raise UnsupportedError(f"Tensmith lacks {what}, {origin}") from None
         except NotNative as refusal:
             raise UnsupportedError(str(refusal)) from None
 

@@ -1,5 +1,6 @@
 """What is settled about a model before it is read: its opset, and whether each of its operators is known."""
 
+import copy
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
@@ -16,11 +17,12 @@ from tensmith.frontend.read.binding import CONTRIBUTED, READERS, full_name
 from tensmith.frontend.read.functions import has_body
 from tensmith.frontend.read.limits import CALL_DEPTH_LIMIT, NESTING_LIMIT, NODE_LIMIT
 from tensmith.frontend.source import Source
-from tensmith.frontend.structure import domain_of, needed_in_order, subgraphs
+from tensmith.frontend.structure import all_nodes, domain_of, needed_in_order, subgraphs
 from tensmith.ops.registry import OPERATORS
 from tensmith.runtime import fallback
 
 OLDEST_OPSET = 7
+_ASIDE = "tensmith.experimental"
 _WRONG_OPSET = "known only in other opsets: export the model again with a recent one"
 
 FunctionKey: TypeAlias = tuple[str, str, str]
@@ -86,13 +88,32 @@ def _nesting(nodes: Iterable[NodeProto]) -> int:
     return max((1 + _nesting(graph.node) for node in nodes for graph in subgraphs(node)), default=0)
 
 
+def _with_experimental_aside(model: ModelProto, opset: int) -> ModelProto:
+    """The converter refuses the operators that ONNX has dropped, but passes over those of another domain."""
+
+    def is_experimental(node: NodeProto) -> bool:
+        return not domain_of(node.domain) and node.op_type in CONTRIBUTED and not schema_of("", node.op_type, opset)
+
+    if not any(map(is_experimental, all_nodes(model.graph.node))):
+        return model
+    model = copy.deepcopy(model)
+    model.opset_import.add(domain=_ASIDE, version=1)
+    for node in filter(is_experimental, all_nodes(model.graph.node)):
+        node.domain = _ASIDE
+    return model
+
+
 def _upgraded(source: Source, opset: int) -> Source:
     from onnx import version_converter
 
     try:
-        if not any(external_tensors(source.proto)):
-            onnx.checker.check_model(source.proto)  # The converter trusts its input.
-        return source.edited(version_converter.convert_version(source.proto, OLDEST_OPSET))
+        model = _with_experimental_aside(source.proto, opset)
+        if not any(external_tensors(model)):
+            onnx.checker.check_model(model)  # The converter trusts its input.
+        converted = version_converter.convert_version(model, OLDEST_OPSET)
+        for node in all_nodes(converted.graph.node):
+            node.domain = "" if node.domain == _ASIDE else node.domain
+        return source.edited(converted)
     except Exception as error:  # The converter raises whatever its C++ threw.
         raise UnsupportedError(
             f"the model uses opset {opset}, and onnx cannot convert it to opset {OLDEST_OPSET}, the oldest that "

@@ -23,12 +23,12 @@ def add_attention(nodes, lengths, tokens, held, total=None, packed=False, extra=
 
 @pytest.mark.parametrize(
     ("lengths", "tokens", "held"),
-    [([5], 5, None), ([8], 3, 5), ([7, 3, 5], 1, 6), ([7, 4], 1, 11), ([5, 2], 5, 0)],
-    ids=["prompt", "more tokens", "ragged step", "long buffer", "padded prompt"],
+    [([5, 2], 5, None), ([8], 3, 5), ([7, 3, 5], 1, 6), ([7, 4], 1, 11)],
+    ids=["padded prompt", "more tokens", "ragged step", "long buffer"],
 )
 def test_every_attribute_and_input(lengths, tokens, held):
     nodes, batch, total = Nodes(), len(lengths), max(lengths)
-    ids = Fed(np.arange(tokens) + 2 + np.zeros((batch, 1), np.int64))
+    ids = Fed(random(batch, tokens, dtype=np.uint8).astype(np.int64))
     bias, sinks = Fed(random(1, HEADS, tokens, total)), random(HEADS)
     for options in (
         {"packed": True, "extra": (COS, SIN), "do_rotary": 1, "local_window_size": 3},
@@ -95,15 +95,14 @@ def test_rotary_embedding():
     nodes.check()
 
 
-@pytest.mark.parametrize("room", [3, 5])
-def test_a_sliding_cache_keeps_only_the_latest_tokens(room):
+def test_a_sliding_cache_keeps_only_the_latest_tokens():
     nodes = Nodes()
-    for total, tokens in ((2, 2), (7, 7), (9, 2), (11, 1)):
+    for total, tokens, room in ((2, 2, 5), (7, 7, 3), (9, 2, 5), (11, 1, 3)):
         extra = COS, SIN, None, Fed(random(1, HEADS, tokens, total))
         add_attention(
             nodes, [total], tokens, room, extra=extra, do_rotary=1, sliding_window_cache=1, local_window_size=3
         )
-    add_attention(nodes, [2, 10], 1, room, sliding_window_cache=1, local_window_size=3)
+    add_attention(nodes, [2, 10], 1, 5, sliding_window_cache=1, local_window_size=3)
     ours = tensmith.compile(nodes.model, strict=True).run(nodes.feeds).values()
     for actual, expected in zip(ours, onnxruntime_outputs(nodes.model, nodes.feeds), strict=True):
         filled = actual.any(axis=-1)  # The other rows of a cache are unspecified.

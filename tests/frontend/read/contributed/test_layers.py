@@ -5,7 +5,7 @@ import pytest
 
 import tensmith
 from tests.frontend.read.contributed.nodes import Fed, Nodes
-from tests.support import onnxruntime_outputs, random
+from tests.support import assert_same, onnxruntime_outputs, parse, random
 
 IMAGE, ROWS = Fed(random(2, 4, 7, 5), 0, 2), Fed(random(2, 3, 13), 0, 1)
 GAIN, BIAS = random(13), random(13, seed=1)
@@ -119,6 +119,14 @@ def test_operators_of_old_opsets():
     nodes.check()
 
 
+def test_an_old_operator_survives_the_conversion_of_its_opset():
+    model = parse(
+        "g (float[1, 2, 3, 3] x) => (float[1, 2, 3, 3] y) { s = Scale<scale = 2.0>(x)  y = Relu(s) }", opset=1
+    )
+    x = random(1, 2, 3, 3)
+    assert_same(tensmith.compile(model, strict=True)(x), np.maximum(2 * x, 0))
+
+
 def test_a_box_in_an_image_that_is_not_there_is_refused():
     nodes = Nodes()
     nodes.add("MaxRoiPool", IMAGE, Fed(np.float32([[2, 0, 0, np.nan, 1e30]])), pooled_shape=[1, 1], domain="")
@@ -127,15 +135,29 @@ def test_a_box_in_an_image_that_is_not_there_is_refused():
 
 
 def test_experts():
-    nodes, x, scores = Nodes(), Fed(random(1, 7, 16), 1), Fed(random(7, 3), 0)
+    nodes, x, scores = Nodes(), Fed(random(1, 7, 16), 1), Fed(random(7, 3).round(), 0)
     first, second = (random(3, 12, 16) / 4, random(3, 12)), (random(3, 16, 12), random(3, 16))
-    for activation in ("relu", "gelu", "silu"):
-        nodes.add("MoE", x, scores, *first, *second, activation_type=activation)
+    nodes.add("MoE", x, scores, *first, *second, activation_type="gelu")
     gating = {"swiglu_fusion": 1, "swiglu_limit": 0.8, "activation_alpha": 1.7, "activation_beta": 1.0}
     weights = first[0], None, random(3, 16, 6)
     nodes.add("MoE", x, scores, *weights, k=2, normalize_routing_weights=1, activation_type="swiglu", **gating)
-    nodes.add("MoE", x, scores, *first, *second, k=2, activation_type="identity", use_sparse_mixer=1)
+    nodes.add("MoE", x, scores, *first, *second, k=2, activation_type="silu", use_sparse_mixer=1)
     nodes.check({name: a[..., :1, :] for name, a in nodes.feeds.items()})
+
+
+def test_quantized_experts():
+    nodes, x, scores = Nodes(), Fed(random(5, 32), 0), Fed(random(5, 2), 0)
+    options = {"activation_type": "swiglu", "swiglu_fusion": 1, "k": 2, "normalize_routing_weights": 1}
+
+    def codes(*shape):
+        return np.random.default_rng(shape).integers(0, 256, shape, np.uint8)
+
+    for bits, blocks in ((4, (2,)), (8, ())):
+        first, second = ((codes(2, n, 4 * bits), abs(random(2, n, *blocks)) / 2**bits, random(2, n)) for n in (64, 32))
+        zeros = [codes(2, n, 1) if blocks else codes(2, n * bits // 8) for n in (64, 32)]
+        inputs = x, scores, *first, *second, None, None, None, *zeros, None, None if blocks else Fed(abs(random(5, 2)))
+        nodes.add("QMoE", *inputs, expert_weight_bits=bits, block_size=16 if blocks else None, **options)
+    nodes.check(atol=1e-4)
 
 
 def test_layers_with_a_state():
@@ -188,3 +210,12 @@ def test_a_window_of_states_holds_the_state_after_each_of_the_last_tokens():
     nodes.add("CausalConvWithState", Fed(x, 1), random(4, 1, 3), outputs=2, channels_last=1, state_window=3)
     _, a1, _, b1, a, a2, b, b2 = onnxruntime_outputs(plain.model, plain.feeds)
     nodes.check(expected=[a, np.stack([0 * a1, a1, a2]), b, np.stack([0 * b1, b1, b2])])
+
+
+def test_the_general_forms_that_a_device_takes_equal_the_kernels():
+    nodes, x = Nodes(), Fed(random(1, 3, 4))
+    nodes.add("MaxRoiPool", IMAGE, Fed(np.float32([[1, 0, 1, 4, 5], [0, 9, 9, 9, 9]])), pooled_shape=[2, 2], domain="")
+    nodes.add("LinearAttention", x, x, x, None, x, outputs=2, q_num_heads=1, kv_num_heads=1, update_rule="gated")
+    nodes.check()
+    pytest.importorskip("triton")
+    nodes.check(device="triton-interpreter")

@@ -35,7 +35,7 @@ def test_unknown_operators_are_named_with_their_tools():
         ("MultiHeadAttention", [X, X, X], {}, "attribute 'num_heads' is missing"),
         ("MultiHeadAttention", [X, X, X], {"num_heads": 0}, "at least one head"),
         ("MultiHeadAttention", [X, X, X, random(5)], {"num_heads": 2}, "one size each"),
-        ("FusedConv", [X, random(2, 3, 1)], {"tiles": 2}, 'attribute "tiles"'),
+        ("FusedConv", [X, random(2, 3, 1)], {"tiles": 2}, 'attribute "tiles" of "com.microsoft.FusedConv"'),
         ("FusedGemm", [random(2, 2)] * 2, {"activation": "Add"}, 'lacks its activation "Add"'),
     ],
 )

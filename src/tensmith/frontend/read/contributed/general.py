@@ -57,12 +57,9 @@ def inverse(x: Value, *, scope: Scope) -> Value:
 
 @contributed("CDist")
 def distances(a: Value, b: Value, *, metric: str = "sqeuclidean") -> Value:
-    """From differences, since squares less a product would cancel for near neighbours."""
     if (a.rank, b.rank) != (2, 2) or metric not in ("sqeuclidean", "euclidean"):
         raise ModelError(f"it takes two matrices, and the metric sqeuclidean or euclidean; it has {quoted(metric)}")
-    width = facts.same(a.shape[1], b.shape[1], "the widths of the two matrices")
-    gaps = apply("Sub", reshape(widened(a), a.shape[0], 1, width), widened(b))
-    squares = apply("ReduceSumSquare", gaps, axes=(2,), keepdims=0)
+    squares = apply("SquaredDistances", widened(a), transpose(widened(b), 1, 0))
     return cast(apply("Sqrt", squares) if metric == "euclidean" else squares, a.dtype)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tensmith.errors import ModelError, quoted
 from tensmith.frontend.read.binding import contributed
 from tensmith.frontend.read.contributed.caches import Appending, arrangement, from_codes, to_codes
-from tensmith.frontend.read.contributed.rotary import turned
+from tensmith.frontend.read.contributed.rotary import counted_from, turned
 from tensmith.frontend.read.operators.attention import attend, join_heads, positions, split_heads
 from tensmith.frontend.read.scope import Scope
 from tensmith.graph import facts, sizes
@@ -103,6 +103,10 @@ def group_query_attention(
         q = apply("RMSNormalization", q, q_norm_weight, epsilon=q_norm_epsilon or qk_norm_epsilon)
     if k_norm_weight:
         k = apply("RMSNormalization", k, k_norm_weight, epsilon=k_norm_epsilon or qk_norm_epsilon)
+    if do_rotary and position_ids:  # Of a first prompt's positions, only the very first is read.
+        is_prompt = size_constant([0 if query_seqlens else sizes.equal(total, tokens)], (), BOOL)
+        first = apply("Gather", reshape(position_ids, sizes.product(position_ids.shape)), constant([0], INT64))
+        position_ids = apply("Where", is_prompt, counted_from(first, tokens), cast(position_ids, INT64))
     if do_rotary:
         q, k = (_rotated(x, cos_cache, sin_cache, position_ids or cache.places, rotary_interleaved) for x in (q, k))
     facts.same(k.shape[2], tokens, "the numbers of new keys and of queries")

@@ -6,10 +6,11 @@ from tensmith.errors import ModelError, quoted
 from tensmith.frontend.read.binding import contributed
 from tensmith.frontend.read.contributed.activations import decay_rate, silu
 from tensmith.frontend.read.contributed.norms import channels_first, channels_to_last
+from tensmith.frontend.read.procedures import procedure
 from tensmith.frontend.read.scope import Scope
 from tensmith.graph import facts, sizes
-from tensmith.graph.dtypes import BOOL, FLOAT32
-from tensmith.graph.nodes import Value, constant, size_constant
+from tensmith.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT64
+from tensmith.graph.nodes import Type, Value, constant, size_constant
 from tensmith.graph.sizes import Size
 from tensmith.ops.build import apply, cast, matrix_transpose, narrow, reshape
 from tensmith.ops.tensor import NotNative
@@ -109,11 +110,38 @@ def linear_attention(
     for back in reversed(range(state_window or 1)):
         end = sizes.maximum(tokens - back, 0)
         q, k, v, *gates = (x and narrow(x, 1, start, sizes.maximum(end - start, 0)) for x in operands)
-        y, state = scope.standard_outputs("LinearAttention", (q, k, v, state, *gates), 2, attrs)
+        if scope.context.on_device or query.dtype == FLOAT64:
+            y, state = scope.standard_outputs("LinearAttention", (q, k, v, state, *gates), 2, attrs)
+        else:
+            y, state = _by_kernel(scope, [q, k, v, state, *gates], heads, kv_num_heads, scale)
         parts, states, start = [*parts, y], [*states, state], end
     y = apply("Concat", *parts, axis=1) if state_window else parts[0]
     y = reshape(y, batch, tokens, heads * (value.shape[2] // kv_num_heads))
     return [y, _stacked(states, tokens) if state_window else states[0]]
+
+
+def _by_kernel(scope: Scope, operands: Sequence[Value | None], heads: int, shared: int, scale: float) -> list[Value]:
+    """Every shape is made or checked here, because the kernel checks none."""
+    query, key, value, past, decay, beta = operands
+    assert query and key and value
+    (batch, tokens, _), depth, width = query.shape, query.shape[2] // heads, value.shape[2] // shared
+    facts.require(sizes.equal(heads % shared, 0), "{} heads cannot share {}", heads, shared)
+
+    def split(x: Value, *last: Size) -> Value:
+        return reshape(cast(x, FLOAT32), batch, tokens, *last)
+
+    factor = scale or apply("Reciprocal", apply("Sqrt", cast(size_constant([depth], (), INT64), FLOAT32)))
+    shape = batch, shared, depth, width
+    state = reshape(cast(past, FLOAT32), *shape) if past else apply("Expand", constant(0, FLOAT32), shape=shape)
+    q, k, v = apply("Mul", split(query, heads, depth), factor), split(key, shared, depth), split(value, shared, width)
+    if decay:
+        decay = apply("Exp", split(decay, shared, decay.shape[2] // shared))
+        decay = decay if decay.shape[3] == 1 else reshape(apply("Expand", decay, shape=(depth,)), *k.shape)
+    if beta:
+        beta = reshape(apply("Expand", split(beta, beta.shape[2]), shape=(shared,)), batch, tokens, shared)
+    kinds, work = [Type(FLOAT32, (batch, tokens, heads, width)), state.type], 8 * batch * tokens * heads * depth * width
+    y, state = procedure(scope, "LinearAttention", [q, k, v, state, decay, beta], kinds, work, smooth=True)
+    return [cast(reshape(y, batch, tokens, heads * width), query.dtype), cast(state, (past or query).dtype)]
 
 
 def _for_heads(x: Value, depth: Size, heads: int) -> Value:
