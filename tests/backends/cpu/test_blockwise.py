@@ -11,7 +11,14 @@ from tensmith.backends.cpu.isa import INSTRUCTION_SETS
 from tensmith.compiler.entry import programs_for_file
 from tensmith.frontend.source import load_source
 from tensmith.options import Options
-from tests.backends.cpu.harness import RUNNABLE, assert_computes, compiled, kinds, on_each_instruction_set
+from tests.backends.cpu.harness import (
+    RUNNABLE,
+    assert_computes,
+    compiled,
+    kinds,
+    on_each_instruction_set,
+    without_pairing,
+)
 from tests.backends.cpu.test_convolution import convolve
 from tests.support import onnxruntime_outputs, parse, random
 
@@ -268,3 +275,18 @@ def test_filters_and_tied_tables_in_16_bits():
     assert model._programs[0].weights.nbytes < 0.6 * w.nbytes
     for side in 3, 31:
         assert_computes(model, {"x": (x := random(1, 64, side, side))}, convolve(x, w, strides=(2, 2)))
+
+
+@pytest.mark.parametrize(("method", "depth", "columns"), [("Strassen", 384, 352), ("paired", 385, 349)])
+def test_fast_methods_for_many_rows_keep_their_weights_in_16_bits(method, depth, columns):
+    isa = replace(RUNNABLE[0], name="paired", pairs=True) if method == "paired" else without_pairing(RUNNABLE[0])
+    w = in_16_bits(np.float16, depth, columns) * np.float32(2) ** (np.arange(depth, dtype=np.float32)[:, None] % 5)
+    many, any_number = (
+        compiled(parse(f"g (float[n,{rows},{depth}] x) => (y) {{ y = MatMul(x, w) }}", w=w), isa) for rows in (601, "m")
+    )
+    assert (kinds(many)[-1], kinds(any_number)) == (f"MatMul {method}", ["MatMul direct"])
+    assert many._programs[0].weights.nbytes < 0.55 * w.nbytes
+    x = random(2, 601, depth)
+    x[0, 7] *= 1e6
+    expected = x.astype(float) @ w
+    assert (np.linalg.norm(many(x) - expected, axis=2) < 1e-5 * np.linalg.norm(expected, axis=2)).all()

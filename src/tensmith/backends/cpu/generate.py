@@ -35,6 +35,8 @@ def generate(work: Loops | Tuned, target: Target) -> list[Code]:
     before, codes = Preparation(target), []
     product = product_of(work, work.plan.layer, before)
     for variant in work.plan.variants:
-        code = variant.method.generate(product, variant.weights, target)
-        codes.append(replace(code, tasks=code.tasks * variant.condition, detail=variant.method.name))
+        loops, weights = variant.method.prepared(work.plan.layer, target.isa, variant.weights)
+        made = [replace(loop_kernel(each, target), detail="copy") for each in loops]
+        made.append(replace(variant.method.generate(product, weights, target), detail=variant.method.name))
+        codes += [replace(code, tasks=code.tasks * variant.condition) for code in made]
     return before.then(codes)

@@ -96,7 +96,7 @@ def _balanced(matrix: Array, guess: Array) -> Balance | str:
         used = energies > 0
         used[~used] = piece[~used].any(1)
         found.append((energies, felt & (squares.min(1) > _AS_ZERO**2 * energies), used))
-        by_column += np.einsum("dc,d->c", squares, _reciprocal(energies))
+        by_column += np.einsum("dc,d->c", squares, reciprocal(energies))
     energies, solid, used = map(np.concatenate, zip(*found, strict=True))
     if not np.isfinite(energies).all() or not np.isfinite(by_column).all():
         return "its weights are not finite, or lie too far apart"
@@ -106,7 +106,7 @@ def _balanced(matrix: Array, guess: Array) -> Balance | str:
     energies = np.where(used, (energies / top).clip(_SMALLEST_STEP**2), 0)
     steps = _power_of_two(np.sqrt(energies))
     columns[alive] = guess[alive] * np.sqrt(by_column / used.sum() * top)
-    columns[~alive] = (np.abs(matrix[..., ~alive]).reshape(len(steps), -1) * _reciprocal(steps)[:, None]).max(0)
+    columns[~alive] = (np.abs(matrix[..., ~alive]).reshape(len(steps), -1) * reciprocal(steps)[:, None]).max(0)
     if columns.max() > _LARGEST_COLUMN:
         return "its weights are so large that a transform could overflow"
     return Balance(steps, _power_of_two(np.where(columns, columns.clip(_SMALLEST_COLUMN), 0)), energies, solid)
@@ -118,13 +118,13 @@ def _power_of_two(sizes: Array) -> Array:
     return nearest
 
 
-def _reciprocal(scales: Array) -> Array:
+def reciprocal(scales: Array) -> Array:
     return 1 / np.where(scales >= np.finfo(FLOAT32).tiny, scales, np.inf)
 
 
 def balanced(matrices: Array, balance: Balance, some: slice) -> Array:
     """Some columns, as (depth, columns)."""
     weights = matrices[0, ..., some]
-    even: Array = np.multiply(weights, _reciprocal(balance.steps).reshape(*weights.shape[:2], 1), order="C")
-    even *= _reciprocal(balance.columns[some])
+    even: Array = np.multiply(weights, reciprocal(balance.steps).reshape(*weights.shape[:2], 1), order="C")
+    even *= reciprocal(balance.columns[some])
     return even.reshape(len(balance.steps), -1)

@@ -46,6 +46,7 @@ class Layer:
     weights: Constant | None = None
     joins_taps: bool = False  # Whether the taps along the last axis lie side by side in memory, and are read as one.
     stored: DType = FLOAT32  # What float weights are kept in: 16 bits, where that loses nothing.
+    fewest_rows: int = 0  # That a call may have, unless it has none.
     coding: Coding | None = None  # Of weights that are codes. `weights` then holds those, as (byte, column).
     scales: tuple[Constant, ...] = ()  # And this their scales, and their zero points or table.
 
@@ -74,7 +75,8 @@ class Layer:
         else:
             known = Constant(weights.reshape(int(np.prod(weights.shape[:-2])), 1, *weights.shape[-2:]))
         narrows = self.dtype == FLOAT32 and weights.size >= FEWEST_WEIGHTS
-        return replace(self, weights=known, stored=readable(known.examined(narrowest), isa) if narrows else FLOAT32)
+        stored = readable(known.examined(narrowest), isa) if narrows else FLOAT32
+        return replace(self, weights=known, stored=stored, fewest_rows=sizes.evaluate(self.rows, lambda _: 1))
 
     def without_weights(self) -> Layer:
         """What its code depends on."""

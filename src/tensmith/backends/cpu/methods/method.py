@@ -7,6 +7,7 @@ from tensmith.backends.cpu.abi import Code, Target
 from tensmith.backends.cpu.emitter import Emitter
 from tensmith.backends.cpu.isa import InstructionSet
 from tensmith.backends.cpu.language import Register
+from tensmith.backends.cpu.methods import remade
 from tensmith.backends.cpu.methods.balance import balance_of
 from tensmith.backends.cpu.methods.layer import FEW_CHANNELS, Layer
 from tensmith.backends.cpu.panels import Reader
@@ -16,6 +17,7 @@ from tensmith.graph.dtypes import FLOAT32
 from tensmith.graph.sizes import Size
 from tensmith.schedule.storage import Buffer, plain_weight
 from tensmith.schedule.weights import Constant
+from tensmith.schedule.work import Loops
 
 # Fetching a weight from memory takes as long as this many multiply-adds with it, and overlaps with them.
 FETCH_COST = 14
@@ -44,6 +46,12 @@ class Method(ABC):
 
         The first is the one that every call reads. Any others are small, or for rare inputs.
         """
+
+    def prepared(
+        self, layer: Layer, isa: InstructionSet, weights: Sequence[Buffer]
+    ) -> tuple[list[Loops], Sequence[Buffer]]:
+        """What must run first in each call, and the weights that `generate` then gets."""
+        return [], weights
 
     def readers(self, layer: Layer, isa: InstructionSet) -> dict[Constant, Reader]:
         """How a lookup can read each matrix that the weights are made from in its packed form. Empty if it cannot."""
@@ -82,8 +90,10 @@ def needs_one_float_matrix(layer: Layer, fewest_channels: int = FEW_CHANNELS) ->
 
 def needs_ordinary_weights(layer: Layer) -> str | None:
     """For methods whose rounding mixes inputs that the layer itself might keep apart."""
-    if layer.stored != FLOAT32 and not layer.window.kernel:
-        return f"its weights are exactly {layer.stored.name}, and are stored in half the bytes"
+    if remade.is_remade(layer) and layer.fewest_rows < remade.FEWEST_ROWS:
+        return (
+            f"its weights are stored as {layer.stored.name}, and it may have too few rows to transform them each time"
+        )
     return found if isinstance(found := layer.known.examined(balance_of), str) else None
 
 

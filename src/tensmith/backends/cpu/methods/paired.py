@@ -1,6 +1,6 @@
 """The direct method with paired steps, which `pairing.py` explains. Here are its price and its weights."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import cast
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from tensmith.backends.cpu import pairing
 from tensmith.backends.cpu.driver import Packed
 from tensmith.backends.cpu.isa import InstructionSet
+from tensmith.backends.cpu.methods import remade
 from tensmith.backends.cpu.methods.balance import Balance, balanced
 from tensmith.backends.cpu.methods.direct import Direct
 from tensmith.backends.cpu.methods.layer import Layer
@@ -20,12 +21,14 @@ from tensmith.backends.cpu.methods.method import (
 )
 from tensmith.backends.cpu.panels import Panels, Reader
 from tensmith.backends.cpu.product import Product
-from tensmith.graph import sizes
+from tensmith.graph import expr, sizes
 from tensmith.graph.dtypes import FLOAT32, Array
+from tensmith.graph.expr import Expr
 from tensmith.graph.sizes import Size
 from tensmith.runtime.system import host_architecture
-from tensmith.schedule.storage import Buffer, plain_weight
+from tensmith.schedule.storage import Buffer, plain_weight, whole
 from tensmith.schedule.weights import Constant, Weight
+from tensmith.schedule.work import Loops, filling
 
 # Its time as a share of the plain tile's: two thirds on a core of its own, but more on one that runs two threads.
 PERCENT = 80
@@ -36,7 +39,7 @@ def _signs(depth: int) -> Array:
     return np.random.default_rng(0).choice(np.array([-1, 1], FLOAT32), depth)
 
 
-def _in_triples(matrices: Array, scales: Balance, panels: Panels) -> Iterator[Array]:
+def _in_triples(matrices: Array, scales: Balance, panels: Panels, only_terms: bool) -> Iterator[Array]:
     """First each column's sum of w0 w1 and its scale, then the weights, with zeros up to a whole number of triples."""
     depth, signs = len(scales.steps), _signs(len(scales.steps))[:, None]
 
@@ -53,7 +56,7 @@ def _in_triples(matrices: Array, scales: Balance, panels: Panels) -> Iterator[Ar
         return np.stack([np.concatenate(own).astype(FLOAT32), scales.columns[some]])
 
     yield from panels.pack(2, terms)
-    yield from panels.pack(pairing.padded_depth(depth), weights)
+    yield from () if only_terms else panels.pack(pairing.padded_depth(depth), weights)
 
 
 class Paired(Direct):
@@ -74,13 +77,36 @@ class Paired(Direct):
     def cost(self, layer: Layer, isa: InstructionSet) -> Size:
         # As measured, for one row: preparing it, and correcting its sums.
         extra = 60 * isa.lanes + 5 * layer.depth + 3 * sizes.round_up(layer.columns, isa.lanes)
-        return tile_cost(layer.rows, layer.depth, layer.columns, isa) * PERCENT // 100 + layer.rows * extra
+        return (
+            tile_cost(layer.rows, layer.depth, layer.columns, isa) * PERCENT // 100
+            + layer.rows * extra
+            + remade.cost(layer)
+        )
 
     def weights(self, layer: Layer, isa: InstructionSet) -> tuple[Buffer, ...]:
         scales, panels, depth = layer.balance, layer.panels(isa), cast(int, layer.depth)
-        form = Weight(layer.known, _in_triples, (scales, panels))
-        packed = Buffer(FLOAT32, ((2 + pairing.padded_depth(depth)) * panels.padded,), form)
-        return packed, plain_weight(scales.steps * _signs(depth)), *solid_steps(layer)
+        only_terms = remade.is_remade(layer)
+        steps = 2 if only_terms else 2 + pairing.padded_depth(depth)
+        packed = Buffer(
+            FLOAT32, (steps * panels.padded,), Weight(layer.known, _in_triples, (scales, panels, only_terms))
+        )
+        sources = remade.kept(layer, _signs(depth)) if only_terms else ()
+        return *sources, packed, plain_weight(scales.steps * _signs(depth)), *solid_steps(layer)
+
+    def prepared(
+        self, layer: Layer, isa: InstructionSet, weights: Sequence[Buffer]
+    ) -> tuple[list[Loops], Sequence[Buffer]]:
+        if not remade.is_remade(layer):
+            return [], weights
+        panels, weight, terms = layer.panels(isa), remade.balanced(weights), whole(weights[3])
+        start, depth = cast(int, terms.shape[0]), pairing.padded_depth(cast(int, layer.depth))
+
+        def element(step: Size, column: Size) -> Iterable[tuple[Size, Expr]]:
+            return [(step, expr.when(sizes.less(step, layer.depth), weight(step, column), 0))]
+
+        packed = Buffer(FLOAT32, (start + depth * panels.padded,))
+        copying = filling(whole(packed).narrowed(0, 0, start), terms.tensor)
+        return [copying, *remade.in_panels(packed, start, panels, depth, depth, element)], (packed, *weights[4:])
 
     def readers(self, layer: Layer, isa: InstructionSet) -> dict[Constant, Reader]:
         return {}

@@ -22,6 +22,7 @@ from tensmith.backends.cpu.emitter import Emitter
 from tensmith.backends.cpu.epilogue import finish_row, no_wishes, wish_for
 from tensmith.backends.cpu.isa import InstructionSet
 from tensmith.backends.cpu.language import WORD, Function, Register, Variable
+from tensmith.backends.cpu.methods import remade
 from tensmith.backends.cpu.methods.balance import Balance, balanced
 from tensmith.backends.cpu.methods.layer import Layer
 from tensmith.backends.cpu.methods.method import (
@@ -38,10 +39,12 @@ from tensmith.backends.cpu.product import Product, padding_row, row_or_padding
 from tensmith.backends.cpu.tile import Tile, point_at_rows, share_of_next
 from tensmith.graph import sizes
 from tensmith.graph.dtypes import BOOL, FLOAT32, Array
+from tensmith.graph.expr import Expr
 from tensmith.graph.sizes import Size
 from tensmith.ops.tensor import loop_variables
 from tensmith.schedule.storage import Buffer, plain_weight
 from tensmith.schedule.weights import Weight
+from tensmith.schedule.work import Loops
 
 # With fewer rows, fetching 7/4 as many weights takes longer than the multiplications that are saved.
 FEWEST_ROWS = 64
@@ -86,14 +89,30 @@ class Strassen(Method):
 
     def cost(self, layer: Layer, isa: InstructionSet) -> Size:
         additions = layer.rows * (ADDING_ROWS * layer.depth + ADDING_SUMS * layer.columns)
-        fetching = isa.strassen_fetch * layer.depth * layer.columns
+        fetching = isa.strassen_fetch * layer.depth * layer.columns + remade.cost(layer)
         return tile_cost(layer.rows, layer.depth, layer.columns, isa) * PRODUCTS // 8 + additions + fetching
 
     def weights(self, layer: Layer, isa: InstructionSet) -> tuple[Buffer, ...]:
         scales, panels = layer.balance, layer.microkernel(isa).panels(layer.columns // 2)
         form = Weight(layer.known, _right_factors, (scales, layer.pieces, panels))
         factors = Buffer(FLOAT32, (PRODUCTS * layer.depth * layer.columns // 4,), form)
-        return factors, plain_weight(scales.columns), plain_weight(scales.steps), *solid_steps(layer)
+        sources = remade.kept(layer) if remade.is_remade(layer) else (factors,)
+        return *sources, plain_weight(scales.columns), plain_weight(scales.steps), *solid_steps(layer)
+
+    def prepared(
+        self, layer: Layer, isa: InstructionSet, weights: Sequence[Buffer]
+    ) -> tuple[list[Loops], Sequence[Buffer]]:
+        if not remade.is_remade(layer):
+            return [], weights
+        steps, half, weight = cast(int, layer.depth) // 2, layer.columns // 2, remade.balanced(weights)
+
+        def sums(step: Size, column: Size) -> Iterator[tuple[Size, Expr]]:
+            b11, b12, b21, b22 = (weight(step + down, column + right) for down in (0, steps) for right in (0, half))
+            each = b11, b21 - b11, b12 - b22, b22, b11 + b22, b11 + b12, b21 + b22
+            return ((n * steps + step, factor) for n, factor in enumerate(each))
+
+        factors, panels = Buffer(FLOAT32, (PRODUCTS * steps * half,)), layer.microkernel(isa).panels(half)
+        return remade.in_panels(factors, 0, panels, PRODUCTS * steps, steps, sums), (factors, *weights[3:])
 
     def generate(self, product: Product, weights: Sequence[Buffer], target: Target) -> Code:
         return _Kernel(product, weights, target).generate()
