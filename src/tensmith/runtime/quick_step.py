@@ -90,5 +90,6 @@ class QuickStep:
         outputs = {}
         for name, place in self._results:
             outputs[name] = arrays[len(plan.inputs) + place] = np.empty(*plan.results[place])
+        plan.arena = 1 << plan.arena.bit_length()  # Or a longer cache would need a new arena at every step.
         self._loaded.run(plan, arrays)
         return outputs
