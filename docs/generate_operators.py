@@ -15,6 +15,7 @@ from tensmith.frontend.read.binding import READERS, full_name
 from tensmith.frontend.read.functions import has_body
 from tensmith.ops.registry import OPERATORS
 from tensmith.runtime.numpy_ops import NUMPY_OPS
+from tensmith.runtime.trust import TRUSTED
 
 PAGE = Path(__file__).with_name("operators.md")
 # Their readers only say what shape they give.
@@ -33,7 +34,11 @@ SECTIONS = {
         "`tensmith inspect --stage program` says which way each one runs."
     ),
     "Fallback in NumPy": "These run between kernels, in vectorised NumPy, and are listed in `model.fallbacks`.",
-    "Fallback in onnx.reference": "These run in `onnx.reference`, which is slow, and are listed in `model.fallbacks`.",
+    "Fallback in onnx.reference": (
+        "These run in `onnx.reference`, which is slow, and are listed in `model.fallbacks`. A test compares it with "
+        f"ONNX Runtime on {', '.join(sorted(TRUSTED))}. Any other operator or attribute that is left to it, also to fold "
+        "constants, is named in a warning whenever the model is compiled or loaded."
+    ),
 }
 
 INTRODUCTION = """\
@@ -54,6 +59,10 @@ NOTES = """\
 | GatherND | Index tuples whose length is known only at run time |
 | TopK, NonMaxSuppression, NonZero, Compress | On a device other than the CPU |
 | BatchNormalization | The training outputs of opsets before 14 |
+
+Where only a rank or a length was unknown, the node is compiled on its own when its arrays first arrive, and runs on one
+thread. Operators that arrange elements run in NumPy, for every type. For `ai.onnx.ml` and strings, see
+[scikit-learn and tree models](scikit-learn.md).
 
 Shapes, bounds, axes, pads and scales whose values come from tensor data stay native. The program stops there to read
 them, and goes on in a second foreign call.
