@@ -51,9 +51,10 @@ def agree(estimator, model, x, feeds=None, **options):
         (ensemble.HistGradientBoostingClassifier(max_iter=4), HOLES, NAMES),
         (ensemble.IsolationForest(n_estimators=3, random_state=0), X, None),
         (neighbors.KNeighborsClassifier(), X, Y),
+        (make_pipeline(impute.KNNImputer(), linear_model.Ridge()), np.c_[HOLES[:, 0], X[:, 1]], X[:, 2]),
         (make_pipeline(preprocessing.StandardScaler(), svm.SVC(probability=True, random_state=0)), X, Y),
     ],
-    ids=["forest", "targets", "boosting", "isolation", "neighbours", "svm"],
+    ids=["forest", "targets", "boosting", "isolation", "neighbours", "imputer", "svm"],
 )
 def test_estimators(estimator, x, y):
     agree(estimator, skl2onnx.to_onnx(estimator.fit(x, y), x[:1], target_opset=OPSETS), x)

@@ -62,7 +62,7 @@ def _branching(scope: Scope, condition: Value, branches: dict[str, GraphProto]) 
     errors: dict[str, Exception] = {}
     for name, branch in branches.items():
         try:
-            graphs[name] = scope.nested(name, captures).read(branch, {})
+            graphs[name] = _read_branch(scope, name, branch, captures)
         except (ModelError, UnsupportedError) as error:
             errors[name] = error
     if not graphs:
@@ -73,6 +73,23 @@ def _branching(scope: Scope, condition: Value, branches: dict[str, GraphProto]) 
         graphs[name] = _failing(scope, failure, types)
     attrs = {name: _capturing(graphs[name], captures) for name in branches}
     return scope.add_node("If", (condition, *captures), attrs, types)
+
+
+def _read_branch(scope: Scope, name: str, branch: GraphProto, captures: dict[Value, Value]) -> Graph:
+    """An error in a branch goes no further, so it is here that a guess which may have caused it is reversed."""
+    context, earlier = scope.context, len(scope.context.guesses)
+    try:
+        return scope.nested(name, captures).read(branch, {})
+    except ModelError as error:
+        untried = [guess for guess in context.guesses[earlier:] if guess not in context.contrary]
+        if not untried:
+            raise
+        context.contrary.append(untried[-1])
+        try:
+            return scope.nested(name, captures).read(branch, {})
+        except ModelError:
+            context.contrary.remove(untried[-1])
+            raise error from error.__cause__
 
 
 def _failing(scope: Scope, error: Exception, types: Sequence[Type]) -> Graph:
