@@ -35,6 +35,18 @@ def test_unknown_operators_are_named_with_their_tools():
         ("MultiHeadAttention", [X, X, X], {}, "attribute 'num_heads' is missing"),
         ("MultiHeadAttention", [X, X, X], {"num_heads": 0}, "at least one head"),
         ("MultiHeadAttention", [X, X, X, random(5)], {"num_heads": 2}, "one size each"),
+        (
+            "MultiHeadAttention",
+            [X, X, X, None, None, None, random(2, 2, 9, 4), random(2, 2, 4, 4), np.int32([5])],
+            {"num_heads": 2},
+            "numbers of keys and of values",
+        ),
+        (
+            "LinearAttention",
+            [random(1, 3, 4), *[random(1, 2, 4)] * 2],
+            {"q_num_heads": 1, "kv_num_heads": 1, "update_rule": "linear"},
+            "numbers of tokens",
+        ),
         ("FusedConv", [X, random(2, 3, 1)], {"tiles": 2}, 'attribute "tiles" of "com.microsoft.FusedConv"'),
         ("FusedGemm", [random(2, 2)] * 2, {"activation": "Add"}, 'lacks its activation "Add"'),
     ],

@@ -90,8 +90,8 @@ def _extended(past: Value, new: Value, held: Size, is_buffer: bool) -> Value:
 def _thirds(x: Value, widths: Sequence[Size] = ()) -> list[Value]:
     """Queries, keys and values that lie side by side along the last axis."""
     widths = widths or (x.shape[-1] // 3,) * 3
-    if len(widths) != 3 or any(sizes.less(width, 0) == 1 for width in widths):
-        raise ModelError("it needs one size each for its queries, keys and values")
+    fits = sizes.all_of(int(len(widths) == 3), *(sizes.at_least(width, 0) for width in widths))
+    facts.require(fits, "it needs one size each for its queries, keys and values, none of them negative")
     facts.same(x.shape[-1], sizes.total(widths), "the widths of its projection and of the three parts")
     return [narrow(x, -1, sizes.total(widths[:n]), width) for n, width in enumerate(widths)]
 
@@ -132,6 +132,8 @@ def self_attention(
     q, k, v = (split_heads(x, num_heads) for x in _thirds(projected, qkv_hidden_sizes))
     tokens, count = q.shape[2], past_sequence_length if past_present_share_buffer else None
     held = _held(scope, past, count, tokens) if past else 0
+    if do_rotary and rotary_embedding_dim < 0:
+        raise ModelError("its rotary_embedding_dim is negative")
     if do_rotary:
         q, k = (_turned(x, held, rotary_embedding_dim or x.shape[3]) for x in (q, k))
     if past:
@@ -255,12 +257,12 @@ def multi_head_attention(
     if bool(past_key) != bool(past_value):
         raise ModelError("it needs past keys and values together")
     q, k, v = _in_heads(query, key, value, bias, num_heads)
-    held, new, seen = 0 * k.shape[2], k.shape[2], [k, v]
+    held: Size
+    held, new, seen = 0, k.shape[2], [k, v]
     if past_key and past_value:
         held = _held(scope, past_key, past_sequence_length, new)
         k, v = (_extended(*pair, held, bool(past_sequence_length)) for pair in ((past_key, k), (past_value, v)))
-        if not past_sequence_length:
-            facts.same(k.shape[2], v.shape[2], "the numbers of keys and of values")
+        facts.same(k.shape[2], v.shape[2], "the numbers of keys and of values")
         seen = [narrow(x, 2, 0, held + new) for x in (k, v)]
         if cache_indirection:
             seen = [_along_beams(x, cache_indirection, held, held + new) for x in (k, v)]

@@ -146,8 +146,8 @@ def arrangement(
 ) -> Appending:
     """`counts` say how many of the new tokens are real. Without them, only a first prompt may be padded at its end."""
     is_prompt = sizes.equal(total, tokens)
-    if not window:
-        facts.require(sizes.at_least(total, tokens), "a total length of {} cannot include {} new tokens", total, tokens)
+    fits = sizes.at_least(total, 1 if window else tokens)
+    facts.require(fits, "a total length of {} cannot include {} new tokens", total, tokens)
     may_append = grows and not (counts or window) and (held == 0 or _assume_unpadded(last, total))
     if may_append and facts.assume(sizes.equal(total, held + tokens)):
         blame = "" if held == 0 else UNUSUAL_DATA

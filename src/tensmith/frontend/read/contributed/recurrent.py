@@ -61,6 +61,7 @@ def causal_conv(
         return reshape(channels_to_last(v), v.shape[0], v.shape[2], *x.shape[2:]) if channels_last else v
 
     signal, past, reach = inward(x), _newest(past_state, state_window), (weight.shape[2] - 1) * dilation
+    facts.require(sizes.at_least(reach, 0), "its filters are empty")
     past = inward(past) if past else apply("Expand", constant(0, x.dtype), shape=(*signal.shape[:2], reach))
     facts.same(past.shape[-1], reach, "the lengths of the state that are given and needed")
     whole, tokens = apply("Concat", past, signal, axis=2), signal.shape[2]
@@ -96,6 +97,9 @@ def linear_attention(
     if ("gated" in update_rule and not decay) or ("delta" in update_rule and not beta):
         raise ModelError(f"the rule {quoted(update_rule)} needs an input that is missing, 'decay' or 'beta'")
     (batch, tokens, _), depth = query.shape, query.shape[2] // q_num_heads
+    for x in filter(None, (key, value, decay, beta)):
+        facts.same(x.shape[0], batch, "the batches of its inputs")
+        facts.same(x.shape[1], tokens, "the numbers of tokens in its inputs")
     heads = max(q_num_heads, kv_num_heads)
     operands = [
         _for_heads(query, depth, heads),
@@ -200,6 +204,7 @@ def gated_delta_net(
     tokens = lead[1] if len(lead) == 2 else lead[0] // sizes.maximum(batch, 1)
     if not (key and value):
         half = (query.shape[-1] - heads * width) // 2
+        facts.require(sizes.at_least(half, 0), "its packed input is narrower than its {} values", heads * width)
         query, key, value = (narrow(query, -1, n * half, count) for n, count in enumerate((half, half, heads * width)))
 
     def split(x: Value, last: Size) -> Value:

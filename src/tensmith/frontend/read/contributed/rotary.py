@@ -42,7 +42,8 @@ def _in_rows_of(table: Value, pairs: Size) -> Value:
     if table.rank != 2 or table.shape[1] == pairs:
         return table
     rows, columns = table.shape
-    facts.require(sizes.at_least(columns, pairs), "it needs {} angles for a position, and has {}", pairs, columns)
+    fits = sizes.all_of(sizes.at_least(columns, pairs), sizes.at_least(pairs, 0))
+    facts.require(fits, "it needs {} angles for a position, and has {}", pairs, columns)
     return reshape(narrow(reshape(table, rows * columns), 0, 0, rows * pairs), rows, pairs)
 
 
