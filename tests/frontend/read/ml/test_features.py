@@ -133,6 +133,10 @@ def test_probabilities_on_a_device_and_of_constants():
     compare([machine([3, 4, 2], probabilities=True)], random(9, 5), device="triton-interpreter", strict=False)
 
 
+def test_the_sums_of_two_large_classes_cancel_without_loss():
+    compare([machine([2000, 2000], coefficients=[1.0] * 2000 + [-1.0] * 2000)], random(37, 5) / 2, rtol=0, atol=5e-5)
+
+
 def test_distances_far_from_the_origin_keep_their_digits():
     compare([machine([3, 4, 2], shift=3000)], random(9, 5) + np.float32(3000))
 

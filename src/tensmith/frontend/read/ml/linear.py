@@ -37,6 +37,7 @@ _FEW_CLASSES = 8
 # Distances run several whole vectors at a time if their number is a multiple of this.
 _POINTS_AT_ONCE = 32
 _LEAST_CHANCE = 1e-7
+_GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
 def _product(x: Value, weights: Array) -> Value:
@@ -91,16 +92,18 @@ def _kernel_sums(x: Value, vectors: Array, weights: Array, kernel_type: str, ker
         raise ModelError(f"it has {len(kernel_params)} kernel parameters, not gamma, coef0 and the degree")
     gamma, offset, degree = kernel_params or (0, 0, 0)
     kind = _KERNELS[one_of(kernel_type, _KERNELS, "a kernel")]
+    if kind == "LINEAR":  # Summed here in float64, the vectors cancel without loss, as in the model that was trained.
+        return _product(x, (weights.astype(float) @ vectors).astype(FLOAT32))
+    # Vectors come class by class, so a running sum would grow far beyond its result and then cancel. This mixes them.
+    order = np.argsort(np.arange(len(vectors)) * _GOLDEN_RATIO % 1)
+    vectors, weights = vectors[order], weights[:, order]
     if kind == "RBF":
         extra = (0, -len(vectors) % _POINTS_AT_ONCE)
         points = constant(np.ascontiguousarray(np.pad(vectors, (extra, (0, 0)), "edge").T))
         kernels = apply("Exp", apply("Mul", apply("SquaredDistances", x, points), -gamma))
         return _product(kernels, np.pad(weights, ((0, 0), extra)))
-    kernels = _product(x, vectors)
-    if kind != "LINEAR":
-        kernels = apply("Add", apply("Mul", kernels, gamma), offset)
-        kernels = apply("Pow", kernels, degree) if kind == "POLY" else apply("Tanh", kernels)
-    return _product(kernels, weights)
+    kernels = apply("Add", apply("Mul", _product(x, vectors), gamma), offset)
+    return _product(apply("Pow", kernels, degree) if kind == "POLY" else apply("Tanh", kernels), weights)
 
 
 @reader("SVMRegressor", domain=ML)
