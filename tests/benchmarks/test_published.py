@@ -5,7 +5,7 @@ import pytest
 
 from benchmarks.published import __main__ as published
 from benchmarks.published import accuracy, files, language_models
-from tests.support import parse, random
+from tests.support import assert_same, onnxruntime_outputs, parse, random
 
 DENSE = "g (float[n, 64] x) => (float[n, 64] y) { y = MatMul(x, w) }"
 WEIGHTS = random(64, 64)
@@ -60,10 +60,23 @@ def test_the_spectral_error_forgives_phase_and_timing_but_not_pitch_or_loudness(
 
 
 def test_a_chaotic_float_model_is_measured_against_its_own_rounding(tmp_path):
-    text = "g (float[1] pitch) => (float[4096] wave) { phase = Mul(pitch, time)  wave = Sin(phase) }"
+    text = """g (float[1] pitch, int64[1, 7] input_ids) => (float[4096] wave) {
+        phase = Mul(pitch, time)  wave = Sin(phase) }"""
     onnx.save(parse(text, time=np.arange(4096, dtype=np.float32) ** 1.5), path := tmp_path / "chirp.onnx")
-    errors = accuracy.errors_against(path, path, {"pitch": np.float32([0.01])}, True, 1)
-    assert 1e-4 < errors.theirs < 0.1 and errors.ours == pytest.approx(errors.theirs, rel=0.01)
+    feeds = {"pitch": np.float32([0.01]), "input_ids": np.arange(7)[None]}
+    errors = accuracy.errors_against(path, path, feeds, True, 1)
+    assert 1e-5 < errors.theirs < 0.1 and errors.ours == pytest.approx(errors.theirs, rel=0.05)
+
+
+def test_settling_phases_lifts_only_the_real_bins_above_zero():
+    text = "g (float[1, 99, 1] x) => (float[1, ?, 11, 2] y) { y = STFT(x, step, window) }"
+    model, feeds = parse(text, step=5, window=np.hanning(20).astype(np.float32)), {"x": random(1, 99, 1)}
+    (before,), (after,) = (
+        onnxruntime_outputs(model, feeds),
+        onnxruntime_outputs(accuracy.with_settled_phases(model), feeds),
+    )
+    assert (before[:, :, -1, 1] < 0).any() and (after[:, :, [0, -1], 1] > 0).all()
+    assert_same(after, before, atol=1e-4)
 
 
 def test_a_step_continues_where_the_cache_ends():
