@@ -54,6 +54,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "torch":
+        return import_module("tensmith.torch")
     if name not in _HOMES:
         raise AttributeError(f"module 'tensmith' has no attribute {name!r}")
     globals()[name] = found = getattr(import_module(_HOMES[name]), name)

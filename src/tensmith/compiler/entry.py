@@ -12,10 +12,12 @@ from typing import TYPE_CHECKING, Any
 
 from tensmith.errors import needing_memory
 from tensmith.files import HUB_SCHEME
+from tensmith.frontend.exports import exported, is_module
 from tensmith.frontend.snapshot import Snapshot
 from tensmith.options import Options, typical_sizes
 from tensmith.progress import Progress, silently
 from tensmith.runtime import cache
+from tensmith.runtime.arguments import Call, Convention
 from tensmith.runtime.built import self_contained
 from tensmith.runtime.model import Model
 from tensmith.runtime.program import Port, Program
@@ -77,7 +79,22 @@ def compile(
         arithmetic=arithmetic,
         last_position=last_position,
     )
-    return compile_model(source, options, example_inputs=example_inputs)
+    if not is_module(source):
+        return compile_model(source, options, example_inputs=example_inputs)
+    from tensmith.frontend.calls import example_call
+
+    call = example_call(source, example_inputs)
+    model = compile_export(exported(source, call).snapshot, call, options)
+    model._convention = Convention(call.parameters, call.form)
+    return model
+
+
+@needing_memory("compile this model")
+def compile_export(snapshot: Snapshot, call: Call, options: Options) -> Model:
+    """For a module that was exported with that call."""
+    from tensmith.frontend.calls import arrays_of
+
+    return _compiled(snapshot, arrays_of(call), options, silently, cached=True)
 
 
 @needing_memory("compile this model")
@@ -94,6 +111,12 @@ def compile_model(
         source = load_source(source, example_inputs)
         snapshot, examples = source.snapshot(), source.examples
     del source  # An exported module's copy of the weights need not outlast its snapshot.
+    return _compiled(snapshot, examples, options, progress, cached)
+
+
+def _compiled(
+    snapshot: Snapshot, examples: dict[str, Any] | None, options: Options, progress: Progress, cached: bool
+) -> Model:
     if examples and not options.shapes:
         options = replace(options, shapes={name: array.shape for name, array in examples.items()})
     if options.tune and not options.is_plain:  # The winners would vary with the threads, and the bits with them.

@@ -1,9 +1,9 @@
 """PyTorch modules as ONNX models, by way of PyTorch's own exporter. The caller's module is only ever copied."""
 
 import copy
-import inspect
 import io
 import logging
+import pickle
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr
@@ -19,7 +19,9 @@ from torch.fx.experimental import _config as shape_config
 from torch.utils import _pytree as pytree
 
 from tensmith.errors import InputError, ModelError, TensmithError, UnsupportedError, quoted
-from tensmith.graph.dtypes import BFLOAT16, Array
+from tensmith.frontend.calls import Layout, example_call, unwrapped
+from tensmith.frontend.calls import to_numpy as to_numpy
+from tensmith.runtime.arguments import with_tensors, word_of
 
 Axes: TypeAlias = Mapping[str, Mapping[int, str]]  # For each input, the name of each dynamic axis.
 Place: TypeAlias = tuple[str, int]  # An input and one of its axes.
@@ -28,55 +30,71 @@ Place: TypeAlias = tuple[str, int]  # An input and one of its axes.
 _FIRST_CAPTURED_OPSET = 18
 
 
-def to_numpy(tensor: Any) -> Array:
-    tensor = tensor.detach().cpu()
-    array: Array = tensor.view(torch.int16).numpy().view(BFLOAT16) if tensor.dtype == torch.bfloat16 else tensor.numpy()
-    return array
+class _Layouts:
+    """Of the last results, or None if they cannot be rebuilt. The exporter would undo a change to the module itself."""
+
+    traced: Layout | None = None
+    eager: Layout | None = None
 
 
 class FlatModule(torch.nn.Module):  # type: ignore[misc]
     """A copy of a module, on the CPU and in eval mode, that takes and gives a flat tuple of tensors.
 
     `example_inputs` is a tensor, a tuple of arguments or a dict of keyword arguments. What is not a tensor is fixed.
+    With `whole`, the outputs include tensors inside objects of any class, and numbers that depend on the inputs.
     """
 
-    def __init__(self, module: Any, example_inputs: Any, input_names: Sequence[str] | None = None) -> None:
+    def __init__(
+        self, module: Any, example_inputs: Any, input_names: Sequence[str] | None = None, whole: bool = False
+    ) -> None:
         super().__init__()
-        if example_inputs is None:
-            raise InputError(
-                "a PyTorch module needs example_inputs, as in example_inputs=(torch.randn(1, 3, 224, 224),)"
-            )
-        self.module = _copy_of(module)
-        positional = tuple(example_inputs) if isinstance(example_inputs, tuple | list) else (example_inputs,)
-        call = ((), dict(example_inputs)) if isinstance(example_inputs, Mapping) else (positional, {})
-        leaves, self.structure = pytree.tree_flatten_with_path(call)
-        given = {n: leaf for n, (_, leaf) in enumerate(leaves) if isinstance(leaf, torch.Tensor | np.ndarray)}
-        self.fixed = {n: leaf for n, (_, leaf) in enumerate(leaves) if n not in given}
-        parameters = _parameter_names(module)
-        names = _chosen(input_names, [_input_name(leaves[n][0][1:], parameters) for n in given], "input")
+        call = example_call(module, example_inputs)
+        self.module, self.whole = _copy_of(unwrapped(module)), whole
+        self.arguments = with_tensors((call.args, call.kwargs), lambda _: np.empty(0))
+        names = _chosen(input_names, call.names, "input")
         # Copies, because a module may write into its inputs.
-        tensors = (torch.tensor(x) if isinstance(x, np.ndarray) else x.detach().cpu().clone() for x in given.values())
+        tensors = (torch.tensor(x) if isinstance(x, np.ndarray) else x.detach().cpu().clone() for x in call.tensors)
         self.examples = dict(zip(names, tensors, strict=True))
+        self.layouts = _Layouts()
         self.eval()
 
     def forward(self, *tensors: Any) -> tuple[Any, ...]:
-        return tuple(self._named_results(tensors).values())
+        results, self.layouts.traced = self._named_results(tensors)
+        return tuple(results.values())
 
     def results(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """What the module itself computes."""
         try:
             with torch.no_grad(), torch.random.fork_rng(devices=[]):
-                return self._named_results([x.clone() for x in inputs.values()])
+                results, self.layouts.eager = self._named_results([x.clone() for x in inputs.values()])
         except Exception as error:  # a module may raise anything
             shapes = ", ".join(str(tuple(x.shape)) for x in inputs.values())
             raise InputError(f"the module fails on inputs of shape {shapes}: {_cause(error)}") from error
+        return results
 
-    def _named_results(self, tensors: Sequence[Any]) -> dict[str, Any]:
+    def _named_results(self, tensors: Sequence[Any]) -> tuple[dict[str, Any], Layout | None]:
         waiting = iter(tensors)
-        leaves = [self.fixed[n] if n in self.fixed else next(waiting) for n in range(self.structure.num_leaves)]
-        args, kwargs = pytree.tree_unflatten(leaves, self.structure)
-        found = pytree.tree_flatten_with_path(self.module(*args, **kwargs))[0]
-        return {_output_name(path): leaf for path, leaf in found if isinstance(leaf, torch.Tensor)}
+        args, kwargs = with_tensors(self.arguments, lambda _: next(waiting))
+        result = self.module(*args, **kwargs)
+        found = pytree.tree_flatten_with_path(result)[0]
+        named = {_output_name(path): leaf for path, leaf in found if isinstance(leaf, torch.Tensor)}
+        places = {id(tensor): place for place, tensor in enumerate(named.values())}
+
+        def place_of(value: Any) -> int | None:
+            if self.whole and id(value) not in places:
+                places[id(value)] = len(named)
+                kind = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}.get(
+                    type(value)
+                )
+                named[f"inner_{len(named)}"] = torch.scalar_tensor(value, dtype=kind) if kind else value
+            return places.get(id(value))
+
+        try:
+            return named, Layout.of(result, place_of)
+        except (pickle.PicklingError, TypeError, AttributeError):
+            if self.whole:
+                raise
+            return named, None
 
 
 def _copy_of(module: Any) -> Any:
@@ -84,31 +102,14 @@ def _copy_of(module: Any) -> Any:
     attributes = (a for part in module.modules() for a in (*vars(part).values(), *part._buffers.values()))
     memo = {id(a): a.detach().clone() for a in attributes if isinstance(a, torch.Tensor) and not a.is_leaf}
     try:
-        return copy.deepcopy(getattr(module, "_orig_mod", module), memo).cpu()
+        return copy.deepcopy(module, memo).cpu()
     except Exception as error:
         raise ModelError(f"the module cannot be copied, which keeps it from being changed: {_cause(error)}") from error
 
 
-def _parameter_names(module: Any) -> list[str]:
-    if isinstance(module, torch.jit.ScriptModule):
-        return [argument.name for argument in module.forward.schema.arguments[1:]]
-    return [p.name for p in inspect.signature(module.forward).parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
-
-
-def _words(path: Sequence[Any]) -> list[str]:
-    return [str(getattr(step, "key", getattr(step, "name", getattr(step, "idx", "")))) for step in path]
-
-
-def _input_name(path: Sequence[Any], parameters: list[str]) -> str:
-    first, *rest = _words(path)
-    if isinstance(path[0], pytree.SequenceKey):
-        first = parameters[int(first)] if int(first) < len(parameters) else f"input_{first}"
-    return "_".join([first, *rest])
-
-
 def _output_name(path: Sequence[Any]) -> str:
     unnamed = not path or isinstance(path[0], pytree.SequenceKey)
-    return "_".join(["output"] * unnamed + _words(path))
+    return "_".join(["output"] * unnamed + [word_of(step) for step in path])
 
 
 def _chosen(given: Sequence[str] | None, usual: Sequence[str], what: str) -> list[str]:

@@ -1,7 +1,6 @@
 """From whatever the user gives as a model to a parsed ModelProto whose tensors can be read."""
 
 import os
-import sys
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +14,7 @@ from onnx import TensorProto, numpy_helper
 from tensmith.errors import InputError, ModelError, quoted
 from tensmith.files import BUILT_SIGNATURE, HUB_SCHEME, LFS_ADVICE, LFS_POINTER, Stamp, quoted_path, stamp_of
 from tensmith.frontend import hub
+from tensmith.frontend.exports import is_module as is_module
 from tensmith.frontend.external_data import Extent, bits_per_element, describe, extent_of, external_tensors, is_external
 from tensmith.frontend.outline import outline
 from tensmith.frontend.snapshot import Copy, FileCopy, Snapshot
@@ -166,10 +166,6 @@ def _in_pieces(model: onnx.ModelProto) -> Iterator[bytes]:
             yield onnx.ModelProto(graph=onnx.GraphProto(initializer=[tensor])).SerializeToString()
     except (EncodeError, ValueError) as error:
         raise ModelError("one part of the model is over 2 GB, which ONNX cannot hold; use external data") from error
-
-
-def is_module(source: object) -> bool:
-    return "torch" in sys.modules and isinstance(source, sys.modules["torch"].nn.Module)
 
 
 def load_source(source: SourceLike, example_inputs: Any = None) -> Source:

@@ -14,6 +14,7 @@ import numpy as np
 from tensmith.errors import InputError, UnsupportedError, needing_memory, quoted
 from tensmith.graph.arrays import Array
 from tensmith.runtime import built
+from tensmith.runtime.arguments import Convention, Parameters, check_keywords
 from tensmith.runtime.container import encoded
 from tensmith.runtime.executor import Executor
 from tensmith.runtime.feeds import check_destination, check_names, conform
@@ -60,6 +61,7 @@ class Model:
     """Made by `tensmith.compile` or `tensmith.load`. Any number of threads may call one at once."""
 
     device = "cpu"
+    _convention: Convention | None = None  # If it was compiled from a module.
 
     def __init__(
         self, program: Program, threads: int, recompile: built.Recompile | None, others: Sequence[Program] = ()
@@ -92,15 +94,26 @@ class Model:
         except MemoryError as error:
             raise InputError(f"these inputs need more memory than there is: {error}") from None
 
-    def __call__(self, *arrays: Any) -> Any:
-        """Takes the inputs in order. One output comes unwrapped, several as a tuple. Torch in gives torch out."""
-        if len(arrays) != len(self.inputs):
-            raise InputError(f"the model takes {len(self.inputs)} inputs, but got {len(arrays)}")
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Takes the inputs in order or by name, or the arguments of the module that it was compiled from.
+
+        One output comes unwrapped, several as a tuple. Torch in gives torch out.
+        """
+        names = [port.name for port in self.inputs]
+        if self._convention:
+            feeds = self._convention.feeds(names, args, kwargs)
+        elif len(args) > len(names) or (len(args) < len(names) and not kwargs):
+            raise InputError(f"the model takes {len(names)} inputs, but got {len(args)}")
+        elif kwargs:
+            feeds = Parameters(tuple(names), (), {}).named(args, kwargs)
+            check_keywords(feeds, [*names, *(port.name for port in self._defaults)], names)
+        else:
+            feeds = dict(zip(names, args, strict=True))
         torch = sys.modules.get("torch")
-        tensors = [x for x in arrays if isinstance(x, torch.Tensor)] if torch else []
+        tensors = [x for x in feeds.values() if isinstance(x, torch.Tensor)] if torch else []
         if torch and torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
             raise InputError("an input requires gradients, which a compiled model does not give. Use torch.no_grad().")
-        outputs = list(self.run({port.name: x for port, x in zip(self.inputs, arrays, strict=True)}).values())
+        outputs = list(self.run(feeds).values())
         if torch and tensors:
             outputs = [torch.from_numpy(y) if isinstance(y, np.ndarray) else y for y in outputs]
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
@@ -124,7 +137,8 @@ class Model:
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._require_cpu("pickled")
-        return _unpickled, (b"".join(encoded(self._programs)), self.threads, self._recompile)
+        state = {"_convention": self._convention} if self._convention else None
+        return _unpickled, (b"".join(encoded(self._programs)), self.threads, self._recompile), state
 
     def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         vars(self).clear()

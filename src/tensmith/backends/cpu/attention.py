@@ -265,5 +265,7 @@ def attention_kernels(work: Tuned, target: Target) -> list[Code]:
         for_tiles.then([_Attention(work, for_tiles.strided(q), keys, values, target).generate()]) if few != 1 else []
     )
     return before.then(
-        replace(code, tasks=code.tasks * runs, scratch=code.scratch * runs) for codes, runs in ((steps, few), (tiles, 1 - few)) for code in codes
+        replace(code, tasks=code.tasks * runs, scratch=code.scratch * runs)
+        for codes, runs in ((steps, few), (tiles, 1 - few))
+        for code in codes
     )
