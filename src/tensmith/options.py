@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from tensmith.backends.cpu.isa import InstructionSet, best_for_host
+from tensmith.backends.cpu.isa import PRECISIONS, InstructionSet, best_for_host
 from tensmith.errors import InputError, quoted
 from tensmith.rewrite.settings import TYPICAL_LENGTH, Settings
 from tensmith.runtime.feeds import check_names
@@ -57,8 +57,13 @@ class Options:
         last_position: str | Sequence[str] = (),
     ) -> Options:
         """From the arguments of `tensmith.compile`."""
+        if device == "cpu" and precision != "fp32" and arithmetic == "plain":
+            raise InputError(
+                f'arithmetic "plain" keeps float32, so it cannot go with precision {quoted(str(precision))}'
+            )
         return Options(
             device=_accelerator(device, precision, graphs),
+            isa=replace(best_for_host(), precision=precision if device == "cpu" else "fp32"),
             threads=thread_count(threads),
             strict=bool(strict),
             shapes=_checked_shapes(shapes or {}),
@@ -86,8 +91,10 @@ def _accelerator(device: str, precision: str, graphs: bool) -> Device | None:
         from tensmith.runtime.device.device import open_device
 
         return open_device(device, precision, graphs)
-    if precision != "fp32":
-        raise InputError(f'precision {quoted(str(precision))} is not available on the CPU. Use "fp32".')
+    if precision not in PRECISIONS:
+        raise InputError(
+            f"precision {quoted(str(precision))} is not available on the CPU. Use {', '.join(map(quoted, PRECISIONS))}."
+        )
     return None
 
 

@@ -62,6 +62,8 @@ def compile(
     `last_position` names outputs of shape (batch, positions, ...), such as a decoder's logits, of which only the last
     position is wanted. Work that only the others need is left out.
 
+    `precision="bf16"` or `"int16"` allows the operands of products to be rounded to 16 bits, where that is faster.
+
     `device` may also be "cuda", "cuda:1", "mlu" or "triton-interpreter". Those take the `precision`s "tf32", "fp16" and
     "bf16" too, and replay each shape's kernels as a captured graph unless `graphs` is false.
     """

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import reduce
 from typing import cast
 
+from tensmith.backends.cpu import narrowing
 from tensmith.backends.cpu.abi import TASKS_PER_THREAD, Code, Target, threads
 from tensmith.backends.cpu.approximations import exp_of_nonpositive
 from tensmith.backends.cpu.attention_step import step_kernels, takes_few_queries
@@ -14,7 +15,7 @@ from tensmith.backends.cpu.emitter import CHAINS, Emitter, Lanes
 from tensmith.backends.cpu.epilogue import finish_row
 from tensmith.backends.cpu.halves import readable, widened
 from tensmith.backends.cpu.language import WORD, Pointer, Register, Variable
-from tensmith.backends.cpu.microkernels import Microkernel
+from tensmith.backends.cpu.microkernels import Microkernel, narrow_microkernel
 from tensmith.backends.cpu.operands import Preparation
 from tensmith.backends.cpu.primitives import across_lanes, primitive, transposed
 from tensmith.backends.cpu.scores import Scores
@@ -31,6 +32,8 @@ QUERY_TILES = 4
 # Keys are skipped where the mask alone puts their scores below the first number, and another key's above the second.
 # No product of queries and keys whose elements are at most `TAME` can close that gap.
 MASKED, SEEN, TAME = -1e29, -1e20, 1e9
+# For 16 bits: the fewest queries and keys, and the least product of a head's depth and the percentage that is saved.
+FEWEST_TO_NARROW, NARROW_GAIN = 48, 1500
 
 
 class _Attention:
@@ -57,7 +60,7 @@ class _Attention:
         # Plain arithmetic sums over all keys, whichever queries share a block.
         self.skips = self.score.is_masked and not target.plain and 0 < self.score.scale * self.depth < TAME
         self.largest = k.scratch(k.isa.lanes, INT32)  # The bits of the greatest magnitudes among the keys and values.
-        self.first_key, self.end_key = k.f.constant(0), k.size(self.count)
+        self.first_key, self.end_key, self.key_unit = k.f.constant(0), k.size(self.count), k.isa.panel_width
 
     def generate(self) -> Code:
         k, blocks, heads = self.k, sizes.ceildiv(self.queries, self.block), sizes.product(self.stack)
@@ -67,8 +70,7 @@ class _Attention:
         k.bind_all([*self.head, part], k.task)
         with k.when(k.opens_run(parts * self.score.shared)):
             self.largest.store(k.f.constant(0, INT32, k.isa.lanes))
-            self._pack_keys()
-            self._pack_values()
+            self._pack()
         first_block, end_block = (k.size((part + n) * blocks) // k.size(parts) for n in (0, 1))
         with k.loop(first_block * self.block, end_block * self.block, self.block) as first:
             rows = (k.size(self.queries) - first).at_most(self.block)
@@ -123,8 +125,12 @@ class _Attention:
                 )
                 largest.set(largest.get().at_least(_magnitude(part)))
         is_tame = across_lanes(Register.at_least, largest.get()).converted("bitcast", FLOAT32) <= TAME
-        self.first_key = is_tame.choose(low.get() & -k.isa.panel_width, 0)
+        self.first_key = is_tame.choose(low.get() & -self.key_unit, 0)
         self.end_key = is_tame.choose(high.get().at_most(count), count)
+
+    def _pack(self) -> None:
+        self._pack_keys()
+        self._pack_values()
 
     def _pack_keys(self) -> None:
         """Transposes them into panels, a square of vectors at a time. The padding repeats the last key."""
@@ -167,13 +173,25 @@ class _Attention:
             tile = Tile(self.microkernel, starts, depth, b, width, stream=stream)
             tile.into(k, (rows - r).at_most(height), out + r * out_stride, out_stride)
 
+    def _queries(self, first: Register, rows: Register) -> tuple[Pointer, Register, int]:
+        """Where the tile finds a block's queries, their stride, and their depth."""
+        q, stride = self._matrix(self.q)
+        return q + first * stride, stride, self.depth
+
+    def _key_panel(self, key: Register) -> Pointer:
+        return self.packed_keys + key * self.deep
+
+    def _value_panel(self, panel: Register, width: int) -> tuple[Pointer, Register]:
+        """From the first key on, and its depth."""
+        start = panel * self.k.size(self.count * self.panels.width) + self.first_key * width
+        return self.packed_values + start, self.end_key - self.first_key
+
     def _score(self, first: Register, rows: Register) -> None:
-        k, (q, stride) = self.k, self._matrix(self.q)
+        k, (q, stride, depth) = self.k, self._queries(first, rows)
         with k.loop(self.first_key, self.end_key, k.isa.panel_width) as key:
             for width in range(k.isa.panel_width, 0, -k.isa.lanes):
                 with k.when((self.padded - key).at_most(k.isa.panel_width).equals(width)):
-                    panel, out = self.packed_keys + key * self.deep, self.scores + key
-                    self._multiply(rows, q + first * stride, stride, panel, self.depth, width, out, self.stride)
+                    self._multiply(rows, q, stride, self._key_panel(key), depth, width, self.scores + key, self.stride)
 
     def _sweep(self, kind: str, row: Pointer, new: Callable[[], Register] | None) -> Register:
         """Reduces a row, after replacing each element, which `new` finds as the computed value."""
@@ -229,10 +247,8 @@ class _Attention:
                     self.per_row[r] = 0
 
     def _combine(self, first: Register, rows: Register, panel: Register, width: int, used: Register | int) -> None:
-        k, panels, count = self.k, self.panels, self.k.size(self.count)
-        values = self.packed_values + (panel * count * panels.width + self.first_key * width)
-        weights, depth = self.scores + self.first_key, self.end_key - self.first_key
-        self._multiply(rows, weights, self.stride, values, depth, width, self.sums, panels.width)
+        k, panels, (values, depth) = self.k, self.panels, self._value_panel(panel, width)
+        self._multiply(rows, self.scores + self.first_key, self.stride, values, depth, width, self.sums, panels.width)
         column = sizes.index("column", panels.columns)
         with k.loop(0, rows) as r:
             k.bind(self.query, first + r)
@@ -241,6 +257,65 @@ class _Attention:
             with k.when(self.per_row[r].equals(0)):  # A cleared row, whose sums may be NaN.
                 line.store(k.f.constant(0, FLOAT32, width))
             finish_row(k, self.work.store(*self.head, self.query, column), column, panel * panels.width, used, line)
+
+
+class _NarrowAttention(_Attention):
+    """Both products on operands of 16 bits. The softmax between them is in float32."""
+
+    def __init__(self, work: Tuned, q: View, keys: View, values: View, target: Target) -> None:
+        super().__init__(work, q, keys, values, target)
+        k, self.microkernel = self.k, narrow_microkernel(target.isa)
+        self.key_unit, self.length = narrowing.BLOCK, cast(int, narrowing.lanes_for(self.microkernel, self.depth))
+        self.height = narrowing.lanes_for(self.microkernel, self.count)
+        self.narrow_keys = k.scratch(sizes.round_up(self.count, k.isa.lanes) * self.length)
+        self.narrow_values = k.scratch(self.height * self.panels.padded)
+        self.narrow_queries = k.scratch(self.block * self.length + 2 * k.isa.lanes)
+
+    def generate(self) -> Code:
+        return replace(super().generate(), detail=self.k.isa.precision)
+
+    def _pack(self) -> None:
+        super()._pack()
+        k, narrow, panels = self.k, narrowing.panel_function(self.microkernel), self.panels
+        with k.loop(0, self.padded, k.isa.panel_width) as key:
+            width = (self.padded - key).at_most(k.isa.panel_width)
+            k.run(narrow, self._key_panel(key), super()._key_panel(key), self.depth, width)
+        with k.loop(0, k.size(panels.padded), panels.width) as column:
+            floats, width = (
+                self.packed_values + column * k.size(self.count),
+                (k.size(panels.padded) - column).at_most(panels.width),
+            )
+            k.run(narrow, self.narrow_values + column * k.size(self.height), floats, k.size(self.count), width)
+
+    def _queries(self, first: Register, rows: Register) -> tuple[Pointer, Register, int]:
+        k, (q, stride, depth) = self.k, super()._queries(first, rows)
+        with k.loop(0, rows) as r:
+            k.run(
+                narrowing.row_function(self.microkernel), self.narrow_queries + r * self.length, q + r * stride, depth
+            )
+        return self.narrow_queries, k.f.constant(self.length), self.length
+
+    def _key_panel(self, key: Register) -> Pointer:
+        return self.narrow_keys + key * self.length
+
+    def _weigh(self, first: Register, rows: Register) -> None:
+        super()._weigh(first, rows)
+        with self.k.loop(0, rows) as r:
+            row = self.scores + (r * self.stride + self.first_key)
+            self.k.run(narrowing.row_function(self.microkernel), row, row, self.end_key - self.first_key)
+
+    def _value_panel(self, panel: Register, width: int) -> tuple[Pointer, Register]:
+        first, end = (narrowing.lanes_at(self.microkernel, key) for key in (self.first_key, self.end_key))
+        return self.narrow_values + (panel * self.k.size(self.height * self.panels.width) + first * width), end - first
+
+
+def _kind_for(work: Tuned, keys: View, target: Target) -> type[_Attention]:
+    """Rounding the scores costs as much as it saves unless a head is deep, or the step is very quick."""
+    narrow, fewest = target.isa.narrow, min(map(target.typical, (work.out.shape[-2], keys.shape[-2])))
+    pays = (
+        narrow and fewest >= FEWEST_TO_NARROW and target.typical(keys.shape[-1]) * (100 - narrow.percent) >= NARROW_GAIN
+    )
+    return _NarrowAttention if pays else _Attention
 
 
 def _magnitude(x: Register) -> Register:
@@ -262,7 +337,9 @@ def attention_kernels(work: Tuned, target: Target) -> list[Code]:
     few = takes_few_queries(work, keys, target)
     steps = step_kernels(work, keys, values, target) if few != 0 else []
     tiles = (
-        for_tiles.then([_Attention(work, for_tiles.strided(q), keys, values, target).generate()]) if few != 1 else []
+        for_tiles.then([_kind_for(work, keys, target)(work, for_tiles.strided(q), keys, values, target).generate()])
+        if few != 1
+        else []
     )
     return before.then(
         replace(code, tasks=code.tasks * runs, scratch=code.scratch * runs)

@@ -13,6 +13,7 @@ from tensmith.backends.cpu.epilogue import finish_row, no_wishes, wish_for
 from tensmith.backends.cpu.halves import widening_function
 from tensmith.backends.cpu.isa import InstructionSet
 from tensmith.backends.cpu.language import WORD, Pointer, Register
+from tensmith.backends.cpu.microkernels import Microkernel
 from tensmith.backends.cpu.panels import LANE, Panels
 from tensmith.backends.cpu.product import Product, padding_row, row_or_padding
 from tensmith.backends.cpu.tile import Tile, share_of_next, widest_for
@@ -26,7 +27,7 @@ from tensmith.schedule.storage import Buffer
 MOST_TILES = 32
 # Tiles that a thread needs, to hide fetching all of the weights for itself.
 OWN_TILES = 4
-# Rows that are prepared for pairing take half of the cache, but more if fewer than this would not hide the weights.
+# Rows that are prepared take half of the cache, but more if fewer than this would not hide the weights.
 FEWEST_PREPARED_TILES = 11
 # Up to this many steps, and this many operations after them, a tile's epilogue is worth running in registers,
 # in a product of at least this many tiles.
@@ -46,13 +47,24 @@ NARROW_TILES = 2
 
 
 @dataclass(frozen=True)
+class Preparing:
+    """How each row is copied, with its taps joined, before the tile reads it. The numbers count lanes."""
+
+    depth: int
+    length: int  # From one row to the next.
+    unit: int  # A pass takes a multiple of this many steps.
+    write: Callable[[Emitter, Callable[[Register], Pointer], Pointer], None]  # From where each tap starts, to a row.
+
+
+@dataclass(frozen=True)
 class Packed:
     """Weights in panels. Without them, each task packs the product's `element`s."""
 
     buffer: Buffer
     start: Callable[[Shape], Size]  # Of the matrix for a position of the stack.
-    # Of paired steps: their scales, and perhaps which are solid. The buffer then starts with the columns' terms.
-    scales: tuple[Buffer, ...] = ()
+    preparing: Preparing | None = None
+    microkernel: Microkernel | None = None  # For prepared rows, if it is not the layer's own.
+    is_paired: bool = False  # The buffer then starts with the columns' terms.
 
 
 def pass_depth(taps: Size, depth: Size, panels: Panels, isa: InstructionSet) -> Size:
@@ -66,20 +78,21 @@ class Driver:
 
     def __init__(self, p: Product, packed: Packed | None, k: Emitter) -> None:
         self.p, self.packed, self.k, self.height = p, packed, k, p.microkernel.rows
-        self.scales = packed.scales if packed else ()
+        self.preparing, self.microkernel = packed and packed.preparing, (packed and packed.microkernel) or p.microkernel
         self.taps, self.depth, self.rows = sizes.product(p.taps), p.depth, sizes.product(p.rows)
         self.most_tiles, self.row_length, panels = MOST_TILES, 0, p.panels
         self.is_narrow = packed is not None and packed.buffer.dtype in HALVES
         if not self.packed:
             self.most_tiles *= LONGER_TO_PACK
-        if self.scales:  # The taps of a row are joined as it is prepared.
-            self.taps, self.depth = 1, pairing.padded_depth(cast(int, self.taps * p.depth))
-            self.row_length = pairing.row_length(self.depth, k.isa)
+        if self.preparing:
+            self.taps, self.depth, self.row_length = 1, self.preparing.depth, self.preparing.length
             fitting = k.isa.cache // 2 // (LANE * self.height * self.row_length)
             self.most_tiles = min(self.most_tiles, max(fitting, FEWEST_PREPARED_TILES))
         self.tiles, self.steps = sizes.ceildiv(self.rows, self.height), self.taps * self.depth
         stretch = pass_depth(self.taps, self.depth, panels, k.isa)
-        self.stretch = sizes.round_up(stretch, pairing.TRIPLE) if self.scales else stretch
+        self.stretch = (
+            sizes.minimum(sizes.round_up(stretch, self.preparing.unit), self.depth) if self.preparing else stretch
+        )
         self.one_pass = self.stretch == sizes.maximum(self.depth, 1)
         # Shallow panels go in groups: a tile then writes long runs of each row, and reads its input once.
         together = k.isa.cache // 8 // (LANE * panels.width * sizes.maximum(self.steps, 1))
@@ -112,10 +125,8 @@ class Driver:
         with k.loop(first, end, self.height) as top, k.loop(0, (end - top).at_most(self.height)) as r:
             k.bind(self.row, top + r)
             starts = self.starts + ((top - first) * k.size(self.taps) + r)
-            if self.scales:
-                row = self.prepared + (top - first + r) * self.row_length
-                pieces, length = cast(tuple[int, int], (sizes.product(p.taps), p.depth))
-                pairing.prepare_row(k.f, k.isa.lanes, piece, pieces, length, row, *map(k.pointer, self.scales))
+            if self.preparing:
+                self.preparing.write(k, piece, row := self.prepared + (top - first + r) * self.row_length)
                 starts[0] = row.address
             else:
                 with k.loops(tap):
@@ -147,7 +158,9 @@ class Driver:
         each register avoids that, but takes longer to compile."""
         shallow = isinstance(self.steps, int) and self.steps <= SHALLOW and self.one_pass
         simple = sum(e.op != "const" for e in expr.walk(self.store.value)) <= SIMPLE_EPILOGUE
-        return shallow and simple and self.k.target.typical(self.tiles) >= MANY_TILES
+        return (
+            shallow and simple and not self.microkernel.step.scaled and self.k.target.typical(self.tiles) >= MANY_TILES
+        )
 
     def _finish_in_registers(self, product: Tile, top: Register, first_column: Register) -> None:
         k, lanes = self.k, self.k.isa.lanes
@@ -188,7 +201,7 @@ class Driver:
 
     def multiply(self, first: Register, end: Register, group: Register) -> None:
         """The rows that `find_rows` was last given."""
-        k, p, panels, height = self.k, self.p, self.p.panels, self.height
+        k, panels, height = self.k, self.p.panels, self.height
         first_panel, tiles, wishes = group * k.size(self.group), (end - first + (height - 1)) // height, no_wishes(k)
         end_panel = (first_panel + k.size(self.group)).at_most(k.size(panels.count))
 
@@ -213,8 +226,8 @@ class Driver:
                 # One tile reads as fast as memory gives, and then does best to ask for what it will need soon.
                 stream = (tiles > 1).choose(stream[0].address, b.address + FETCHED_AHEAD).pointer(b.dtype), stream[1]
             starts = self.starts + tile * k.size(self.taps * height)
-            product = Tile(p.microkernel, starts, depth, b, width, k.size(self.taps), done, stream, wishes)
-            if self.scales:
+            product = Tile(self.microkernel, starts, depth, b, width, k.size(self.taps), done, stream, wishes)
+            if self.packed and self.packed.is_paired:
                 product = self._paired(product, panel, last_pass, top + (end - first))
             narrow = product
             if self.is_narrow:

@@ -1,9 +1,20 @@
 """The instruction sets that kernels are generated for. To add one, add a row."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from tensmith.errors import InputError, quoted
 from tensmith.runtime.system import host_architecture, host_features
+
+PRECISIONS = ("fp32", "bf16", "int16")
+
+
+class Narrow(NamedTuple):
+    """A step on 16-bit operands that beats float32."""
+
+    precision: str
+    step: str  # One of `microkernels.STEPS`.
+    percent: int  # Its time, as a share of float32's.
 
 
 @dataclass(frozen=True)
@@ -18,6 +29,13 @@ class InstructionSet:
     byte_step: str  # How it multiplies bytes: one of `microkernels.STEPS`.
     pairs: bool = False  # Whether it can add while it multiplies at full rate: see `pairing.py`.
     strassen_fetch: int = 0  # The multiply-adds, for each weight, that fetching Strassen's larger weights delays.
+    paired_percent: int = 80  # The time of paired steps: two thirds on a core of its own, more if it is shared.
+    narrow_steps: tuple[Narrow, ...] = ()
+    precision: str = "fp32"  # What a compilation allows, and no property of the processor.
+
+    @property
+    def narrow(self) -> Narrow | None:
+        return next((each for each in self.narrow_steps if each.precision == self.precision), None)
 
     @property
     def panel_width(self) -> int:
@@ -36,20 +54,37 @@ _AVX2 = ("avx2", "fma", "f16c", "bmi", "bmi2")
 # As measured on Sapphire Rapids, where Strassen loses below about 500 rows. On Zen 3 it gains from 64.
 _WIDE_FETCH = 40
 _AVX512 = (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq")
+_VNNI = (*_AVX512, "avx512vnni")
+# Intel's processors multiply bfloat16 vectors no faster than float32, and those with AVX-512 but no VNNI int16 neither.
+_INT16_DOT, _INT16_PAIRS = Narrow("int16", "int16_dot", 50), Narrow("int16", "int16", 66)
+_ZEN4 = InstructionSet(
+    "zen4", "x86_64", (*_VNNI, "avx512bf16", "sse4a"), 16, 6, 4, 1 << 20, "vnni", pairs=True,
+    narrow_steps=(_INT16_DOT, Narrow("bf16", "bf16_dot", 50)),
+)  # fmt: skip
 
 # Best first. A tile needs rows x vectors sums, a row of weights and a broadcast: 29 of 32 registers at 6x4, and
 # 15 of 16 at 6x2. Without FMA a product needs a register too, hence 4x2.
 INSTRUCTION_SETS = {
     row.name: row
     for row in (
-        # Only AMD has SSE4a.
-        InstructionSet("zen4", "x86_64", (*_AVX512, "avx512vnni", "sse4a"), 16, 6, 4, 1 << 20, "vnni", pairs=True),
+        # Only AMD has SSE4a. On Zen 5 pairing gains only in deep and wide layers.
+        replace(_ZEN4, name="zen5", features=(*_ZEN4.features, "avx512vp2intersect"), paired_percent=93),
+        _ZEN4,
         InstructionSet(
-            "avx512vnni", "x86_64", (*_AVX512, "avx512vnni"), 16, 6, 4, 1 << 20, "vnni", strassen_fetch=_WIDE_FETCH
+            "avx512vnni",
+            "x86_64",
+            _VNNI,
+            16,
+            6,
+            4,
+            1 << 20,
+            "vnni",
+            strassen_fetch=_WIDE_FETCH,
+            narrow_steps=(_INT16_DOT,),
         ),
         InstructionSet("avx512", "x86_64", _AVX512, 16, 6, 4, 1 << 20, "words", strassen_fetch=_WIDE_FETCH),
-        InstructionSet("avxvnni", "x86_64", (*_AVX2, "avxvnni"), 8, 6, 2, 1 << 20, "vnni"),
-        InstructionSet("avx2", "x86_64", _AVX2, 8, 6, 2, 1 << 18, "words"),
+        InstructionSet("avxvnni", "x86_64", (*_AVX2, "avxvnni"), 8, 6, 2, 1 << 20, "vnni", narrow_steps=(_INT16_DOT,)),
+        InstructionSet("avx2", "x86_64", _AVX2, 8, 6, 2, 1 << 18, "words", narrow_steps=(_INT16_PAIRS,)),
         InstructionSet("neondot", "aarch64", ("dotprod",), 4, 6, 4, 1 << 19, "sdot"),
         InstructionSet("neon", "aarch64", (), 4, 6, 4, 1 << 19, "shifts"),
         InstructionSet("plain", None, (), 4, 4, 2, 1 << 18, "shifts"),

@@ -1,7 +1,7 @@
 """A microkernel is the multiply step of the register tile on one instruction set, with its block shape and packing.
 
-A 32-bit lane holds one float, or two int16 or four bytes that are neighbours in depth. To add a number format, add a
-step.
+A 32-bit lane holds one float, or two numbers of 16 bits or four bytes that are neighbours in depth. To add a number
+format, add a step.
 """
 
 from collections.abc import Callable
@@ -73,11 +73,33 @@ def _shifts(total: Register, a: Register, b: Register) -> Register:
     return total
 
 
+def _short_dot(total: Register, a: Register, b: Register) -> Register:
+    name = f"llvm.x86.avx512.vpdpwssd.{32 * total.lanes}"
+    return total.f.call(name, INT32, total, seen_as(a, INT16), seen_as(b, INT16), lanes=total.lanes)
+
+
+def _bfloat_dot(total: Register, a: Register, b: Register) -> Register:
+    halves = f"<{2 * total.lanes} x bfloat>"
+    operands = (f"{halves} {x.f.temporary(f'bitcast {x} to {halves}')}" for x in (a, b))
+    return total.f.call(
+        f"llvm.x86.avx512bf16.dpbf16ps.{32 * total.lanes}", FLOAT32, total, *operands, lanes=total.lanes
+    )
+
+
+def _bfloat_shifts(total: Register, a: Register, b: Register) -> Register:
+    """What `_bfloat_dot` does, on any processor. It gains nothing, and lets the tests run the rest of that path."""
+    a, b = seen_as(a, INT32), seen_as(b, INT32)
+    for x, y in (a & -(1 << 16), b & -(1 << 16)), (a.binary("shl", 16), b.binary("shl", 16)):
+        total = seen_as(x, FLOAT32).fma(seen_as(y, FLOAT32), total)
+    return total
+
+
 class Step(NamedTuple):
     multiply_add: Callable[[Register, Register, Register], Register]  # Of the sum, the activations and the weights.
     dtype: DType = INT32  # Of the sums.
     per_lane: int = 4  # Steps of depth that it takes at once.
     activation_offset: int = 0  # What it takes off each activation.
+    scaled: bool = False  # Whether its operands come in blocks with scales: see `narrowing.py`.
 
 
 STEPS = {
@@ -85,7 +107,10 @@ STEPS = {
     "vnni": Step(_vnni),
     "pairs": Step(_pairs),
     "words": Step(_words),
-    "shorts": Step(_shorts, per_lane=2),
+    "int16": Step(_shorts, per_lane=2, scaled=True),
+    "int16_dot": Step(_short_dot, per_lane=2, scaled=True),
+    "bf16": Step(_bfloat_shifts, FLOAT32, per_lane=2),
+    "bf16_dot": Step(_bfloat_dot, FLOAT32, per_lane=2),
     "sdot": Step(_signed_dot, activation_offset=128),
     "shifts": Step(_shifts),
 }
@@ -116,6 +141,11 @@ class Microkernel:
     def words(self, matrix: Array) -> Array:
         """(depth, columns) with one lane for each step."""
         return matrix if self.step.per_lane == 1 else np.ascontiguousarray(matrix.T).view(INT32).T
+
+
+def narrow_microkernel(isa: InstructionSet) -> Microkernel:
+    assert isa.narrow
+    return Microkernel(isa, isa.narrow.step)
 
 
 def may_saturate(matrices: Array) -> bool:

@@ -9,7 +9,8 @@ from tensmith.backends.cpu.emitter import Emitter
 from tensmith.backends.cpu.halves import widened
 from tensmith.backends.cpu.language import WORD, Function, Pointer, Register, Variable
 from tensmith.backends.cpu.microkernels import Microkernel
-from tensmith.graph.dtypes import FLOAT32, HALVES, DType
+from tensmith.backends.cpu.narrowing import BLOCK_LANES
+from tensmith.graph.dtypes import FLOAT32, HALVES, UINT8, DType
 
 # Addresses in a tile's list of lines to fetch: enough for a destination and a residual.
 WISHES = 64
@@ -59,7 +60,7 @@ class Tile:
                     self.wishes[turn * self.wished % WISHES + n].pointer(dtype).prefetch()
 
         def step(d: Register) -> None:
-            line = weights.get().pointer(self.panel.dtype)
+            line = weights.get().pointer(self.panel.dtype if self.panel.dtype in HALVES else dtype)
             b = [(line + v * isa.lanes).load(isa.lanes) for v in range(vectors)]
             b = [widened(x) if x.dtype in HALVES else x for x in b]
             weights.set((line + self.width).address)
@@ -123,6 +124,9 @@ def _shared_function(microkernel: Microkernel, width: int, wished: int, paired: 
     tile = replace(tile, terms=terms if paired else None, wished=wished)
     for count in range(microkernel.rows, 0, -1):
         with f.when(rows.equals(count)):
+            if microkernel.step.scaled:
+                _add_blocks(f, tile, count, out.pointer(FLOAT32), stride, resume)
+                continue
             sums = tile.zeros(f, count)
             cells = [(total, stride * r + v * isa.lanes) for r, row in enumerate(sums) for v, total in enumerate(row)]
             tile.accumulate(f, sums)
@@ -135,6 +139,27 @@ def _shared_function(microkernel: Microkernel, width: int, wished: int, paired: 
                 (out.pointer(dtype) + place).store(total.get())
     name = f"tile_{isa.name}_{width}_{microkernel.name}_{wished}_{int(paired)}_{stored.name}"
     return name, f.text(name)
+
+
+def _add_blocks(f: Function, tile: Tile, rows: int, out: Pointer, stride: Register, resume: Register) -> None:
+    """The integer sums of each block are scaled, and added up in floats."""
+    assert tile.stream
+    lanes, (ahead, pace) = tile.microkernel.isa.lanes, tile.stream
+    with f.when(resume.equals(0)):
+        for r in range(rows):
+            (out + stride * r).store(f.constant(0, FLOAT32, tile.width))
+    with f.loop(0, tile.depth, BLOCK_LANES) as start:
+        line, sums = tile.panel + start * tile.width, tile.zeros(f, rows)
+        depth, stream = (start * -1 + tile.depth).at_most(BLOCK_LANES) - 1, (ahead.of(UINT8) + start * pace, pace)
+        replace(
+            tile, depth=depth, panel=line + tile.width, shift=start + tile.shift + 1, stream=stream, taps=1
+        ).accumulate(f, sums)
+        of_columns = [(line.of(FLOAT32) + c).load(lanes) for c in range(0, tile.width, lanes)]
+        for r, row in enumerate(sums):
+            of_row = tile.starts[r].pointer(FLOAT32)[start + tile.shift]
+            for v, (total, scale) in enumerate(zip(row, of_columns, strict=True)):
+                place = out + (stride * r + v * lanes)
+                place.store((total.get().to(FLOAT32) * scale).fma(of_row, place.load(lanes)))
 
 
 def share_of_next(

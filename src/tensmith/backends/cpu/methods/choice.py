@@ -10,6 +10,7 @@ from tensmith.backends.cpu.methods.depthwise import Depthwise
 from tensmith.backends.cpu.methods.direct import Direct, Repacked
 from tensmith.backends.cpu.methods.layer import Layer
 from tensmith.backends.cpu.methods.method import Method
+from tensmith.backends.cpu.methods.narrow import Narrow
 from tensmith.backends.cpu.methods.paired import Paired
 from tensmith.backends.cpu.methods.short import ShortSums
 from tensmith.backends.cpu.methods.sparse import Sparse
@@ -31,6 +32,8 @@ METHODS: tuple[Method, ...] = (
     Sparse(),
     ShortSums(),
     BlockwiseInt8(),
+    Narrow("bf16"),
+    Narrow("int16"),
 )
 # Costs are also compared at this multiple of the typical batch. Each method needs its own copy of the weights, so a
 # second one is kept only if it then takes at most this share of the first one's time.

@@ -94,6 +94,11 @@ def needs_ordinary_weights(layer: Layer) -> str | None:
         return (
             f"its weights are stored as {layer.stored.name}, and it may have too few rows to transform them each time"
         )
+    return needs_trained_weights(layer)
+
+
+def needs_trained_weights(layer: Layer) -> str | None:
+    """Not ones that count, sum or select, whose results may be relied on to be exact."""
     return found if isinstance(found := layer.known.examined(balance_of), str) else None
 
 

@@ -1,13 +1,15 @@
 """The direct method with paired steps, which `pairing.py` explains. Here are its price and its weights."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import cast
 
 import numpy as np
 
 from tensmith.backends.cpu import pairing
-from tensmith.backends.cpu.driver import Packed
+from tensmith.backends.cpu.driver import Packed, Preparing
+from tensmith.backends.cpu.emitter import Emitter
 from tensmith.backends.cpu.isa import InstructionSet
+from tensmith.backends.cpu.language import Pointer, Register
 from tensmith.backends.cpu.methods import remade
 from tensmith.backends.cpu.methods.balance import Balance, balanced
 from tensmith.backends.cpu.methods.direct import Direct
@@ -29,9 +31,6 @@ from tensmith.runtime.system import host_architecture
 from tensmith.schedule.storage import Buffer, plain_weight, whole
 from tensmith.schedule.weights import Constant, Weight
 from tensmith.schedule.work import Loops, filling
-
-# Its time as a share of the plain tile's: two thirds on a core of its own, but more on one that runs two threads.
-PERCENT = 80
 
 
 def _signs(depth: int) -> Array:
@@ -78,7 +77,7 @@ class Paired(Direct):
         # As measured, for one row: preparing it, and correcting its sums.
         extra = 60 * isa.lanes + 5 * layer.depth + 3 * sizes.round_up(layer.columns, isa.lanes)
         return (
-            tile_cost(layer.rows, layer.depth, layer.columns, isa) * PERCENT // 100
+            tile_cost(layer.rows, layer.depth, layer.columns, isa) * isa.paired_percent // 100
             + layer.rows * extra
             + remade.cost(layer)
         )
@@ -112,4 +111,11 @@ class Paired(Direct):
         return {}
 
     def operands(self, p: Product, weights: Sequence[Buffer]) -> tuple[Product, Packed]:
-        return p, Packed(weights[0], lambda _: 2 * p.panels.padded, scales=tuple(weights[1:]))
+        isa, (pieces, length) = p.microkernel.isa, cast(tuple[int, int], (sizes.product(p.taps), p.depth))
+        depth = pairing.padded_depth(pieces * length)
+
+        def write(k: Emitter, piece: Callable[[Register], Pointer], row: Pointer) -> None:
+            pairing.prepare_row(k.f, isa.lanes, piece, pieces, length, row, *map(k.pointer, weights[1:]))
+
+        preparing = Preparing(depth, pairing.row_length(depth, isa), pairing.TRIPLE, write)
+        return p, Packed(weights[0], lambda _: 2 * p.panels.padded, preparing, is_paired=True)

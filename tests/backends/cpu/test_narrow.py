@@ -1,0 +1,124 @@
+"""Products in int16 and bfloat16, against float64. A step that gives the same stands in for one that is lacking."""
+
+from dataclasses import replace
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import tensmith
+from tensmith.backends.cpu.isa import INSTRUCTION_SETS, Narrow
+from tensmith.compiler.stages import build_program
+from tensmith.frontend.source import load_source
+from tensmith.options import Options
+from tests.backends.cpu.harness import RUNNABLE, assert_computes, compiled, kinds
+from tests.backends.cpu.test_attention_lengths import attention, masked_attention, operands
+from tests.backends.cpu.test_convolution import convolve
+from tests.support import one_node, parse, random
+
+REAL = [replace(row, precision=step.precision) for row in RUNNABLE for step in row.narrow_steps]
+STAND_IN = replace(RUNNABLE[0], name="shifting", precision="bf16", narrow_steps=(Narrow("bf16", "bf16", 30),))
+each_precision = pytest.mark.parametrize("isa", [*REAL, STAND_IN], ids=lambda row: f"{row.name}-{row.precision}")
+in_int16 = pytest.mark.parametrize("isa", [row for row in REAL if row.precision == "int16"], ids=lambda row: row.name)
+ERRORS = {"int16": 2.5e-4, "bf16": 3e-3}
+
+
+def product_with(w, isa):
+    model = compiled(
+        parse(f"g (float[n,{len(w)}] x) => (y) {{ y = MatMul(x, w) }}", w=w),
+        isa,
+        without_methods=("Strassen", "paired"),
+    )
+    assert kinds(model) == [f"MatMul {isa.precision}"]
+    return model
+
+
+def row_errors(actual, expected):
+    return np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
+
+
+@each_precision
+@pytest.mark.parametrize(("depth", "columns"), [(67, 200), (256, 83), (2311, 97)])
+def test_products(isa, depth, columns):
+    w = random(depth, columns)
+    model = product_with(w, isa)
+    for rows in 0, 1, 7, 401:
+        x = random(rows, depth)
+        assert_computes(model, {"x": x}, x.astype(float) @ w, 2 * ERRORS[isa.precision])
+    assert row_errors(model(x), x.astype(float) @ w).mean() < ERRORS[isa.precision]
+    if isa.precision == "bf16":
+        left, right = (each.astype(ml_dtypes.bfloat16).astype(float) for each in (x, w))
+        assert_computes(model, {"x": x}, left @ right)
+
+
+@each_precision
+def test_a_convolution_keeps_nan_in_its_windows(isa):
+    x, w, window = random(2, 37, 21, 17), random(130, 37, 3, 3), {"strides": [2, 2], "pads": [1, 0, 1, 2]}
+    model = compiled(one_node("Conv", [x, w], dynamic=False, **window)[0], isa)
+    assert f"Conv {isa.precision}" in kinds(model)
+    assert_computes(model, {"x0": x}, convolve(x, w, **window), 2 * ERRORS[isa.precision])
+    x[0, 3, 4, 5], x[1, 36, 20, 16] = np.nan, np.inf
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(np.isfinite(model(x)), np.isfinite(convolve(x, w, **window)))
+
+
+@in_int16
+def test_int16_never_overflows_and_keeps_each_row_to_its_own_scale(isa):
+    w = random(512, 96)
+    # Rows along a column reach the bound of Cauchy and Schwarz. A lone element is the largest that there can be.
+    x = np.concatenate([w.T, -w.T, np.eye(512, dtype=np.float32)[::37], random(9, 512)])
+    x[-9:] *= np.float32([1e-33, 1e-25, 1e-15, 1e-11, 1, 1e15, 1e19, 1e25, 1e35])[:, None]
+    model = product_with(w, isa)
+    assert row_errors(model(x), x.astype(float) @ w).max() < ERRORS["int16"]
+    assert not model(np.zeros((3, 512), np.float32)).any()
+
+
+@in_int16
+def test_int16_lets_units_drop_out_and_ignores_what_the_weights_do(isa):
+    units = np.float32(10) ** np.linspace(-6, 6, 300, dtype=np.float32)
+    x, w = random(20, 300) * units, random(300, 96) / units[:, None]
+    x[:, 7], w[7] = 1.7e9, 0
+    assert row_errors(product_with(w, isa)(x), x.astype(float) @ w).max() < 2 * ERRORS["int16"]
+
+
+@each_precision
+@pytest.mark.parametrize(("depth", "width"), [(64, 64), (71, 21)])
+def test_attention(isa, depth, width):
+    model = masked_attention(isa, 4, 2, depth, width)
+    assert f"FusedAttention {isa.precision}" in kinds(model)
+    for queries, keys in (5, 1), (31, 257), (60, 700):
+        feeds, gap = (
+            operands(4, 2, depth, width, queries, keys),
+            np.arange(keys) - np.arange(keys - queries, keys)[:, None],
+        )
+        mask = np.where(np.stack([gap <= 0, (gap <= 0) & (gap > -99)])[:, None], 0, -np.inf).astype(np.float32)
+        assert_computes(model, feeds | {"mask": mask}, attention(*feeds.values(), mask), 4 * ERRORS[isa.precision])
+
+
+@each_precision
+def test_counts_and_thin_layers_stay_float32(isa):
+    for w in np.abs(random(300, 96)).round(), random(4, 8):
+        model = compiled(parse(f"g (float[n,{len(w)}] x) => (y) {{ y = MatMul(x, w) }}", w=w), isa)
+        assert isa.precision not in kinds(model)[-1]
+
+
+def test_a_processor_that_would_not_gain_gives_float32():
+    proto, x = parse("g (float[n,300] x) => (y) { y = MatMul(x, w) }", w=random(300, 96)), random(70, 300)
+    usual, *others = (compiled(proto, replace(RUNNABLE[-1], precision=name))(x) for name in ("fp32", "bf16", "int16"))
+    np.testing.assert_array_equal(others, [usual, usual])
+
+
+@pytest.mark.parametrize(("name", "precision"), [("zen4", "bf16"), ("zen5", "int16"), ("avxvnni", "int16")])
+def test_code_is_generated_for_other_processors(name, precision):
+    source = load_source(parse("g (float[64,256] x) => (y) { y = MatMul(x, w) }", w=random(256, 128)))
+    program = build_program(source, Options(2, isa=replace(INSTRUCTION_SETS[name], precision=precision)))
+    assert [launch.kind for launch in program.main.steps[-1].launches] == [f"MatMul {precision}"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"precision": "fp16"}, '"bf16", "int16"'), ({"precision": "int16", "arithmetic": "plain"}, "keeps float32")],
+)
+def test_a_precision_that_cannot_be_is_refused(options, message):
+    with pytest.raises(tensmith.InputError, match=message):
+        tensmith.compile(parse("g (float[n] x) => (y) { y = Neg(x) }"), **options)
