@@ -3,6 +3,7 @@
 import pickle
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
 from functools import cache
 
 import numpy as np
@@ -210,7 +211,7 @@ def test_copies_and_threads_are_independent_and_reset_starts_again():
 
     alone = [go_on(stream.copy(), seed) for seed in range(3)]
     with ThreadPoolExecutor(3) as pool:
-        np.testing.assert_array_equal(list(pool.map(go_on, [stream.copy(), stream.copy(), stream], range(3))), alone)
+        np.testing.assert_array_equal(list(pool.map(go_on, [stream.copy(), deepcopy(stream), stream], range(3))), alone)
     stream.reset()
     np.testing.assert_array_equal(stream.run(tokens(1, 9, 0))["logits"], opening)
     stream.reset()
@@ -267,6 +268,47 @@ def test_a_cross_attention_cache_that_only_the_first_step_gives():
     stream, x = tensmith.compile(parse(text, empty=np.zeros((0, 1, 3), "f"), one=np.array([1]))).stream(), random(2, 3)
     results = [stream.run({"x": x * (step + 1), "use_cache": np.array([step > 0])})["y"] for step in range(3)]
     np.testing.assert_allclose(results, [x.max(), x.sum(), x.sum()], rtol=1e-5)
+
+
+def test_samples_that_are_left_over_start_as_none_and_may_become_none():
+    text = """g (float[n] x, float[kept] cache) => (y, new_cache) { both = Concat<axis=0>(cache, x)  all = Shape(both)
+        rest = Mod(all, frame)  end = Sub(all, rest)  y = Slice(both, zero, end)  new_cache = Slice(both, end, all) }"""
+    stream, x = tensmith.compile(parse(text, frame=np.array([4]), zero=np.array([0]))).stream(), random(16)
+    frames = [stream.run({"x": part})["y"] for part in np.split(x, [3, 4, 9, 12])]
+    np.testing.assert_array_equal(np.concatenate(frames), x)
+
+
+def test_the_graph_tells_which_axis_is_the_batch():
+    text = """g (float[?, ?, 5] x, float[1, ?, 7] h0, float[1, ?, 7] c0) => (y, hn, cn) {
+        y, hn, cn = LSTM<hidden_size=7>(x, w, r, "", "", h0, c0) }"""
+    proto, x, zeros = parse(text, w=random(1, 28, 5), r=random(1, 28, 7)), random(6, 2, 5), np.zeros((1, 2, 7), "f")
+    stream = tensmith.compile(proto).stream()
+    steps = [stream.run({"x": part})["y"] for part in np.split(x, [3, 4])]
+    assert_same(np.concatenate(steps), onnxruntime_outputs(proto, {"x": x, "h0": zeros, "c0": zeros})[0])
+
+
+def test_sequences_and_strings_beside_a_cache():
+    text = """g (seq(float[?]) parts, string[n] words, float[p] cache, string[q] state)
+        => (y, text, new_cache, new_state) {
+        x = ConcatFromSequence<axis=0>(parts)  new_cache = Concat<axis=0>(cache, one)
+        y = Concat<axis=0>(x, new_cache)  joined = Concat<axis=0>(state, words)
+        new_state = Identity(joined)  text = Identity(joined) }"""
+    proto = parse(text, one=np.ones(1, "f"))
+    stream, parts = tensmith.compile(proto).stream(), [random(2), random(3)]
+    for step in 1, 2:
+        y, words = stream.run({"parts": parts, "words": np.array(["a"], object)}).values()
+        np.testing.assert_array_equal(y, np.concatenate([*parts, np.ones(step)]))
+        assert words.tolist() == ["a"] * step
+
+
+def test_a_sum_into_a_shared_buffer_counts_once_when_another_program_takes_over():
+    text = """g (int64[1, 1] at, float[1] u, float[3] sums, float[n, m] x) => (new_sums, y) {
+        new_sums = ScatterND<reduction="add">(sums, at, u)
+        above = Greater(x, new_sums)  found = NonZero(above)  y = Squeeze(found) }"""
+    model, sums = tensmith.compile(parse(text)), np.zeros(3, "f")
+    feeds = {"at": np.array([[1]]), "u": np.ones(1, "f"), "sums": sums, "x": np.array([[5, -1, -1]], "f")}
+    model.run(feeds, out={"new_sums": sums})
+    assert len(model._executors) == 2 and sums.tolist() == [0, 1, 0]
 
 
 @pytest.mark.parametrize(

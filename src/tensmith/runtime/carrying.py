@@ -9,7 +9,7 @@ import numpy as np
 from tensmith.errors import InputError, quoted
 from tensmith.graph.arrays import Array
 from tensmith.runtime.feeds import check_names, shape_text
-from tensmith.runtime.program import Port, Program, Segment
+from tensmith.runtime.program import Bind, HostCall, Passed, Port, Program, Segment, Tape
 
 _AFTER = frozenset(["new", "next", "updated", "out", "output", "n"])
 _BEFORE = frozenset(["old", "prev", "previous", "in", "input", "initial", "init"])
@@ -44,14 +44,24 @@ def usual_pairs(inputs: Sequence[Port], outputs: Sequence[Port]) -> dict[str, st
     return {output: dict(before)[stem] for stem, output in after if stem in unique}
 
 
+def _made(program: Program, place: int) -> tuple[Passed, Tape] | None:
+    """An output as the segment that makes it has it."""
+    segments, slot = (step for step in program.main.steps if isinstance(step, Segment)), program.main.outputs[place]
+    return next(((passed, each.tape) for each in segments for passed in each.results if passed.slot == slot), None)
+
+
 def _as_made(program: Program, place: int) -> Port:
     """An output with the fixed sizes that the compiler has found, since a file's own notes may lack them."""
-    port, slot = program.outputs[place], program.main.outputs[place]
-    for segment in (step for step in program.main.steps if isinstance(step, Segment)):
-        for passed in (each for each in segment.results if each.slot == slot):
-            numbers = dict(enumerate(segment.tape.constants, len(segment.tape.symbols)))
-            return Port(port.name, passed.dtype, tuple(numbers.get(n) for n in passed.shape))
-    return port
+    if not (found := _made(program, place)):
+        return program.outputs[place]
+    passed, tape = found
+    numbers = dict(enumerate(tape.constants, len(tape.symbols)))
+    return Port(program.outputs[place].name, passed.dtype, tuple(numbers.get(n) for n in passed.shape))
+
+
+def may_withhold(program: Program) -> bool:
+    """A decoder with two branches gives its cross-attention cache once, and an empty batch from then on."""
+    return any(isinstance(step, HostCall) and step.op == "If" for step in program.main.steps)
 
 
 def checked_pairs(program: Program, carry: Mapping[str, str] | None) -> dict[str, str]:
@@ -84,20 +94,42 @@ def _may_feed(made: Port, taken: Port) -> bool:
     )
 
 
-def starting_value(port: Port, growing: int | None, others: Sequence[Port], given: Mapping[str, Any]) -> Array:
-    """Zeros. No time has passed, and a batch is as large as that of the other inputs."""
+def _sizes_made(program: Program, place: int, given: Mapping[str, Any]) -> tuple[list[int], dict[int, int]]:
+    """The axes of an output whose size is worked out, as a window's is, and the sizes that it takes from `given`."""
+    if not (found := _made(program, place)):
+        return [], {}
+    (passed, tape), inputs = found, dict(enumerate(port.name for port in program.inputs))
+    binds = (
+        s for s in program.main.steps if isinstance(s, Bind) and not s.from_elements and inputs.get(s.slot) in given
+    )
+    bound = {name: n for b in binds for name, n in zip(b.symbols, np.shape(given[inputs[b.slot]]), strict=False)}
+    known = {register: bound[name] for register, name in enumerate(tape.symbols) if name in bound}
+    passed_on = set(range(len(tape.symbols) + len(tape.constants)))
+    for register, (op, operands) in enumerate(tape.operations, len(passed_on)):
+        if op == "select" and passed_on.issuperset(operands[1:]):  # As broadcasting does.
+            passed_on.add(register)
+    changing = [axis for axis, n in enumerate(passed.shape) if n not in passed_on]
+    return changing, {axis: known[n] for axis, n in enumerate(passed.shape) if n in known}
+
+
+def starting_value(
+    program: Program, port: Port, output: str, others: Sequence[Port], given: Mapping[str, Any]
+) -> Array:
+    """Zeros, for the input that an output feeds. No time has passed, and a batch is as large as the other inputs'."""
     if port.dtype is None or port.shape is None:
         raise InputError(f"the shape of input {quoted(port.name)} is not known, so the stream needs it in `initial`")
+    changing, taken = _sizes_made(program, [each.name for each in program.outputs].index(output), given)
     shapes = [(each.shape, np.shape(given[each.name])) for each in others if each.dtype is not None and each.shape]
     named = {name: n for declared, shape in shapes for name, n in zip(declared, shape, strict=True) if name}
+    start = [n if isinstance(n, int) else 0 for n in port.shape]
+    is_text = port.dtype.kind == "O"
     timeless = [
-        a for a, n in enumerate(port.shape) if a != growing and not re.search("past|seq|len|time", str(n).lower())
+        (axis, n)
+        for axis, n in enumerate(port.shape)
+        if not isinstance(n, int) and axis not in changing and not re.search("past|seq|len|time", str(n).lower())
     ]
-    batch = next((axis for axis in timeless if not isinstance(port.shape[axis], int)), None)
-
-    def size(axis: int, declared: int | str | None) -> int:
-        if isinstance(declared, int) or axis not in timeless:
-            return declared if isinstance(declared, int) else 0
-        return int(named.get(declared or "", (shapes[0][1][0] if shapes else 1) if axis == batch else 0))
-
-    return np.zeros([size(*each) for each in enumerate(port.shape)], port.dtype)
+    for axis, _ in timeless[: 0 if is_text else 1]:  # The batch.
+        start[axis] = taken.get(axis, shapes[0][1][0] if shapes else 1)
+    for axis, name in timeless:
+        start[axis] = named.get(name or "", start[axis])
+    return np.full(start, "" if is_text else 0, port.dtype)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tensmith.errors import InputError, quoted
-from tensmith.runtime.carrying import checked_pairs, starting_value
+from tensmith.runtime.carrying import checked_pairs, may_withhold, starting_value
 from tensmith.runtime.executor import Executor
 from tensmith.runtime.feeds import check_names, conform
 from tensmith.runtime.in_place import Forecast, Shape, Storage, make_room
@@ -60,6 +60,16 @@ class _State:
         return {**self.values, **{name: storage.contents(shape) for name, storage, shape in held}}
 
 
+def _shape(value: Any) -> Shape:
+    """A sequence has none."""
+    return getattr(value, "shape", ())
+
+
+def _is_empty_batch(value: Any) -> bool:
+    """Of matrices, as keys and values are."""
+    return len(shape := _shape(value)) > 2 and shape[0] == 0
+
+
 class Stream:
     """Made by `Model.stream`. Streams are independent of each other, and each takes one step at a time."""
 
@@ -70,6 +80,7 @@ class Stream:
         self._carry = checked_pairs(model._executors[0].program, carry)
         if carry is None and not self._carry and not initial:
             raise InputError('no output is named like an input\'s next value; pair them with carry={"output": "input"}')
+        self._may_withhold = may_withhold(model._executors[0].program)
         self._ports = {port.name: port for port in (*model.inputs, *model._defaults)}
         check_names(initial, list(self._ports.values()), "input")
         own = {name: deepcopy(conform(self._ports[name], initial)) for name in initial}
@@ -104,6 +115,9 @@ class Stream:
         return other
 
     __copy__ = copy
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Stream:
+        return self.copy()
 
     def _quickly(self, feeds: Mapping[str, Any]) -> tuple[dict[str, Any], _State] | None:
         state = self._state
@@ -151,12 +165,15 @@ class Stream:
         executor = self._model._executors[0]
         ports, caches = executor.program.inputs, {cache.input: cache for cache in executor.program.main.caches}
         missing = [n for n, port in enumerate(ports) if port.name in self._carried - self._first.values.keys()]
-        axes = {n: caches[n].axis if n in caches else None for n in missing}
-        values = {ports[n].name: starting_value(ports[n], axes[n], self._fed, given) for n in missing}
+        outputs, known = {name: output for output, name in self._carry.items()}, {**given, **self._first.values}
+        values = {
+            port.name: starting_value(executor.program, port, outputs[port.name], self._fed, known)
+            for port in map(ports.__getitem__, missing)
+        }
         # The graph may fix a size that the file leaves open, such as the width of a head.
         if caches and (forecast := Forecast(executor)).is_known:
-            arrays = [{**given, **self._first.values, **values}[port.name] for port in ports]
-            for (n, cache), shape in zip(caches.items(), forecast(arrays, list(map(np.shape, arrays)))[0], strict=True):
+            arrays = [(values if n in missing else known)[port.name] for n, port in enumerate(ports)]
+            for (n, cache), shape in zip(caches.items(), forecast(arrays, list(map(_shape, arrays)))[0], strict=True):
                 if n in missing:
                     empty = [
                         guess or size * (axis != cache.axis)
@@ -197,7 +214,7 @@ class Stream:
         assert state.in_place
         program = state.in_place.executor.program
         arrays: list[Any] = [given.get(port.name) for port in program.inputs]
-        shapes = [() if x is None else np.shape(x) for x in arrays]
+        shapes = list(map(_shape, arrays))
         for cache, shape in zip(program.main.caches, state.shapes, strict=True):
             shapes[cache.input] = shape
         return arrays, *state.in_place.forecast(arrays, shapes)
@@ -238,7 +255,6 @@ class Stream:
         for name, value in outputs.items():
             if name not in self._carry:
                 shown[name] = value
-            # A decoder with two branches gives its cross-attention cache once, and an empty tensor from then on.
-            elif self._carry[name] not in values or getattr(value, "shape", (1,))[:1] != (0,):
+            elif not (self._may_withhold and self._carry[name] in values and _is_empty_batch(value)):
                 values[self._carry[name]] = value
         return shown, _State(values, in_place, shapes, quick)

@@ -50,6 +50,9 @@ def _extension(present: Value, graph: Graph) -> Extension | None:
         return (
             Extension(past, axis) if isinstance(past.shape[axis], sizes.Sym) and past not in node.operands[1:] else None
         )
+    # A run may be given up halfway and made again by another program, which would then add or multiply twice.
+    if node.attrs.get("reduction") in ("add", "mul"):
+        return None
     # A scatter overwrites, so nothing else may read the input.
     chain = [past]
     if past.node and past.op == "KeepRows":

@@ -8,6 +8,7 @@ import pytest
 
 import tensmith
 from tensmith.backends.cpu.isa import INSTRUCTION_SETS
+from tensmith.backends.cpu.microkernels import STEPS
 from tensmith.compiler.entry import programs_for_file
 from tensmith.frontend.source import load_source
 from tensmith.options import Options
@@ -119,6 +120,23 @@ def test_activations_are_rounded_where_the_file_allows(isa, depth, bits, block, 
         assert_computes(model, {"x": x}, (rounded(x, min(block, 32)) if rounds else x.astype(float)) @ weights)
 
 
+@pytest.mark.parametrize(("step", "lanes"), [("vnni", 16), ("sdot", 4)])
+@pytest.mark.parametrize(("bits", "zeros"), [(4, None), (8, "packed")])
+def test_dot_products_of_other_processors_with_their_instruction_imitated(step, lanes, bits, zeros, monkeypatch):
+    def imitation(total, a, b):
+        for bit in range(0, 32, 8):
+            x, y = (word.binary("shl", bit) for word in (a, b))
+            total = total + (x.binary("lshr", 24) - STEPS[step].activation_offset) * y.binary("ashr", 24)
+        return total
+
+    monkeypatch.setitem(STEPS, step, STEPS[step]._replace(multiply_add=imitation))
+    proto, _, weights = n_bits(77, 21, bits, 32, zeros, level=4)
+    model = compiled(proto, replace(RUNNABLE[0], name=f"like_{step}", lanes=lanes, tile_rows=2, byte_step=step))
+    assert kinds(model) == ["MatMul blockwise int8"]
+    for rows in 1, 13:
+        assert_computes(model, {"x": (x := random(rows, 77))}, rounded(x, 32) @ weights)
+
+
 @pytest.mark.parametrize("level", [0, 4])
 @pytest.mark.parametrize("rows", [4, 40])
 def test_a_row_that_is_not_finite_stays_in_its_place(level, rows):
@@ -220,18 +238,31 @@ def test_a_table_of_codes_that_is_also_multiplied_by_is_stored_once():
     assert_computes(model, {"ids": ids}, table[ids] @ table.T)
 
 
+def test_a_lookup_sees_the_codes_that_only_fill_a_product_s_last_block():
+    codes, scales = np.random.default_rng(0).integers(0, 16, (203, 128)), random(203, 1)
+    text = """g (int64[n] ids, float[n,40] x) => (y) <int64[2] flat = {203, 64}> { table = Reshape(b, flat)
+        e = com.microsoft.GatherBlockQuantized<block_size=128>(table, ids, s)
+        p = com.microsoft.MatMulNBits<K=40, N=203, block_size=128>(x, b, s)  y = Concat<axis=1>(p, e) }"""
+    model = compiled(contributed(text, b=packed(codes, 4).reshape(203, 1, 64), s=scales), RUNNABLE[0])
+    table, ids, x = (codes - 8) * scales.astype(float), np.array([0, 202, 41]), random(3, 40)
+    assert_computes(model, {"ids": ids, "x": x}, np.hstack([x @ table[:, :40].T, table[ids]]))
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         (("N=40", "N=41"), "its weights have 1280 elements"),
         (("bits=4", "bits=3"), "3 bits"),
         (("block_size=32", "block_size=0"), "block_size"),
+        (("b, s)", "b, few)"), "scales cannot be of type int32"),
+        (("b, s)", 'b, s, "", few)'), "g_idx must have 64"),
     ],
 )
 def test_sizes_that_do_not_fit_are_refused(change, message):
     text = "g (float[n,64] x) => (y) { y = com.microsoft.MatMulNBits<K=64, N=40, bits=4, block_size=32>(x, b, s) }"
     with pytest.raises(tensmith.TensmithError, match=message):
-        tensmith.compile(contributed(text.replace(*change), b=np.zeros((40, 2, 16), np.uint8), s=random(40, 2)))
+        arrays = {"b": np.zeros((40, 2, 16), np.uint8), "s": random(40, 2), "few": np.zeros(5, np.int32)}
+        tensmith.compile(contributed(text.replace(*change), **arrays))
 
 
 def in_16_bits(dtype, *shape):

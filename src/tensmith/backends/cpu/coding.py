@@ -102,8 +102,9 @@ def packed(coding: Coding, sources: Sequence[Constant], depth: int, panels: Pane
     )
 
 
-def readers(coding: Coding, buffers: Sequence[Buffer], depth: int, panels: Panels) -> list[Reader]:
+def readers(coding: Coding, sources: Sequence[Constant], depth: int, panels: Panels) -> dict[Constant, Reader]:
     """Of the codes, the scales and the zero points, once they are packed."""
+    buffers = packed(coding, sources, depth, panels)
     words = coding.padded(depth) // coding.per_word
 
     def byte(place: Size, column: Size) -> Expr:
@@ -112,4 +113,6 @@ def readers(coding: Coding, buffers: Sequence[Buffer], depth: int, panels: Panel
     def plane(buffer: Buffer) -> Reader:
         return lambda block, column: expr.load(buffer, buffer.dtype, panels.offset(coding.blocks(depth), block, column))
 
-    return [byte, *map(plane, buffers[1 : 2 if coding.has_table else 3])]
+    found = dict(zip(sources[1:], map(plane, buffers[1 : 2 if coding.has_table else 3]), strict=False))
+    # Packing drops the codes that only fill the last block, but a lookup may read those too.
+    return found | ({sources[0]: byte} if len(sources[0].array) <= words * LANE else {})

@@ -48,8 +48,7 @@ class Blockwise(Method):
 
     def readers(self, layer: Layer, isa: InstructionSet) -> dict[Constant, Reader]:
         assert layer.coding
-        made = coding.readers(layer.coding, self.weights(layer, isa), cast(int, layer.depth), layer.panels(isa))
-        return dict(zip((layer.known, *layer.scales), made, strict=False))
+        return coding.readers(layer.coding, (layer.known, *layer.scales), cast(int, layer.depth), layer.panels(isa))
 
     def generate(self, product: Product, weights: Sequence[Buffer], target: Target) -> Code:
         return _InFloats(product, weights, target).generate()

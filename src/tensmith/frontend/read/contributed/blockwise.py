@@ -45,6 +45,12 @@ def _shaped(x: Value, what: str, *shape: Size) -> Value:
     return reshape(x, *shape)
 
 
+def _floats(x: Value, what: str) -> Value:
+    if widened(x).dtype != FLOAT32:
+        raise ModelError(f"its {what} cannot be of type {x.dtype}")
+    return widened(x)
+
+
 def _numbers(codes: Value, axis: int, length: Size, bits: int) -> Value:
     """Packed codes, each as a number of its own."""
     if codes.array is not None:
@@ -87,15 +93,17 @@ def matmul_n_bits(
         return _product(x, apply("Expand", constant(0, FLOAT32), shape=(K, N)), bias)
     blocks = -(-K // block_size)
     codes = transpose(_shaped(codes, "weights", N, blocks * block_size * bits // 8), 1, 0)
-    scales = transpose(_shaped(widened(scales), "scales", N, blocks), 1, 0)
+    scales = transpose(_shaped(_floats(scales, "scales"), "scales", N, blocks), 1, 0)
     if zeros is None:
         zeros = constant([[1 << bits - 1]], UINT8)
     elif zeros.dtype == UINT8:
         zeros = transpose(_numbers(_shaped(zeros, "zero points", N, -(-blocks * bits // 8)), 1, blocks, bits), 1, 0)
     else:
-        zeros = transpose(_shaped(widened(zeros), "zero points", N, blocks), 1, 0)
+        zeros = transpose(_shaped(_floats(zeros, "zero points"), "zero points", N, blocks), 1, 0)
     if groups and (groups.rank != 1 or groups.dtype.kind != "i"):
         raise ModelError("its g_idx must be a list of integers")
+    if groups:
+        facts.require(sizes.at_least(groups.shape[0], K), "its g_idx must have {} elements", K)
     if groups and not _is_in_order(groups := build.narrow(groups, 0, 0, K), block_size):
         order = None if groups.array is None or codes.array is None else np.argsort(groups.array, kind="stable")
         if order is None or not _is_in_order(apply("Gather", groups, constant(order)), block_size):
@@ -137,7 +145,7 @@ def matmul_bnb4(
     swapped, block = raw << 4 | raw >> 4, math.gcd(K, block_size)
     if K % 2:
         swapped = pack_codes(unpack_codes(swapped, 0, N * K, 4).reshape(N, K), 1, 4)
-    scales = _shaped(widened(absmax), "scales", -(-N * K // block_size))
+    scales = _shaped(_floats(absmax, "scales"), "scales", -(-N * K // block_size))
     if block < block_size:
         scales = apply("Gather", scales, constant(np.arange(0, N * K, block) // block_size))
     parts = [constant(swapped.reshape(N, -1)), reshape(scales, N, K // block), constant([[0]], UINT8)]
@@ -162,6 +170,8 @@ def gather_block_quantized(
         raise NotNative("the rank or type of an input is unknown")
     axis, last, ones = resolve_axis(quantize_axis, data.rank), data.rank - 1, (1,) * data.rank
     table = None
+    if block_size < 0:
+        raise ModelError(f"its block_size cannot be {block_size}")
     if data.dtype == UINT8:  # Several codes to a byte, along the last axis.
         _check_format(bits, block_size)
         codes, length = data, data.shape[last] * (8 // bits)
@@ -179,7 +189,7 @@ def gather_block_quantized(
         codes, zeros = constant(pack_codes(data.array.view(UINT8), last, bits)), constant(np.zeros(ones, UINT8))
         table = constant(np.arange(1 << bits, dtype=UINT8).view(data.dtype), FLOAT32)
     blocks = replaced(ones, axis, block_size or sizes.LARGEST_DIMENSION)
-    whole = unpacked(codes, widened(scales), zeros, table, axis=last, length=length, bits=bits, blocks=blocks)
+    whole = unpacked(codes, _floats(scales, "scales"), zeros, table, axis=last, length=length, bits=bits, blocks=blocks)
     # Unlike Gather, it gives zeros for an index that is out of range.
     along, indices = resolve_axis(gather_axis, data.rank), build.cast(indices, INT64)
     extent = size_constant([whole.shape[along]], (), INT64)
