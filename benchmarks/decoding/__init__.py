@@ -1,0 +1,1 @@
+"""Language models and other stateful networks, run step by step."""
