@@ -82,3 +82,50 @@ def test_running_statistics_are_updated_once():
 def test_a_graph_with_effects_is_left_to_pytorch(function, why):
     with pytest.warns(UserWarning, match=why):
         torch.compile(function, backend="tensmith")(torch.ones(3, 2))
+
+
+class Tagger(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.layer = nn.Embedding(11, 64), nn.Linear(64, 64)
+
+    def forward(self, ids):
+        batch, length = ids.shape
+        x = self.layer(self.table(ids)).view(batch, length, 2, -1)
+        return x.softmax(1) if length < 10 else x.mean(1)
+
+
+@torch.no_grad()
+def test_a_graph_is_compiled_once_and_its_branches_share_weights(compilations):
+    module = Tagger()
+    compiled = torch.compile(module, backend="tensmith")
+    for shape, count in [((3, 3), 1), ((3, 7), 1), ((5, 2), 1), ((1, 4), 1), ((1, 1), 1), ((2, 13), 2), ((4, 5), 2)]:
+        ids = torch.randint(11, shape)
+        torch.testing.assert_close(compiled(ids), module(ids))
+        assert len(compilations) == count
+    first, second = (model._executors[0].program.weights for model in compilations)
+    assert first is second
+    assert first.nbytes < 1.2 * sum(weight.nbytes for weight in module.parameters())
+
+
+@torch.no_grad()
+def test_a_size_of_one_that_changes_the_meaning_gets_its_own_compilation():
+    def function(x):
+        return x.squeeze().softmax(0)
+
+    compiled = torch.compile(function, backend="tensmith")
+    for x in (torch.randn(3, 4), torch.randn(1, 4)):
+        torch.testing.assert_close(compiled(x), function(x))
+
+
+@torch.no_grad()
+def test_sizes_cross_a_graph_break(compilations):
+    def function(x):
+        y, count = x.relu(), x.shape[0] * x.shape[1]
+        torch._dynamo.graph_break()
+        return y, count
+
+    compiled = torch.compile(function, backend="tensmith")
+    for x in (torch.randn(3, 4), torch.randn(5, 2)):
+        torch.testing.assert_close(compiled(x), function(x))
+    assert len(compilations) == 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import hashlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -92,11 +93,11 @@ def compile(
 
 
 @needing_memory("compile this model")
-def compile_export(snapshot: Snapshot, call: Call, options: Options) -> Model:
+def compile_export(snapshot: Snapshot, call: Call, options: Options, extends: Program | None = None) -> Model:
     """For a module that was exported with that call."""
     from tensmith.frontend.calls import arrays_of
 
-    return _compiled(snapshot, arrays_of(call), options, silently, cached=True)
+    return _compiled(snapshot, arrays_of(call), options, silently, cached=True, extends=extends)
 
 
 @needing_memory("compile this model")
@@ -104,20 +105,25 @@ def compile_model(
     source: Any, options: Options, progress: Progress = silently, *, cached: bool = True, example_inputs: Any = None
 ) -> Model:
     """Unless `cached`, the cache is neither read nor written."""
-    examples = None
+    examples = extends = None
     if example_inputs is None and isinstance(source, str | os.PathLike) and not str(source).startswith(HUB_SCHEME):
         snapshot = Snapshot.of_file(Path(os.fsdecode(source)))
     else:
         from tensmith.frontend.source import load_source
 
         source = load_source(source, example_inputs)
-        snapshot, examples = source.snapshot(), source.examples
+        snapshot, examples, extends = source.snapshot(), source.examples, source.extends
     del source  # An exported module's copy of the weights need not outlast its snapshot.
-    return _compiled(snapshot, examples, options, progress, cached)
+    return _compiled(snapshot, examples, options, progress, cached, extends)
 
 
 def _compiled(
-    snapshot: Snapshot, examples: dict[str, Any] | None, options: Options, progress: Progress, cached: bool
+    snapshot: Snapshot,
+    examples: dict[str, Any] | None,
+    options: Options,
+    progress: Progress,
+    cached: bool,
+    extends: Program | None = None,
 ) -> Model:
     if examples and not options.shapes:
         options = replace(options, shapes={name: array.shape for name, array in examples.items()})
@@ -126,7 +132,7 @@ def _compiled(
 
         options = tuned(snapshot, replace(options, tune=False), examples, progress)
     compiler = Compiler(snapshot, options, cached and options.device is None)
-    program = compiler(progress=progress)
+    program = compiler(progress=progress, extends=None if options.device else extends)
     if program.may_need_another:
         snapshot.hold()
     return _model(options, program, compiler if program.may_need_another else None)
@@ -207,16 +213,18 @@ class Compiler:
         example: Mapping[str, int] | None = None,
         beside: Program | None = None,
         progress: Progress = silently,
+        extends: Program | None = None,
     ) -> Program:
-        """The arguments are those of `built.Recompile`."""
+        """The first arguments are those of `built.Recompile`. The last is as in a `Source`."""
         cached, snapshot = self.cached and beside is None and cache.capacity() > 0, self.snapshot
         model = snapshot.model
         assert model
         # Keys start with the model's size, so that a new model need not be hashed before it is copied.
         prefix = f"{model.size:x}_"
+        earlier = [hashlib.sha256(extends.weights.data).hexdigest()] if extends and cached else []
 
         def key() -> str:
-            files = [copy.digest for copy in snapshot.copies]
+            files = [copy.digest for copy in snapshot.copies] + earlier
             return prefix + cache.key_of(files, self.options, sorted(supplied), sorted((example or {}).items()))
 
         def locations_key() -> str:
@@ -235,6 +243,7 @@ class Compiler:
 
             meanwhile.wait()
         source = StoredSource(snapshot)
+        source.extends = extends
         for copy in snapshot.copies:
             copy.data()  # What is hashed for the key is then the very bytes that are compiled.
         spool = cache.spool(cache.weights_key(key()) if cached else None)

@@ -57,7 +57,7 @@ def build_program(
         work = with_methods(work, typical, options)
         del graph
         gc.collect(0)  # The earlier graphs may hold weights that were only a step on the way.
-        program = generated(work, typical, options, progress, spool, beside, meanwhile)
+        program = generated(work, typical, options, progress, spool, beside or source.extends, meanwhile)
 
     inputs, outputs = ports(source, supplied)
     every_input = ports(source, [declared.name for declared in source.outline.proto.graph.input])[0]

@@ -19,6 +19,7 @@ from tensmith.frontend.external_data import Extent, bits_per_element, describe, 
 from tensmith.frontend.outline import outline
 from tensmith.frontend.snapshot import Copy, FileCopy, Snapshot
 from tensmith.runtime.memory import release_pages
+from tensmith.runtime.program import Program
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -50,6 +51,7 @@ class Source:
 
     examples: dict[str, NDArray[Any]] | None = None  # The inputs that a PyTorch module came with.
     file: Path | None = None  # The file that holds this very model. An edited copy has none.
+    extends: Program | None = None  # Compiled, it repeats none of this program's packed weights, but adds to them.
 
     def __init__(self, proto: onnx.ModelProto, path: Path | None = None, files: Snapshot | None = None) -> None:
         """`path` locates external data, of which `files` may hold copies already."""

@@ -151,6 +151,13 @@ class Model:
             release_llvm_pages()
         return executor
 
+    def _replace_first(self, program: Program) -> None:
+        """By the same one with its weights elsewhere. Calls and streams that have begun finish with the old one."""
+        with _extending[0]:
+            self._programs = (program, *self._programs[1:])
+            self._executors = [self._executor(program), *self._executors[1:]]
+            self._shortcut = shortcut_of(self._executors[0])
+
     def _require_cpu(self, done: str) -> None:
         if self.device != "cpu":
             raise UnsupportedError(f"only a model for the CPU can be {done}; compile this one in each process")

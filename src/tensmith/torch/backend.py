@@ -19,6 +19,9 @@ from tensmith.errors import TensmithError, UnsupportedError
 from tensmith.frontend import pytorch
 from tensmith.frontend.source import Source
 from tensmith.runtime.feeds import fits
+from tensmith.runtime.program import Program
+from tensmith.torch import dynamo
+from tensmith.torch.sharing import sharing
 
 # How many compiled variants of one graph are kept. The layers of a model may share a graph, each with its own weights.
 _KEPT = 256
@@ -39,6 +42,10 @@ def _is_weight(argument: Any) -> bool:
     return isinstance(argument, torch.nn.Parameter) or hasattr(argument, "_dynamo_static_input_type")
 
 
+def _needs_gradients(args: Sequence[Any]) -> bool:
+    return torch.is_grad_enabled() and any(getattr(argument, "requires_grad", False) for argument in args)
+
+
 class _Snapshot:
     """Tells whether tensors have changed. A write through `.data` leaves no trace, so a few elements are kept too."""
 
@@ -53,6 +60,13 @@ class _Snapshot:
     def holds(self, tensors: Sequence[Any]) -> bool:
         same = all(known() is tensor for known, tensor in zip(self._tensors, tensors, strict=True))
         return same and self._marks == self._marks_of(tensors) and self._samples == self._sample()
+
+    def overlaps(self, tensors: Sequence[Any]) -> bool:
+        """Whether most of it is among the tensors, unchanged. A model that extends its weights keeps all of them."""
+        ours, theirs = [x for known in self._tensors if (x := known()) is not None], set(map(id, tensors))
+        if len(ours) < len(self._tensors) or not self.holds(ours):
+            return False
+        return 2 * sum(x.nbytes for x in ours if id(x) in theirs) > sum(x.nbytes for x in ours)
 
     @property
     def is_alive(self) -> bool:
@@ -93,7 +107,7 @@ class _Bound(torch.nn.Module):  # type: ignore[misc]
             args[place] = tensor
         for place, (owner, axis) in self.sizes.items():
             args[place] = args[owner].shape[axis]
-        return self.graph(*args)
+        return tuple(result for result in self.graph(*args) if not isinstance(result, int | torch.SymInt))
 
 
 @dataclass(frozen=True)
@@ -119,11 +133,14 @@ class _CompiledGraph:
         ]
         self._weights = [place for place in tensors if _is_weight(examples[place])]
         self._fed = [place for place in tensors if place not in self._weights]
+        self._roles = [place in self._fed for place in tensors]
+        if not _needs_gradients(examples):
+            dynamo.retrace_for_all_sizes([ports[place] for place in self._fed])
         self._dynamic = {
             (place, axis): str(size)
             for place in self._fed
             for axis, size in enumerate(stand_ins[place].shape)
-            if isinstance(size, torch.SymInt)
+            if isinstance(size, torch.SymInt) and size.node.expr.free_symbols
         }
         owners = {symbol: where for where, symbol in self._dynamic.items()}
         others = [place for place in range(len(examples)) if place not in tensors]
@@ -132,11 +149,17 @@ class _CompiledGraph:
         self._variants: dict[tuple[Any, ...], list[_Variant]] = {}
         self._changes = 0
         self._declined = False
+        # A graph that ends at a break hands on the sizes that the rest needs.
+        results = [getattr(node, "meta", {}).get("example_value", node) for node in graph.graph.output_node().args[0]]
+        self._size_results = {n: size for n, size in enumerate(results) if isinstance(size, int | torch.SymInt)}
+        self._symbols = {size.node.expr: n for n, size in enumerate(stand_ins) if isinstance(size, torch.SymInt)}
+        self._has_work = bool(self._fed) and len(self._size_results) < max(len(results), 1)
+        _graphs[id(self)] = self
 
     def __call__(self, *args: Any) -> Any:
-        if torch.is_grad_enabled() and any(getattr(argument, "requires_grad", False) for argument in args):
+        if _needs_gradients(args):
             return self._in_pytorch(args, "the call needs gradients; for inference, make it under torch.no_grad()")
-        if self._declined or not self._fed:
+        if self._declined or not self._has_work:
             return self._graph(*args)
         fed = [args[place] for place in self._fed]
         try:
@@ -146,7 +169,10 @@ class _CompiledGraph:
             self._declined = True
             return results
         results = model(*(tensor.detach() for tensor in fed))
-        return (results,) if isinstance(results, torch.Tensor) else tuple(results)
+        results = [results] if isinstance(results, torch.Tensor) else list(results)
+        for place, size in self._size_results.items():
+            results.insert(place, dynamo.evaluated(size, {symbol: args[n] for symbol, n in self._symbols.items()}))
+        return tuple(results)
 
     def _in_pytorch(self, args: Sequence[Any], why: str) -> Any:
         if self._options.get("strict"):
@@ -169,20 +195,56 @@ class _CompiledGraph:
         if self._changes > _MOST_CHANGES or len(self._variants) + len(variants) >= _KEPT:
             self._variants.clear()
             raise UnsupportedError("its weights, or the numbers that it is given, keep changing")
-        self._variants[key] = [*variants, _Variant(_Snapshot(weights), self._compile(args, fed))]
-        return self._variants[key][-1].model
-
-    def _compile(self, args: Sequence[Any], fed: Sequence[Any]) -> tensmith.Model:
         if torch.is_autocast_enabled(fed[0].device.type):
             raise UnsupportedError("it runs under autocast")
+        if variants:
+            self._variants[key] = variants
+        variant = self._borrowed(key, weights, fed) or _Variant(_Snapshot(weights), self._compile(args, fed))
+        self._variants[key] = [*variants, variant]
+        return variant.model
+
+    def _borrowed(self, key: tuple[Any, ...], weights: Sequence[Any], fed: Sequence[Any]) -> _Variant | None:
+        """What was compiled for another graph, if this one is a special case of it."""
+        for other in list(_graphs.values()):
+            variants = other._variants.get(key, ()) if other is not self and other._options == self._options else ()
+            if variants and other._roles == self._roles and dynamo.is_case_of(self._graph, other._graph):
+                for variant in variants:
+                    if variant.weights.holds(weights) and variant.takes(fed):
+                        return variant
+        return None
+
+    def _compile(self, args: Sequence[Any], fed: Sequence[Any]) -> tensmith.Model:
         with torch.inference_mode(False), torch.no_grad():
             flat = pytorch.FlatModule(_Bound(self._graph, args, self._fed, self._sizes), tuple(fed))
             _require_pure(flat)
             names = list(flat.examples)
             places = {(names[self._fed.index(place)], axis) for place, axis in self._dynamic}
-            proto, _ = pytorch.captured(flat, flat.examples, places, pytorch.output_names_of(flat), None)
+            source = _exported(flat, places)
         shapes = {name: tuple(x.shape) for name, x in flat.examples.items()}
-        return tensmith.compile(Source(proto), **{"device": str(fed[0].device), "shapes": shapes, **self._options})
+        weights = [args[place] for place in self._weights]
+        kept = (each for graph in list(_graphs.values()) for same in list(graph._variants.values()) for each in same)
+        relatives = [variant.model for variant in kept if variant.weights.overlaps(weights)]
+
+        def extending(earlier: Program | None) -> tensmith.Model:
+            source.extends = earlier
+            return tensmith.compile(source, **{"device": str(fed[0].device), "shapes": shapes, **self._options})
+
+        return sharing(relatives, extending)
+
+
+# Those that Dynamo still holds, oldest first.
+_graphs: weakref.WeakValueDictionary[int, _CompiledGraph] = weakref.WeakValueDictionary()
+
+
+def _exported(flat: pytorch.FlatModule, places: set[pytorch.Place]) -> Source:
+    """ONNX has some operators, such as adaptive pooling, for fixed sizes only. Fewer axes are then dynamic."""
+    try:
+        return Source(pytorch.captured(flat, flat.examples, places, pytorch.output_names_of(flat), None)[0])
+    except UnsupportedError:
+        if not places:
+            raise
+    batches = {place for place in places if place[1] == 0}
+    return _exported(flat, batches if batches < places else set())
 
 
 def _require_pure(flat: pytorch.FlatModule) -> None:
