@@ -5,17 +5,19 @@ from __future__ import annotations
 import threading
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tensmith.errors import InputError, quoted
+from tensmith.graph.arrays import Array
 from tensmith.runtime.carrying import checked_pairs, may_withhold, starting_value
 from tensmith.runtime.executor import Executor
 from tensmith.runtime.feeds import check_names, conform
 from tensmith.runtime.in_place import Forecast, Shape, Storage, make_room
+from tensmith.runtime.memory import kernel_ready
 from tensmith.runtime.program import ROOM, UNDO
 from tensmith.runtime.quick_step import QuickStep
 
@@ -118,6 +120,38 @@ class Stream:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Stream:
         return self.copy()
+
+    def _adopt(self, initial: Mapping[str, Any]) -> None:
+        """Starts again from these, which nobody else may change. Unlike the constructor, it does not copy them."""
+        own = {name: kernel_ready(conform(self._ports[name], initial)) for name in initial}
+        self._fixed = {name: value for name, value in own.items() if name not in self._carried}
+        self._first = self._state = _State({name: value for name, value in own.items() if name in self._carried})
+
+    def _contents(self) -> dict[str, Any]:
+        """What is carried, by input name. The next step may write into it."""
+        with self._lock:
+            self._state.restore()
+            return self._state.contents()
+
+    def _reorder(self, rows: Array) -> None:
+        """For beam search. Each carried tensor's row `n` becomes what its row `rows[n]` was."""
+        moved = np.flatnonzero(rows != np.arange(len(rows)))
+        with self._lock:
+            state = self._state
+            state.restore()
+            for storage, shape in zip(state.in_place.storages if state.in_place else (), state.shapes, strict=True):
+                held = storage.contents(shape)
+                held[moved] = held[rows[moved]]
+            self._state = replace(state, values={name: value[rows] for name, value in state.values.items()})
+
+    def _shorten(self, axis: int, length: int) -> None:
+        """Keeps that many positions of each carried tensor. `axis` must be the one along which they grow."""
+        with self._lock:
+            state = self._state
+            state.restore()
+            values = {name: value.take(range(length), axis) for name, value in state.values.items()}
+            shapes = [(*shape[:axis], length, *shape[axis + 1 :]) for shape in state.shapes]
+            self._state = replace(state, values=values, shapes=shapes)
 
     def _quickly(self, feeds: Mapping[str, Any]) -> tuple[dict[str, Any], _State] | None:
         state = self._state
