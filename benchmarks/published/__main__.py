@@ -23,7 +23,7 @@ NOT_KEPT = ("svm",)
 # By how much our error against the float model may exceed ONNX Runtime's.
 ERROR_ALLOWED = 1.25
 TITLES = ("Tensmith, ms", "ONNX Runtime, ms", "Ratio", "Difference")
-ERROR_TITLES = ("Tensmith's error", "ONNX Runtime's error")
+ERROR_TITLES = ("Tensmith's error", "ONNX Runtime's error", "Tensmith's, by its phases")
 
 
 def with_rows(feeds: dict, count: int) -> dict:
@@ -58,7 +58,7 @@ def measured(
     ratio = None if problem else peer.median_ms / result.tensmith.median_ms
     difference = "-" if is_chaotic or peer.relative_error is None else f"{peer.relative_error:.0e}"
     cells = [ours, milliseconds(peer.median_ms), f"{ratio:.2f}x" if ratio else "wrong", difference]
-    return cells + [f"{error:.3g}" for error in errors], ratio, problem
+    return cells + [f"{error:.3g}" for error in errors if error is not None], ratio, problem
 
 
 def print_table(rows: dict, titles: tuple[str, ...], arguments, problems: list[str]) -> list[float]:

@@ -24,6 +24,7 @@ _SENTENCES, _NUDGE = 5, 1e-6
 class Errors(NamedTuple):
     ours: float
     theirs: float
+    ours_by_their_phases: float | None = None  # Against the float answer just as ONNX Runtime gives it.
 
 
 def spectrogram(wave: np.ndarray) -> np.ndarray:
@@ -98,4 +99,5 @@ def errors_against(float_model: Path, path: Path, feeds: dict, is_chaotic: bool,
     with tempfile.TemporaryDirectory() as folder:
         onnx.save(with_settled_phases(onnx.load(float_model)), settled := Path(folder, "model.onnx"))
         with_our_phases = _answers("onnxruntime", settled, draws, threads)
-    return Errors(_median_spectral_error(ours, with_our_phases), _median_spectral_error(theirs, expected))
+    pairs = (ours, with_our_phases), (theirs, expected), (ours, expected)
+    return Errors(*(_median_spectral_error(*pair) for pair in pairs))
