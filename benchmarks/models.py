@@ -1,4 +1,4 @@
-"""The eight benchmark models: `python -m benchmarks.models DIR [NAME...]` writes NAME.onnx and its inputs, NAME.npz.
+"""The benchmark models: `python -m benchmarks.models DIR [NAME...]` writes NAME.onnx and its inputs, NAME.npz.
 
 Needs torch, transformers and onnx. Pretrained weights come from huggingface.co.
 """
@@ -15,6 +15,8 @@ import transformers as tf
 from huggingface_hub import hf_hub_download
 from torch import nn
 
+from benchmarks.detector import Detector
+from benchmarks.diffusion import CONTEXT, Denoiser
 from tensmith.files import atomic_write
 
 
@@ -45,7 +47,7 @@ def heads(z):
 
 
 class UNet(nn.Module):
-    """A latent denoiser of three inputs: latent, timestep, text context."""
+    """A toy denoiser of three inputs: latent, timestep, text context."""
 
     def __init__(self, c=64):
         super().__init__()
@@ -104,6 +106,18 @@ def mobilenet():
     return image(model)
 
 
+def denoiser(model, side):
+    feeds = {"input": torch.randn(1, 4, side, side), "timestep": torch.tensor([500])}
+    return model, feeds | {"context": torch.randn(1, 77, CONTEXT)}
+
+
+def detector(side=640):
+    model, pixels = Detector(side), torch.rand(1, 3, side, side)
+    with torch.no_grad():
+        model(pixels)  # The norms take its statistics. Otherwise the signal would fade, and hide any error.
+    return model, {"input": pixels}
+
+
 def widedeep():
     return WideDeep(), {"input": torch.cat([torch.rand(32, 13), torch.randint(0, 1000, (32, 26)).float()], 1)}
 
@@ -139,10 +153,8 @@ MODELS = {
         First(tf.AutoModel.from_pretrained("openai/whisper-tiny").encoder, "input_features"),
         {"input": torch.randn(1, 80, 3000)},
     ),
-    "unet": lambda: (
-        UNet(),
-        {"input": torch.randn(1, 4, 64, 64), "timestep": torch.tensor([500]), "context": torch.randn(1, 77, 768)},
-    ),
+    "diffusion": lambda: denoiser(Denoiser(), 32),
+    "yolo": detector,
     "widedeep": widedeep,
 }
 # Of other kinds, with seeded weights, and never tuned on: they show whether gains carry over.
@@ -157,11 +169,13 @@ UNSEEN = {
         tf.ConvNextForImageClassification(tf.ConvNextConfig(num_labels=1000, layer_scale_init_value=1.0))
     ),
 }
+# The toy is small enough to run on large images.
+ALL = MODELS | UNSEEN | {"unet": lambda: denoiser(UNet(), 64)}
 
 
 def export(name: str, folder: Path) -> None:
     torch.manual_seed(0)
-    model, feeds = (MODELS | UNSEEN)[name]()
+    model, feeds = ALL[name]()
     path = folder / f"{name}.onnx"
     if isinstance(model, str):
         shutil.copyfile(model, path)
@@ -169,7 +183,7 @@ def export(name: str, folder: Path) -> None:
         axes = {
             key: {0: "batch", **({1: "sequence"} if key in ("input_ids", "attention_mask") else {})} for key in feeds
         }
-        if name == "unet":
+        if name in ("diffusion", "unet"):
             axes["input"] |= {2: "height", 3: "width"}
         torch.onnx.export(
             model.eval(),
@@ -191,8 +205,8 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: {', '.join(MODELS)}")
     arguments = parser.parse_args()
-    if unknown := set(arguments.names) - set(MODELS | UNSEEN):
-        parser.error(f"unknown model {', '.join(sorted(unknown))}; choose from {', '.join(MODELS | UNSEEN)}")
+    if unknown := set(arguments.names) - set(ALL):
+        parser.error(f"unknown model {', '.join(sorted(unknown))}; choose from {', '.join(ALL)}")
     warnings.filterwarnings("ignore")  # the tracer warns of every Python condition in transformers
     arguments.folder.mkdir(parents=True, exist_ok=True)
     for name in arguments.names or MODELS:
