@@ -100,6 +100,7 @@ def first_fault(
     axis: int | None = None,
     scale: Array | None = None,
     rounding: float = 0.0,
+    keeps_whole: bool = True,
 ) -> Fault | None:
     """Where `found` first loses something of the float64 answer `exact` that the `original` model's answer keeps.
 
@@ -107,6 +108,7 @@ def first_fault(
     the position, and `CLEARLY` above the original's. `axis` holds the channels. `scale`, such as Σ|x||w| for each
     element, takes the place of the answer in that norm. Elements that are not finite in either answer are not judged.
     `rounding` is the relative error of what a Floor or a cast was given, so a large result may be off by one.
+    Unless `keeps_whole`, zeros and whole numbers are judged as any others are.
     """
     if not exact.size:
         return None
@@ -140,7 +142,7 @@ def first_fault(
         missed = is_whole & errors.any(1) & ~losses.any(1)
         if (slipped := missed & (errors.max(1) == 1)).sum() <= rounding * np.abs(right[is_whole]).sum():
             missed &= ~slipped
-        if missed.sum() > _BY_CHANCE * is_whole.sum() + CLEARLY * (is_whole & losses.any(1)).sum():
+        if keeps_whole and missed.sum() > _BY_CHANCE * is_whole.sum() + CLEARLY * (is_whole & losses.any(1)).sum():
             kept = "a whole number" if right[np.argmax(missed)].any() else "an exact zero"
             return fault(missed, errors, f"loses {kept} that the original keeps")
         errors[(right == np.round(right)).all(1, keepdims=True) & (errors == 1)] = 0  # Those steps, by chance.

@@ -75,6 +75,10 @@ class Options:
             last_position=_checked_names(last_position),
         )
 
+    def for_processor(self, isa: InstructionSet) -> Options:
+        """The precision is the compilation's, so it stays."""
+        return replace(self, isa=replace(isa, precision=self.isa.precision))
+
     @property
     def is_plain(self) -> bool:
         return self.arithmetic == "plain"

@@ -67,11 +67,26 @@ def bench(
 
 def print_benchmark(result: "Benchmark") -> None:
     say(f"Inputs: {shapes_text(result.shapes)}")
+    say(f"Processor: {result.processor}")
     print_table(*_table(result))
     for warning, colour in _warnings(result):
         say(warning, colour)
     if result.speedup is not None:
         say(f"Tensmith runs at {result.speedup:.2f}x the speed of {result.fastest_peer}.", "bold")
+    for line in _at_defaults(result):
+        say(line, "bold")
+
+
+def _at_defaults(result: "Benchmark") -> Iterator[str]:
+    for peer in result.peers_at_default if result.ok else ():
+        ratio = peer.median_ms / result.tensmith.median_ms
+        theirs = f"{peer.engine} at its default, {peer.precision}"
+        yield f"Tensmith in {result.tensmith.precision} runs at {ratio:.2f}x the speed of {theirs}."
+
+
+def _named(result: "Benchmark") -> list[tuple[str, "Timing"]]:
+    alike = [(timing.engine, timing) for timing in (result.tensmith, *result.other_devices, *result.peers)]
+    return alike + [(f"{timing.engine}, default", timing) for timing in result.peers_at_default]
 
 
 def _page(model: str, result: "Benchmark") -> Page:
@@ -84,20 +99,22 @@ def _page(model: str, result: "Benchmark") -> Page:
     )
     for warning, _ in _warnings(result):
         page.warning(warning)
-    page.heading("Engines", "Each has its own process and they take turns. Shorter is better.")
+    about = f"Each has its own process and they take turns, on {result.processor}. Shorter is better."
+    page.heading("Engines", " ".join([about, *_at_defaults(result)]))
     if result.peers:
-        timings = (ours, *result.peers)
-        medians = ((timing.engine, f"{timing.median_ms:.4g}") for timing in timings)
-        page.table(("engine", "median, ms"), medians, bars=[timing.median_ms for timing in timings])
+        timings = [(name, timing) for name, timing in _named(result) if timing not in result.other_devices]
+        medians = ((name, f"{timing.median_ms:.4g}") for name, timing in timings)
+        page.table(("engine", "median, ms"), medians, bars=[timing.median_ms for _, timing in timings])
         page.heading("In full")
     page.table(*_table(result))
     return page
 
 
 def _table(result: "Benchmark") -> tuple[list[object], list[list[object]]]:
-    columns = [_column(timing) for timing in (result.tensmith, *result.other_devices, *result.peers)]
+    columns = [_column(*each) for each in _named(result)]
     header, *rows = ([label, *(column[label] for column in columns)] for label in columns[0])
-    return header, rows if len(columns) > 1 else rows[:-1]
+    # Alone, it has nothing to differ from, except its own float32.
+    return header, rows if len(columns) > 1 else rows[: -2 if result.tensmith.precision == "fp32" else -1]
 
 
 def _warnings(result: "Benchmark") -> Iterator[tuple[str, str]]:
@@ -114,13 +131,14 @@ def _warnings(result: "Benchmark") -> Iterator[tuple[str, str]]:
             yield f"{peer.engine} ran on {peer.device}, not on {result.tensmith.device}.", "yellow"
 
 
-def _column(timing: "Timing") -> dict[str, object]:
+def _column(name: str, timing: "Timing") -> dict[str, object]:
     digits = ",.2f" if timing.median_ms >= 1 else ".4f"
     memory = timing.peak_memory_bytes
     return {
-        "": timing.engine,
+        "": name,
         "version": timing.version,
         "device": timing.device,
+        "precision": timing.precision,
         "threads": timing.threads,
         "timed calls": timing.runs,
         "median, ms": number(timing.median_ms, digits),
@@ -132,5 +150,6 @@ def _column(timing: "Timing") -> dict[str, object]:
         "samples/s": number(timing.samples_per_second, ",.1f"),
         "start-up, s": number(timing.startup_seconds, ".2f"),
         "peak memory, MB": number(memory and memory / 1e6, ",.0f"),
+        "error against float32": number(timing.error_against_float32, ".1e"),
         "output difference": number(timing.relative_error, ".1e"),
     }

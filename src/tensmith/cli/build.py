@@ -22,6 +22,7 @@ def build(
         list[str] | None, typer.Option(metavar="NAME=SIZES", help="An input's typical shape; repeatable.")
     ] = None,
     threads: Annotated[int | None, typer.Option(min=1, help="The typical number; any will work.")] = None,
+    precision: o.Precision = "fp32",
     strict: o.Strict = False,
     arithmetic: o.Arithmetic = "fast",
     memory_limit: o.MemoryLimit = None,
@@ -31,8 +32,6 @@ def build(
     as_json: o.Json = False,
 ) -> None:
     """Compile a model to one file that starts at once, with no compiler and no ONNX."""
-    from dataclasses import replace
-
     from tensmith.backends.cpu.isa import named
     from tensmith.compiler.entry import programs_for_file
     from tensmith.frontend.source import load_source
@@ -46,13 +45,14 @@ def build(
     with progress_bar() as progress:
         options = Options.of(
             threads=threads,
+            precision=precision,
             shapes=shapes,
             strict=strict,
             arithmetic=arithmetic,
             memory_limit=memory_limit,
             last_position=last_position or (),
-        )
-        programs = programs_for_file(source, replace(options, isa=isa), progress)
+        ).for_processor(isa)
+        programs = programs_for_file(source, options, progress)
     built.write(output, programs)
     summary = summary_of(output, programs)
     if as_json:
@@ -60,14 +60,20 @@ def build(
     else:
         say(f"Wrote {output}")
         print_summary(summary)
+        if summary["precision"] != precision:
+            cause = "no layer would gain from" if options.isa.narrow else f"{isa.name} is no faster in"
+            say(f"Note: it runs in float32, because {cause} {precision}", "yellow")
 
 
 def summary_of(path: Path, programs: "Sequence[Program]") -> dict[str, Any]:
+    from tensmith.tools.measure.precision import of_programs
+
     first = programs[0]
     return {
         "file": path,
         "megabytes": path.stat().st_size / 1e6,
         "processor": first.processor,
+        "precision": of_programs(programs),
         "programs": len(programs),
         "kernels": len({code for program in programs for code in program.objects}),
         "inputs": first.inputs,
@@ -82,6 +88,7 @@ def print_summary(summary: dict[str, Any]) -> None:
     needs = summary["processor"]
     features = f" with {', '.join(needs.features)}" if needs.features else ""
     say(f"Built for:   {needs.name}: {needs.system} on {needs.architecture}{features}")
+    say(f"Precision:   {summary['precision']}")
     say(f"Contents:    {summary['megabytes']:,.1f} MB, {summary['kernels']} kernels, {summary['programs']} program(s)")
     if operators := sorted({fallback.op for fallback in summary["fallbacks"]}):
         say(f"Note: it imports onnx to run these outside generated code: {', '.join(operators)}", "yellow")

@@ -19,14 +19,17 @@ def execute(
     target: Annotated[str, typer.Argument(metavar="SCRIPT", help="A Python file, or with -m a module.")],
     arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARGUMENTS]...", help="Passed on.")] = None,
     module: Annotated[bool, typer.Option("-m", help="Run a module, as python -m does.")] = False,
+    precision: o.Precision = "fp32",
     arithmetic: o.Arithmetic = "fast",
 ) -> None:
     """Run a Python program, unedited, with Tensmith in the place of onnxruntime."""
     from tensmith.compat import onnxruntime
     from tensmith.files import quoted_path
-    from tensmith.options import checked_arithmetic
+    from tensmith.options import Options
 
-    onnxruntime.InferenceSession._usual_arithmetic = checked_arithmetic(arithmetic)
+    Options.of(precision=precision, arithmetic=arithmetic)  # Refuses them before the program starts.
+    onnxruntime.InferenceSession._usual_arithmetic = arithmetic
+    onnxruntime.InferenceSession._usual_precision = precision
     onnxruntime.install()
     sys.argv = [target, *(arguments or ())]
     if not sys.flags.safe_path:  # The first entry is the launcher's folder, where Python would put the program's.

@@ -1,7 +1,6 @@
 """`tensmith inspect`."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated
 
@@ -27,6 +26,7 @@ def inspect(
     stage: Annotated[Stage | None, typer.Option(help="Show the model after this stage of the compiler.")] = None,
     why: o.Why = False,
     cpu: o.Cpu = "native",
+    precision: o.Precision = "fp32",
     arithmetic: o.Arithmetic = "fast",
     as_json: o.Json = False,
 ) -> None:
@@ -35,10 +35,9 @@ def inspect(
 
     source = open_model(model)
     if isinstance(source, Built):
-        if stage or why or arithmetic != "fast":
-            raise InputError(
-                f"--arithmetic, --stage and --why need the ONNX model; {quoted_path(model)} is already built"
-            )
+        if stage or why or arithmetic != "fast" or precision != "fp32":
+            flags = "--precision, --arithmetic, --stage and --why"
+            raise InputError(f"{flags} need the ONNX model; {quoted_path(model)} is already built")
         _inspect_built(source, as_json)
         return
     from tensmith.backends.cpu.isa import named
@@ -48,7 +47,7 @@ def inspect(
 
     shapes = o.parse_shapes(shape, source)
     hinted = choose_shapes(input_ports(source), shapes, batch) if shapes or batch else None
-    options = replace(Options.of(shapes=hinted, arithmetic=arithmetic), isa=named(cpu))
+    options = Options.of(shapes=hinted, precision=precision, arithmetic=arithmetic).for_processor(named(cpu))
     if stage:
         lines = list(listings.STAGES[stage](listings.Listing(source, options, why)))
         print_json({"stage": stage, "lines": lines}) if as_json else say_each(lines)

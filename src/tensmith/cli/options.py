@@ -44,6 +44,9 @@ Strict = Annotated[bool, typer.Option("--strict", help="Refuse to run any node o
 Arithmetic = Annotated[
     str, typer.Option(metavar="fast|plain", help="With plain, no method or rewrite may change the rounding.")
 ]
+Precision = Annotated[
+    str, typer.Option(help="How far products may be rounded: fp32, int16 or bf16, and on a GPU tf32, fp16 or bf16.")
+]
 Hostile = Annotated[bool, typer.Option(help="Also check on badly scaled variants of the inputs.")]
 Tolerance = Annotated[float | None, typer.Option(min=0, help="The relative error allowed. Default: 1e-4 for float32.")]
 Cpu = Annotated[str, typer.Option(help="The instruction set to compile for, such as avx512, avx2 or neon.")]
@@ -85,7 +88,7 @@ class Target:
 
     threads: Threads = None
     device: Device = "cpu"
-    precision: Annotated[str, typer.Option(help="The precision of the arithmetic.")] = "fp32"
+    precision: Precision = "fp32"
     strict: Strict = False
     arithmetic: Arithmetic = "fast"
 

@@ -31,7 +31,7 @@ def profile(
         raise InputError("--why needs an ONNX model that runs on the CPU")
     feeds = inputs.feeds(source)
     compiled = compile_with_bar(source, **vars(target))
-    result = profiling.profile(compiled, feeds, runs)
+    result = profiling.profile(compiled, feeds, runs, target.precision)
     layers = None
     if why and not isinstance(source, Built):
         from tensmith.options import Options
@@ -63,3 +63,5 @@ def profile(
         f"{result.peak_gflops_per_second:.0f} GFLOP/s, {result.peak_gigabytes_per_second:.0f} GB/s.",
         "bold",
     )
+    if result.note:
+        say(result.note, "bold" if result.share_in_16_bits else "yellow")

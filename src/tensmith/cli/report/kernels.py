@@ -36,7 +36,8 @@ def add_profile_of(page: Page, source: "Opened", feeds: Callable[[], Mapping[str
     from tensmith.tools.measure.profile import profile
 
     try:
-        add_profile(page, profile(compile_with_bar(source, **options), feeds()))
+        model = compile_with_bar(source, **options)
+        add_profile(page, profile(model, feeds(), precision=options.get("precision", "fp32")))
     except TensmithError as error:
         page.warning(f"There is no profile of the kernels: {error}")
 
@@ -51,6 +52,7 @@ def add_profile(page: Page, profile: "Profile") -> None:
     legend = f'<p class="legend">{keys}</p>'
 
     total = f"{len(profile.kernels)} kernels take {profile.total_ms:.4g} ms in Tensmith on {profile.threads} thread(s)."
+    total += f" {profile.note}" if profile.note else ""
     page.heading("Time per kernel", f"{total} Point at a bar for the nodes that it covers.")
     page.markup(_time_chart(profile, colours) + legend)
     page.table(*kinds_table(profile), bars=[row.ms for row in profile.kinds])
@@ -59,6 +61,7 @@ def add_profile(page: Page, profile: "Profile") -> None:
         "Roofline",
         "The line is this machine's measured limit, and a circle's area is its kernel's time. A kernel can lie above"
         " the line: FLOPs are the ONNX nodes', of which Winograd does fewer, and a cache is faster than memory."
+        f"{' The line is for float32, and 16 bits allow twice as much.' if profile.share_in_16_bits else ''}"
         " Kernels that only move data are left out.",
     )
     page.markup(_roofline(profile, colours) + legend)

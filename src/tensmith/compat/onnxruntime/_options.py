@@ -178,6 +178,9 @@ class SessionOptions(_Configurable):
         shared = 0 if self.use_per_session_threads else _global_threads[0]
         return max(shared or self.intra_op_num_threads, 0) or None
 
+    def _allows_bfloat16(self) -> bool:
+        return self._entries.get("mlas.enable_gemm_fastmath_arm64_bfloat16") == "1"
+
     def _check_cancelled(self) -> None:
         if self._is_cancelled:
             raise state.ModelLoadCanceled("the session's options have cancelled its loading")

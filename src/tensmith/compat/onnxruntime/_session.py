@@ -49,6 +49,8 @@ def set_seed(seed: int) -> None:
 
 class InferenceSession:
     _usual_arithmetic = "fast"  # `tensmith exec` sets it for a program that cannot be edited.
+    _usual_precision = "fp32"
+    _precision = "fp32"  # On the CPU.
     _trace: Trace | None = None
     _scalars: Sequence[str] = ()  # Inputs that are declared with no axes.
     _snapshot: Snapshot | None = None  # Kept for those.
@@ -78,6 +80,9 @@ class InferenceSession:
         self._model_path = None if isinstance(path_or_bytes, bytes) else os.fsdecode(path_or_bytes)
         is_as_written = options.graph_optimization_level == GraphOptimizationLevel.ORT_DISABLE_ALL
         self._arithmetic = "plain" if is_as_written or options.use_deterministic_compute else self._usual_arithmetic
+        if self._arithmetic == "fast":
+            is_asked = self._usual_precision == "fp32" and options._allows_bfloat16()
+            self._precision = "bf16" if is_asked else self._usual_precision
         source = open_model(path_or_bytes if isinstance(path_or_bytes, bytes) else str(self._model_path), options)
         self._metadata = metadata_of(source.outline.proto)
         reads_config = int(kwargs.get("read_config_from_model", os.environ.get("ORT_LOAD_CONFIG_FROM_MODEL") == "1"))
@@ -121,8 +126,8 @@ class InferenceSession:
             self._feeds = Feeds(self._inputs, self._defaults, ())
 
     def _compiled(self, source: Source, providers: Mapping[str, Mapping[str, str]]) -> tensmith.Model:
-        threads = self._sess_options._threads()
-        return tensmith.compile(source, threads=threads, arithmetic=self._arithmetic, **compile_options(providers))
+        options: dict[str, Any] = {"precision": self._precision} | compile_options(providers)
+        return tensmith.compile(source, threads=self._sess_options._threads(), arithmetic=self._arithmetic, **options)
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None

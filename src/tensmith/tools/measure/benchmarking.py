@@ -16,10 +16,11 @@ from tensmith.frontend.source import SourceLike
 from tensmith.options import checked_arithmetic
 from tensmith.progress import Progress, silently
 from tensmith.tools.measure.child import EngineError
-from tensmith.tools.measure.compare import Comparison, compare_outputs, tolerance_at
+from tensmith.tools.measure.compare import Comparison, check_tolerance, compare_outputs, tolerance_at
 from tensmith.tools.measure.engines import PEERS, TENSMITH, Job
 from tensmith.tools.measure.feeds import Feeds, Shapes, given_or_made_up, shapes_of
-from tensmith.tools.measure.opening import Built, input_ports, open_model
+from tensmith.tools.measure.opening import Built, input_ports, open_model, precision_of
+from tensmith.tools.measure.processor import processor_name
 from tensmith.tools.measure.worker import Worker, take_turns
 
 
@@ -43,6 +44,8 @@ class Timing:
     peak_memory_bytes: int | None
     relative_error: float | None = None
     mismatch: str | None = None
+    precision: str = "fp32"  # what its products really ran in
+    error_against_float32: float | None = None  # of its own outputs
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,9 @@ class Benchmark:
     fastest_peer: str | None
     speedup: float | None
     other_devices: tuple[Timing, ...] = ()  # Tensmith on each device after the first, and checked against that
+    peers_at_default: tuple[Timing, ...] = ()  # those that would choose another precision; not counted in `speedup`
+    float32_engine: str | None = None  # whose outputs `error_against_float32` is measured from
+    processor: str = ""
 
     @property
     def ok(self) -> bool:
@@ -90,16 +96,21 @@ def benchmark(
     Each engine runs in its own process, for about `seconds` or for exactly `runs` calls. Without `inputs`, seeded
     ones are made up from `shapes` and `batch`. Other options go to `tensmith.compile`. With several
     devices, as in "cpu,cuda", each is timed, peers use the first, and `precision` is for those other than the CPU.
+
+    Peers are held to float32, or given their nearest to a lower `precision`. One whose default differs from that is
+    also timed at its default.
     """
     peers = _peer_names(against)
-    tolerance = tolerance_at(options.get("precision", "fp32"), tolerance)
+    check_tolerance(tolerance)
     options["arithmetic"] = checked_arithmetic(arithmetic)
     if not 0 <= seconds < math.inf or warmup < 0 or (runs is not None and runs < 1):
         raise InputError("seconds and warmup must be finite and at least 0, and runs at least 1")
     report = progress or silently
     with ExitStack() as stack:
         model = open_model(source, example_inputs)
-        if isinstance(model, Built) and peers:
+        is_built, is_usual_tolerance = isinstance(model, Built), tolerance is None
+        tolerance = tolerance_at(precision_of(model, options), tolerance)
+        if is_built and peers:
             raise InputError("a peer cannot run a built file; give the ONNX model to compare engines")
         if inputs is None and not shapes and batch is None:
             inputs = model.examples
@@ -113,26 +124,59 @@ def benchmark(
 
         report(f"starting {TENSMITH}", 0, 1 + len(peers))
         job, *more = (Job(TENSMITH, str(path), feeds, threads, *each) for each in _devices(device, options))
-        workers, failures = [stack.enter_context(Worker(each)) for each in (job, *more)], {}
+        own = [stack.enter_context(Worker(each)) for each in (job, *more)]
+        alike, defaults, failures = [], [], {}
         for done, peer in enumerate(peers, 1):
             report(f"starting {peer}", done, 1 + len(peers))
+            label, peer_job = peer, replace(job, engine=peer, threads=own[0].started.threads)
             try:
-                peer_job = replace(job, engine=peer, threads=workers[0].started.threads)
-                workers.append(stack.enter_context(Worker(peer_job)))
+                alike.append(worker := stack.enter_context(Worker(peer_job)))
+                if worker.started.precision != worker.started.default_precision:
+                    label = f"{peer} at its default"
+                    defaults.append(stack.enter_context(Worker(replace(peer_job, at_default=True))))
             except EngineError as error:
-                failures[peer] = str(error)
+                failures[label] = str(error) if label == peer else f"{label}: {error}"
+        workers, found = [*own, *alike, *defaults], own[0].started.outputs
+        reference, exact = _in_float32([*alike, *own], None if is_built else job)
         times = take_turns(workers, seconds, runs, warmup, lambda done, total: report("timing", done, total))
         samples = batch or next((shape[0] for shape in shapes_of(feeds).values() if shape), 1)
-        ours = _timing(workers[0], times[0], samples, Comparison())
-        others = tuple(
-            _timing(other, own, samples, compare_outputs(workers[0].started.outputs, other.started.outputs, tolerance))
-            for other, own in zip(workers[1:], times[1:], strict=True)
-        )
 
-    devices, checked = others[: len(more)], others[len(more) :]
+        def timing(worker: Worker) -> Timing:
+            outputs, compared = worker.started.outputs, Comparison()
+            theirs = tolerance_at(worker.started.precision, None)
+            coarser = is_usual_tolerance and (theirs or 0) > (tolerance or 0)
+            if worker is not own[0]:
+                compared = compare_outputs(found, outputs, theirs if coarser else tolerance)
+            result = _timing(worker, times[workers.index(worker)], samples, compared)
+            if exact is None:
+                return result
+            # Agreeing with a coarser peer says too little, so float32's outputs must confirm ours too.
+            unconfirmed = compare_outputs(found, exact, tolerance).problem if coarser else None
+            error = _error(compare_outputs(outputs, exact))
+            return replace(result, error_against_float32=error, mismatch=result.mismatch or unconfirmed)
+
+        (ours, *devices), checked, unpinned = (tuple(map(timing, group)) for group in (own, alike, defaults))
+
     fastest = min((peer for peer in checked if peer.mismatch is None), key=lambda peer: peer.median_ms, default=None)
     name, speedup = (fastest.engine, fastest.median_ms / ours.median_ms) if fastest else (None, None)
-    return Benchmark(shapes_of(feeds), ours, checked, failures, name, speedup, devices)
+    return Benchmark(
+        shapes_of(feeds), ours, checked, failures, name, speedup, tuple(devices), unpinned, reference, processor_name()
+    )
+
+
+def _in_float32(workers: Sequence[Worker], job: Job | None) -> tuple[str | None, Feeds | None]:
+    """The name and outputs of the first engine that runs in float32. If none does, `job` is run once more, untimed."""
+    for worker in workers:
+        if worker.started.precision == "fp32":
+            return worker.name, worker.started.outputs
+    if job is None:
+        return None, None
+    with Worker(replace(job, options={**job.options, "precision": "fp32"})) as worker:
+        return worker.name, worker.started.outputs
+
+
+def _error(compared: Comparison) -> float | None:
+    return compared.relative_error if any(each.relative_error is not None for each in compared) else None
 
 
 def _devices(device: str, options: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
@@ -153,7 +197,6 @@ def _peer_names(against: str | Sequence[str]) -> list[str]:
 
 def _timing(worker: Worker, seconds: list[float], samples: int, compared: Comparison) -> Timing:
     ms = 1e3 * np.array(seconds)
-    is_measured = any(difference.relative_error is not None for difference in compared)
     return Timing(
         engine=worker.name,
         version=worker.started.version,
@@ -169,6 +212,7 @@ def _timing(worker: Worker, seconds: list[float], samples: int, compared: Compar
         samples_per_second=samples * 1e3 / float(ms.mean()),
         startup_seconds=worker.startup_seconds,
         peak_memory_bytes=worker.peak_memory(),
-        relative_error=compared.relative_error if is_measured else None,
+        relative_error=_error(compared),
         mismatch=compared.problem,
+        precision=worker.started.precision,
     )

@@ -19,6 +19,8 @@ from tensmith.tools.measure.array_files import flattened
 from tensmith.tools.measure.feeds import Feeds
 
 FLOAT32_TOLERANCE = 1e-4
+# The benchmarks' models lose up to 7e-4 of an output and 2e-3 of a position. It is an eighth of bfloat16's.
+INT16_TOLERANCE = 5e-3
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,7 @@ def check_tolerance(tolerance: float | None) -> None:
 def tolerance_at(precision: str, tolerance: float | None) -> float | None:
     """The given tolerance, or else that of a precision below float32."""
     check_tolerance(tolerance)
-    return TOLERANCES.get(precision) if tolerance is None else tolerance
+    return (TOLERANCES | {"int16": INT16_TOLERANCE}).get(precision) if tolerance is None else tolerance
 
 
 def compare_outputs(

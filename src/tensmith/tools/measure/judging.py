@@ -20,7 +20,15 @@ from tensmith.frontend.structure import all_nodes, needed_in_order
 from tensmith.graph.arrays import Array
 from tensmith.runtime.numpy_ops import RANDOM
 from tensmith.tools.measure.array_files import flattened
-from tensmith.tools.measure.compare import Comparison, Difference, compare_outputs, default_tolerance, drift
+from tensmith.tools.measure.compare import (
+    FLOAT32_TOLERANCE,
+    INT16_TOLERANCE,
+    Comparison,
+    Difference,
+    compare_outputs,
+    default_tolerance,
+    drift,
+)
 from tensmith.tools.measure.feeds import Feeds
 from tensmith.tools.measure.float64 import UndefinedError, in_float64
 from tensmith.tools.measure.hostile_feeds import NEAR_BASELINE, hostile_feeds
@@ -34,6 +42,8 @@ NOISE_FACTOR, MOST_NOISE = 8, 0.05
 # sharp softmax does, it grows in step, and at every position, since it is chance which of them suffer.
 _HEADROOM = 100
 _ROUNDING = 1e-5  # What a fast method may lose of a float32 sum.
+# The other kinds hide a signal below the twelfth bit of its block, which is the loss that int16 asks for.
+_KEPT_BY_INT16 = (hostile.BLANK, hostile.NAN)
 LOSES_TOO = "the original loses as much to rounding on these inputs, so the errors are those against float64"
 # Rounding decides a near tie in these, and then any change may follow.
 _CHOOSING = {"ArgMax", "ArgMin", "Hardmax", "TopK", "NonMaxSuppression", "Unique"}
@@ -68,8 +78,8 @@ def outputs_after(model: onnx.ModelProto, is_such: Callable[[onnx.NodeProto], bo
 class Judge:
     """Judges other forms of one model. `notes` say what could not be judged, and `kinds` which hostile inputs were."""
 
-    def __init__(self, original: Source, tolerance: float | None) -> None:
-        self._original, self._tolerance = original, tolerance
+    def __init__(self, original: Source, tolerance: float | None, in_int16: bool = False) -> None:
+        self._original, self._tolerance, self._in_int16 = original, tolerance, in_int16
         self._erratic = outputs_after(original.outline.proto, is_erratic)
         self._hostile: list[tuple[str, Feeds, Outputs]] = []
         self._exact: dict[int, tuple[Feeds, Outputs | None]] = {}  # Holding the feeds keeps their id from reuse.
@@ -83,6 +93,8 @@ class Judge:
             return
         self._usual = feeds
         for kind, varied in hostile_feeds(self._original, feeds):
+            if self._in_int16 and kind not in _KEPT_BY_INT16:
+                continue
             if answer.engine == REFERENCE and not oracle.is_small(feeds):
                 self.notes.append(f"hostile inputs were left out, as too much work for {REFERENCE}")
                 return
@@ -111,18 +123,19 @@ class Judge:
 
     def by_position(self, feeds: Feeds, found: Outputs, expected: Outputs) -> Comparison:
         """A difference for each output that has a wrong position. `found` has the original's names."""
-        faults = []
+        faults, keeps_whole = [], not self._in_int16
         for name, ours, theirs in self._pairs(found, expected):
             tolerance = self._tolerance_for(theirs)
-            if not hostile.first_fault(ours, theirs, theirs, tolerance):
+            if not hostile.first_fault(ours, theirs, theirs, tolerance, keeps_whole=keeps_whole):
                 continue
             exact = dict(flattened(self._in_float64(feeds) or {})).get(name)
             if exact is None or exact.shape != theirs.shape:
                 continue
-            tolerance = max(tolerance, _HEADROOM * hostile.worst_loss(exact, theirs))
+            headroom = _HEADROOM * (INT16_TOLERANCE / FLOAT32_TOLERANCE if self._in_int16 else 1)
+            tolerance = max(tolerance, headroom * hostile.worst_loss(exact, theirs))
             is_whole = all((x == np.round(x)).all() for _, x in flattened(feeds) if x.dtype.kind == "f")
             rounding = 0 if is_whole else _ROUNDING
-            if fault := hostile.first_fault(ours, exact, theirs, tolerance, rounding=rounding):
+            if fault := hostile.first_fault(ours, exact, theirs, tolerance, rounding=rounding, keeps_whole=keeps_whole):
                 (measured,) = compare_outputs({name: ours}, {name: theirs}, equal_nan=True)
                 faults.append(measured.with_problem(fault.problem, fault.at))
         return Comparison(faults)

@@ -12,8 +12,10 @@ from tensmith.progress import Progress, silently
 from tensmith.runtime.built import read
 from tensmith.runtime.model import Model, load
 from tensmith.runtime.program import Port, Program
+from tensmith.tools.measure.precision import of_programs
 
 if TYPE_CHECKING:
+    from tensmith.backends.cpu.isa import InstructionSet
     from tensmith.frontend.source import Source, SourceLike
 
 Opened: TypeAlias = "Source | Built"
@@ -50,8 +52,15 @@ def input_ports(opened: Opened) -> tuple[Port, ...]:
     return ports(opened)[0]
 
 
-def load_or_compile(source: "Opened | str", progress: Progress = silently, **options: Any) -> Model:
-    """Takes the options of `compile`."""
+def precision_of(opened: Opened, options: Mapping[str, Any]) -> str:
+    """The one that it is compiled with, or was built with."""
+    return of_programs(opened.programs) if isinstance(opened, Built) else str(options.get("precision", "fp32"))
+
+
+def load_or_compile(
+    source: "Opened | str", progress: Progress = silently, *, _isa: "InstructionSet | None" = None, **options: Any
+) -> Model:
+    """Takes the options of `compile`. `_isa` holds it to a smaller instruction set than this processor's."""
     if isinstance(source, Built):
         return _load(source.path, options)
     if isinstance(source, str) and is_built(source):
@@ -59,7 +68,8 @@ def load_or_compile(source: "Opened | str", progress: Progress = silently, **opt
     from tensmith.compiler.entry import compile_model
     from tensmith.options import Options
 
-    return compile_model(source, Options.of(**options), progress)
+    checked = Options.of(**options)
+    return compile_model(source, checked.for_processor(_isa) if _isa else checked, progress)
 
 
 def _load(path: str | os.PathLike[str], options: Mapping[str, Any]) -> Model:

@@ -8,10 +8,17 @@ from tensmith.frontend.source import Source, SourceLike, is_module, load_source
 from tensmith.frontend.structure import needed_in_order
 from tensmith.options import checked_arithmetic
 from tensmith.runtime.model import Model
-from tensmith.tools.measure.compare import FLOAT32_TOLERANCE, Difference, compare_outputs, compare_values, tolerance_at
+from tensmith.tools.measure.compare import (
+    FLOAT32_TOLERANCE,
+    Difference,
+    check_tolerance,
+    compare_outputs,
+    compare_values,
+    tolerance_at,
+)
 from tensmith.tools.measure.feeds import Feeds, Shapes, given_or_made_up, shapes_of
 from tensmith.tools.measure.judging import LOSES_TOO, Judge, Outputs, is_erratic, outputs_after
-from tensmith.tools.measure.opening import Built, Opened, input_ports, load_or_compile, open_model
+from tensmith.tools.measure.opening import Built, Opened, input_ports, load_or_compile, open_model, precision_of
 from tensmith.tools.measure.oracle import CrashedError, Oracle, RejectedError, ask_oracle, with_outputs
 
 
@@ -79,7 +86,7 @@ def verify(
     inputs and on their `hostile` variants. Without `inputs`, seeded ones are made up from `shapes` and `batch`. Other
     options go to `tensmith.compile`.
     """
-    tolerance = tolerance_at(options.get("precision", "fp32"), tolerance)
+    check_tolerance(tolerance)
     options["arithmetic"] = checked_arithmetic(arithmetic)
     ours = open_model(source, example_inputs if is_module(source) or not is_module(other) else None)
     theirs = ours if other is None else load_source(other, example_inputs if is_module(other) else None)
@@ -105,6 +112,8 @@ def verify_compiled(
 ) -> Verification:
     """`verify`, for a model already compiled from `ours` with `options`."""
     theirs, shapes = theirs or ours, shapes_of(feeds)
+    precision = precision_of(ours, options)
+    tolerance = tolerance_at(precision, tolerance)
     if isinstance(theirs, Built):
         raise InputError("a built file is checked against its ONNX model; give that as the second model")
     # The caller's own inputs go to Tensmith first, so that a mistake in them raises instead of going unchecked.
@@ -120,11 +129,11 @@ def verify_compiled(
         found = model.run(feeds)
     against = answer.engine if theirs is ours else f"the second model in {answer.engine}"
     differences = compare_outputs(found, answer.outputs, tolerance)
-    judge, notes = Judge(theirs, tolerance), [answer.crash]
+    judge, notes = Judge(theirs, tolerance, in_int16=precision == "int16"), [answer.crash]
     outputs = _paired(found, answer.outputs)
     if not differences.ok and (excused := judge.excused(their_feeds, outputs, answer.outputs)):
         differences, notes = excused, [*notes, LOSES_TOO]
-    if differences.ok and not _is_lossy(ours, theirs, tolerance, options):
+    if differences.ok and not _is_lossy(ours, theirs, tolerance, precision):
         faults = judge.by_position(their_feeds, outputs, answer.outputs)
         if faults.ok and hostile:
             judge.add_hostile(oracle, their_feeds, answer)
@@ -149,14 +158,14 @@ def verify_compiled(
     return Verification("failed", against, shapes, tuple(differences), first, note)
 
 
-def _is_lossy(ours: Opened, theirs: Source, tolerance: float | None, options: dict[str, Any]) -> bool:
-    """A lower precision, or a compressed form of the second model, is meant to be close only on usual inputs."""
-    if options.get("precision", "fp32") != "fp32":
+def _is_lossy(ours: Opened, theirs: Source, tolerance: float | None, precision: str) -> bool:
+    """Narrow floats, or a compressed form of the second model, are meant to be close only on usual inputs."""
+    if precision not in ("fp32", "int16"):
         return True
     if ours is theirs:
         return False
     quantizes = isinstance(ours, Source) and bool(outputs_after(ours.outline.proto, is_erratic))
-    return quantizes or (tolerance or 0) > FLOAT32_TOLERANCE
+    return quantizes or (tolerance or 0) > (tolerance_at(precision, None) or FLOAT32_TOLERANCE)
 
 
 def _paired(found: Outputs, expected: Outputs) -> Outputs:

@@ -24,6 +24,8 @@ class Started:
     version: str
     device: str
     threads: int | None
+    precision: str
+    default_precision: str
 
 
 class Worker:
@@ -89,7 +91,10 @@ class Runner:
     def start(self, job: Job) -> Started:
         engine = open_engine(job)
         self._call = partial(engine.call, job.feeds)
-        return Started(engine.named(self._call()), engine.version, engine.device, engine.threads)
+        outputs = engine.named(self._call())
+        return Started(
+            outputs, engine.version, engine.device, engine.threads, engine.precision, engine.default_precision
+        )
 
     def time_calls(self, seconds: float, calls: int, warmup: int) -> list[float]:
         time_calls(self._call, warmup)
