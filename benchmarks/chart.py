@@ -1,12 +1,12 @@
 """A bar chart of speed ratios, as SVG."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from xml.sax.saxutils import escape
 
 LEFT, WIDTH, ROW, TOP = 150, 420, 26, 34
 
 
-def ratio_chart(ratios: Mapping[str, float], title: str) -> str:
+def ratio_chart(ratios: Mapping[str, float], title: str, notes: Sequence[str] = ()) -> str:
     scale, bottom = WIDTH / max([1.0, *ratios.values()]), TOP + ROW * len(ratios)
     parts = [
         '<rect width="100%" height="100%" fill="white"/>',
@@ -24,6 +24,7 @@ def ratio_chart(ratios: Mapping[str, float], title: str) -> str:
         f'<path d="M{level} {TOP - 4}V{bottom}" stroke="#222" stroke-dasharray="3"/>',
         f'<text x="{level}" y="{bottom + 14}" text-anchor="middle">the faster peer</text>',
     ]
-    size = f'width="{LEFT + WIDTH + 60}" height="{bottom + 24}"'
+    parts += [f'<text x="10" y="{bottom + 34 + 18 * n}">{escape(note)}</text>' for n, note in enumerate(notes)]
+    size = f'width="{LEFT + WIDTH + 60}" height="{bottom + 24 + 18 * len(notes)}"'
     head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">'
     return "\n".join([head, *parts, "</svg>\n"])

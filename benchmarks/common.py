@@ -14,6 +14,7 @@ from unittest import mock
 import numpy as np
 
 from tensmith.tools.measure.engines import Job
+from tensmith.tools.measure.processor import processor_name
 from tensmith.tools.measure.worker import Worker
 
 ROOT = Path(__file__).parent.parent
@@ -71,7 +72,5 @@ def milliseconds(value: float) -> str:
 
 
 def print_machine(packages: Iterable[str]) -> None:
-    from llvmlite import binding
-
     versions = ", ".join(f"{package} {version(package)}" for package in packages)
-    print(f"\n{binding.get_host_cpu_name()} ({platform.machine()}, {platform.system()}); {versions}")
+    print(f"\n{processor_name()}, {platform.machine()}, {platform.system()}; {versions}")

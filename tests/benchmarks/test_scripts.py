@@ -36,7 +36,7 @@ def models(tmp_path):
 @pytest.mark.parametrize(
     ("script", "options", "label"),
     [
-        (suite, ["tiny@3", "--seconds", "0"], "tiny, batch 3"),
+        (suite, ["tiny@3", "--seconds", "0", "--precision", "int16"], "tiny, batch 3"),
         (optimized_files, ["tiny", "--seconds", "0", "--starts", "1"], "tiny"),
         (plain, ["tiny", "--seconds", "0"], "tiny"),
         (scaling, ["tiny", "--seconds", "0"], "tiny"),
