@@ -92,6 +92,19 @@ def test_data_decides_the_branch_and_the_end(native):
     assert calls_made(model, np.array([63_728_127])) == calls_made(model, np.array([2]))
 
 
+def test_a_carried_value_may_take_its_length_from_another_that_changes(native):
+    model = parse(
+        """g (int64 n, float[N] x, float[M] y) => (a, b) {
+            a, b = Loop(n, "", x, y) <body = b (int64 i, bool c, float[?] p, float[?] q) => (bool d, twice, sums) {
+                d = Identity(c) twice = Concat<axis=0>(p, p)
+                total, sums = Scan(zero, p) <num_scan_inputs = 1, body = s (float h, float e) => (k, o) {
+                    k = Add(h, e) o = Neg(k) }> }>
+        }""",
+        zero=np.float32(0),
+    )
+    check(model, *({"n": np.array(n), "x": random(3), "y": random(2)} for n in (1, 4)))
+
+
 def test_nested_loops_and_scans(native):
     model = parse(
         """g (int64 n, float[T, 3] x) => (y, all) {
@@ -214,6 +227,7 @@ def test_a_scan_output_may_not_change_its_shape_nor_a_condition_be_several():
     assert model(np.array(1), np.array([True]), random(9)).shape == (1, 0)
     with pytest.raises(tensmith.InputError, match=r"shape \(0,\) in one step and \(1,\)"):
         model(np.array(2), np.array([True]), random(9))
+    assert calls_made(pytest.raises, tensmith.InputError, model, np.array(10_000), np.array([True]), random(9)) < 10_000
     with pytest.raises(tensmith.InputError, match="condition must be one element"):
         model(np.array(1), np.array([True, True]), random(9))
 

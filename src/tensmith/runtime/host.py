@@ -43,27 +43,31 @@ def _loop(call: HostCall, arguments: list[Any], run_body: RunBody) -> Sequence[A
     step_shape, condition_shape = call.attrs["counter_shapes"]
     counted_only = condition is None and limit is not None  # ONNX then ignores the condition that the body gives.
     going = condition is None or _single(call, condition, "condition")
-    steps = []
+    steps: list[Sequence[Array]] = []
     for step in count() if limit is None else range(int(_single(call, limit, "trip count"))):
         if not (going or counted_only):
             break
         counters = np.full(step_shape, step, np.int64), np.full(condition_shape, going, np.bool_)
         condition, *results = run_body(call.bodies["body"], [*counters, *state, *captured])
         going, state = _single(call, condition, "condition"), results[:carried]
-        if len(results) > carried:
-            steps.append(results[carried:])
+        _add_step(call, steps, results[carried:])
     return [*state, *_stacked(call, steps)]
+
+
+def _add_step(call: HostCall, steps: list[Sequence[Array]], outputs: Sequence[Array]) -> None:
+    """A change of shape is refused at once, since the loop may go on until memory is full."""
+    for first, part in zip(steps[0] if steps else (), outputs, strict=False):
+        if first.shape != part.shape:
+            raise _error(call, f"a scan output has shape {first.shape} in one step and {part.shape} in another")
+    if outputs:
+        steps.append(outputs)
 
 
 def _stacked(call: HostCall, steps: Sequence[Sequence[Array]]) -> list[Array]:
     """Each scan output, with the steps along a new first axis."""
     if not steps:
         return [np.empty((0, *shape), dtype) for dtype, shape in call.attrs["empty_steps"]]
-    columns = list(zip(*steps, strict=True))
-    for column in columns:
-        if len(shapes := sorted({part.shape for part in column})) > 1:
-            raise _error(call, f"a scan output has shape {shapes[0]} in one step and {shapes[1]} in another")
-    return [np.stack(column) for column in columns]
+    return [np.stack(column) for column in zip(*steps, strict=True)]
 
 
 def _scan(call: HostCall, arguments: list[Any], run_body: RunBody) -> Sequence[Any]:
@@ -75,12 +79,12 @@ def _scan(call: HostCall, arguments: list[Any], run_body: RunBody) -> Sequence[A
     scanned = [np.moveaxis(x, axis, 0)[:: -1 if backward else 1] for x, axis, backward in ways_in]
     if len(lengths := sorted({len(x) for x in scanned})) > 1:
         raise _error(call, f"its scanned inputs must be equally long, but have {lengths[0]} and {lengths[1]} steps")
-    steps = []
+    steps: list[Sequence[Array]] = []
     for step in range(lengths[0]):
         slices = (x[step, ...].copy() for x in scanned)
         results = run_body(call.bodies["body"], [*state, *slices, *captured])
         state = results[:carried]
-        steps.append(results[carried:])
+        _add_step(call, steps, results[carried:])
     ways_out = zip(_stacked(call, steps), attrs["scan_output_axes"], attrs["scan_output_directions"], strict=True)
     outputs = (np.moveaxis(y[:: -1 if backward else 1], 0, axis) for y, axis, backward in ways_out)
     return [*state, *map(np.ascontiguousarray, outputs)]

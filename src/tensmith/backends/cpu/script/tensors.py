@@ -156,10 +156,16 @@ class Tensors:
         changing = {old: x for old, x in zip(state, values, strict=True) if old is not x}
         # The references that they held go too, but only once the new ones are counted.
         saved = {old: replace(old, cell=self.w.variable(old.cell)) for old in changing}
-        for old in (old for old in changing if old in changing.values()):
-            shape = tuple(self.w.variable(n) if isinstance(n, Cell) else n for n in old.shape)
-            saved[old] = replace(saved[old], shape=shape)
-        self.assign(list(changing), [saved.get(x, x) for x in changing.values()], [*owned, *saved.values()])
+        # A value's size may be a cell of a variable that changes first: it is that variable, or a Scan along it.
+        taken = {n for x in changing.values() for n in x.shape}
+        sizes: dict[Number, Number] = {
+            n: self.w.variable(n) for old in changing for n in old.shape if isinstance(n, Cell) and n in taken
+        }
+        fixed = {
+            x: replace(saved.get(x, x), shape=tuple(sizes.get(n, n) for n in x.shape))
+            for x in (*changing.values(), *owned, *changing)
+        }
+        self.assign(list(changing), [fixed[x] for x in changing.values()], [fixed[x] for x in (*owned, *changing)])
 
     # A Loop does not know beforehand how many steps it will stack.
 
