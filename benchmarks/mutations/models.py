@@ -81,7 +81,69 @@ _GRAPHS = [
         y = AveragePool<kernel_shape=[2], count_include_pad=1>(t) }""",
         {"w": (2, 2, 3)},
     ),
+    (
+        """(float[t, 2] x) => (float[2] y, float[2, t] all) {
+        y, all = Scan(w, x) <num_scan_inputs=1, scan_input_axes=[0], scan_input_directions=[1], scan_output_axes=[1],
+        body = turn (float[2] h, float[2] row) => (float[2] k, float[2] s) { k = Add(h, row) s = Neg(k) }> }""",
+        {"w": (2,)},
+    ),
+    (
+        """(float[1, n, 4] x, float[1, 2, n] scores) => (int64[k, 3] kept, float[a, b, c] y)
+        <int64[1] most = {3}, float[1] overlap = {0.5}, float[1] least = {-1}, bool[2] wanted = {1, 0}> {
+        kept = NonMaxSuppression<center_point_box=1>(x, scores, most, overlap, least)
+        y = Compress<axis=1>(scores, wanted) }""",
+        {},
+    ),
+    (
+        """(float[n, 2, 5, 5] x) => (float[1, 2, 2, 3] y, float[1, 2, 2, 2] z)
+        <float[1, 4] boxes = {0, 1, 3, 4}, int64[1] images = {0}, float[1, 5] regions = {0, 0, 1, 3, 4}> {
+        y = RoiAlign<output_height=2, output_width=3, sampling_ratio=0, spatial_scale=1.0>(x, boxes, images)
+        z = MaxRoiPool<pooled_shape=[2, 2], spatial_scale=1.0>(x, regions) }""",
+        {},
+    ),
+    (
+        """(float[n, 12, 1] x) => (float[n, a, b, 2] y, float[n, c, 2] z) <int64 step = {2}, int64 length = {6}> {
+        y = STFT<onesided=1>(x, step, w) z = DFT<axis=1, inverse=0, onesided=0>(x, length) }""",
+        {"w": (4,)},
+    ),
+    (
+        """(float[t, 2, 3] x) => (float[t, 1, 2, 2] y) <int32[2] lengths = {2, 1}> {
+        y = GRU<hidden_size=2, direction="reverse", linear_before_reset=1>(x, w, r, , lengths) }""",
+        {"w": (1, 6, 3), "r": (1, 6, 2)},
+    ),
+    (
+        """(float[n, t, 4] x) => (float[n, t, 4] y) {
+        a = com.microsoft.Attention<num_heads=2, unidirectional=1, qkv_hidden_sizes=[4, 4, 4]>(x, w, b)
+        s = com.microsoft.SkipLayerNormalization<epsilon=0.001>(a, x, g, g) y = com.microsoft.BiasGelu(s, g) }""",
+        {"w": (4, 12), "b": (12,), "g": (4,)},
+    ),
+    (
+        """(float[n, 2, 4, 4] x) => (uint8[n, 2, 2, 2] y) <float scale = {0.1}, uint8 zero = {128}> {
+        c = com.microsoft.FusedConv<activation="Clip", activation_params=[0.0, 6.0], pads=[0, 0, 0, 0]>(x, w)
+        q = QuantizeLinear(c, scale, zero) s = com.microsoft.QLinearAdd(q, scale, zero, q, scale, zero, scale, zero)
+        y = com.microsoft.QLinearAveragePool<kernel_shape=[2, 2], channels_last=0>(s, scale, zero, scale, zero) }""",
+        {"w": (2, 2, 2, 2)},
+    ),
+    (
+        """(float[n, 3] x) => (int64[n] y, float[n, 3] scores) {
+        s = ai.onnx.ml.Scaler<offset=[1.0, 0.0, 2.0], scale=[0.5]>(x)
+        y, scores = ai.onnx.ml.TreeEnsembleClassifier<classlabels_int64s=[4, 5, 7], post_transform="SOFTMAX",
+        nodes_treeids=[0, 0, 0, 1], nodes_nodeids=[0, 1, 2, 0], nodes_featureids=[2, 0, 0, 0],
+        nodes_modes=["BRANCH_LEQ", "LEAF", "LEAF", "LEAF"], nodes_values=[0.5, 0.0, 0.0, 0.0],
+        nodes_truenodeids=[1, 0, 0, 0], nodes_falsenodeids=[2, 0, 0, 0], base_values=[0.0, 0.5, 1.0],
+        class_treeids=[0, 0, 1], class_nodeids=[1, 2, 0], class_ids=[0, 2, 1], class_weights=[1.0, 2.0, 0.5]>(s) }""",
+        {},
+    ),
+    (
+        """(float[n, 2] x) => (float[n] y, float[n, 2] scores) {
+        label, scores = ai.onnx.ml.SVMClassifier<classlabels_ints=[0, 1], vectors_per_class=[1, 1], kernel_type="RBF",
+        kernel_params=[0.5, 0.0, 3.0], support_vectors=[0.0, 1.0, 2.0, 3.0], coefficients=[1.0, -1.0], rho=[0.5],
+        prob_a=[-1.0], prob_b=[0.5]>(x)
+        y = ai.onnx.ml.LabelEncoder<keys_int64s=[0, 1], values_floats=[3.0, 4.0], default_float=1.0>(label) }""",
+        {},
+    ),
 ]
+_OPSETS = '["": 17, "com.microsoft": 1, "ai.onnx.ml": 3]'
 
 _NUMBERS = (0, 1, -1, 2, -2, 3, 5, 7, 64, 1000, -1000, 2**31 - 1, -(2**31), 2**32, 2**40, 2**62, 2**63 - 1, -(2**63))
 _FLOATS = (0.0, -1.0, 0.3, 3.0, 1e-30, 1e9, 1e30, float("inf"), float("nan"))
@@ -92,7 +154,7 @@ _NAMES = ("", "x", "y", "w", "nowhere", '"; ret void <b>{0}%s\n\x1b[2J', "名字
 def originals() -> list[bytes]:
     models = []
     for text, weights in _GRAPHS:
-        model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 17]> g {text}')
+        model = onnx.parser.parse_model(f"<ir_version: 10, opset_import: {_OPSETS}> g {text}")
         arrays = {name: np.random.default_rng(0).standard_normal(shape, np.float32) for name, shape in weights.items()}
         model.graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in arrays.items())
         models.append(model.SerializeToString())
@@ -150,6 +212,8 @@ def _attribute(chance: random.Random, graph: onnx.GraphProto) -> None:
         node.attribute.remove(attribute)
     elif attribute.type == AttributeProto.INTS and chance.random() < 0.9:
         _list(chance, attribute.ints)
+    elif attribute.type == AttributeProto.FLOATS and chance.random() < 0.9:
+        _list(chance, attribute.floats, _FLOATS)
     else:
         alike = {AttributeProto.INT: _NUMBERS, AttributeProto.FLOAT: _FLOATS, AttributeProto.STRING: _NAMES}
         choices = alike.get(attribute.type) if chance.random() < 0.8 else None
