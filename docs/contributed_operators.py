@@ -28,7 +28,7 @@ NOTES = """\
 | SparseAttention | Blocks outside the layout are masked, not skipped |
 | MoE | Only the chosen experts run. `use_sparse_mixer` has no effect, as on ONNX Runtime's CPU |
 | LinearAttention, GatedDeltaNet | On a device, they need an onnx package that has the standard LinearAttention. Packed serving (`cu_seqlens`) is refused |
-| `com.microsoft.nchwc` | A file saved at `ORT_ENABLE_ALL` has its channels in blocks of 8 or 16, by the processor that saved it. Tensmith tells which from the shapes or the trained filters. If neither shows it, it warns and takes this machine's size, as ONNX Runtime does |
+| `com.microsoft.nchwc` | A file saved at `ORT_ENABLE_ALL` has its channels in blocks of 8 or 16, by the processor that saved it. Tensmith tells which from the shapes or the trained filters. If neither shows it, it takes this machine's size, as ONNX Runtime does. It warns then, and also if the filters suggest another size than this machine's |
 | Any | Activations, norms over the last axis, products and FusedConv accept an input of unknown rank, and fall back. The others ask for its shape to be declared |"""
 
 

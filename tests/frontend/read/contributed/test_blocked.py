@@ -73,10 +73,18 @@ def layer(filters, block, channels=None):
     return nodes, y
 
 
-@pytest.mark.parametrize("block", [8, 16])
-def test_the_block_size_shows_in_trained_filters(block):
+@pytest.fixture
+def blocks_of_eight_here(monkeypatch):
+    monkeypatch.setattr(f"{block_size.__module__}.host_architecture", lambda: "x86_64")
+    monkeypatch.setattr(f"{block_size.__module__}.host_features", frozenset)
+
+
+def test_the_block_size_shows_in_trained_filters(blocks_of_eight_here):
     filters = random(512, 64, 1, 1) * np.exp(random(512, 1, 1, 1)) * np.exp(random(1, 64, 1, 1) / 4)
-    assert block_size(Source(layer(filters, block)[0].model)) == block
+    with warnings.catch_warnings(action="error"):
+        assert block_size(Source(layer(filters, 8)[0].model)) == 8
+    with pytest.warns(UserWarning, match="as its filters suggest"):
+        assert block_size(Source(layer(filters, 16)[0].model)) == 16
 
 
 def test_the_block_size_shows_in_the_padding_and_other_nodes_see_the_blocks():
@@ -88,6 +96,9 @@ def test_the_block_size_shows_in_the_padding_and_other_nodes_see_the_blocks():
         nodes.check(expected=[y[:, :20], y.reshape(1, 2, 16, 2, 3).transpose(0, 1, 3, 4, 2).reshape(y.shape)])
 
 
-def test_a_block_size_that_does_not_show_is_warned_of():
-    with pytest.warns(UserWarning, match="ORT_ENABLE_EXTENDED"):
-        block_size(Source(layer(random(512, 64, 1, 1), 8)[0].model))
+@pytest.mark.parametrize("block", [8, 16])
+def test_a_block_size_that_does_not_show_is_warned_of(block, blocks_of_eight_here):
+    untrained = random(512, 64, 1, 1)
+    for filters in (untrained, untrained / np.linalg.norm(untrained, axis=1, keepdims=True)):
+        with pytest.warns(UserWarning, match="as on this machine.*ORT_ENABLE_EXTENDED"):
+            assert block_size(Source(layer(filters, block)[0].model)) == 8

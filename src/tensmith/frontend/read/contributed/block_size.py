@@ -1,7 +1,7 @@
 """How many channels are in a block of a file that ONNX Runtime saved at its full level. The file does not say."""
 
-import math
 import warnings
+from collections.abc import Sequence
 
 import numpy as np
 from onnx import GraphProto, NodeProto
@@ -28,16 +28,16 @@ def block_size(source: Source) -> int:
         raise ModelError("its channels fit blocks of neither 8 nor 16")
     if len(evidence.possible) == 1:
         return min(evidence.possible)
-    votes = np.concatenate([np.zeros(0), *map(_votes, evidence.filters)])
-    if abs(votes.sum()) > _DECISIVE * math.sqrt(np.count_nonzero(votes)):
-        return 16 if votes.sum() > 0 else 8
     own = 8 if host_architecture() == "x86_64" and "avx512f" not in host_features() else 16
-    warnings.warn(
-        f"the model is laid out for the processor on which ONNX Runtime saved it, and does not show which that was; "
-        f"taking blocks of {own} channels, as on this one. If it was another, use a file saved at ORT_ENABLE_EXTENDED",
-        stacklevel=1,
-    )
-    return own
+    shown = _shown_by(evidence.filters)
+    if shown != own:  # Filters can mislead, so they are believed in silence only if they agree with this machine.
+        why = "its filters suggest" if shown else "on this machine"
+        warnings.warn(
+            "the model is laid out for the processor on which ONNX Runtime saved it, and does not say which that was; "
+            f"taking blocks of {shown or own} channels, as {why}. To be sure, use a file saved at ORT_ENABLE_EXTENDED",
+            stacklevel=1,
+        )
+    return shown or own
 
 
 class _Evidence:
@@ -74,17 +74,26 @@ class _Evidence:
         self._blocked.update(dict.fromkeys(node.output, 0 if node.op_type in ("Concat", "Reshape") else channels))
 
 
-def _votes(filters: Array) -> Array:
-    """+1 for blocks of 16 and -1 for blocks of 8, from each pair of output channels that are 8 apart.
+def _shown_by(filters: Sequence[Array]) -> int | None:
+    """Trained output channels differ in size, so their split is less even than either split of the inputs."""
+    gaps = np.concatenate([np.zeros((3, 0)), *map(_gaps, filters)], axis=1)
+    for block, own in ((16, 0), (8, 1)):
+        votes = np.sign(gaps[own] - np.delete(gaps, own, axis=0))
+        if (votes.sum(1) > _DECISIVE * np.sqrt(np.count_nonzero(votes, axis=1))).all():
+            return block
+    return None
 
-    Trained channels differ in size. In blocks of 16 the two take turns in memory; in blocks of 8 one follows the other.
+
+def _gaps(filters: Array) -> Array:
+    """How unevenly three splits share the energy of each pair of output channels that are 8 apart.
+
+    In blocks of 16 the two take turns in memory, and in blocks of 8 one follows the other. The third never parts them.
     """
     with np.errstate(all="ignore"):
-        parts = filters.reshape(len(filters) // 16, 2, -1, 2, 8)
-        energy = np.log(np.einsum("ghrpo,ghrpo->gohp", parts, parts, dtype=np.float64)).reshape(-1, 2, 2)
-        gaps = np.stack([(energy[:, :, 0] - energy[:, :, 1]).sum(1), (energy[:, 0] - energy[:, 1]).sum(1)])
-        gaps = np.nan_to_num(gaps, posinf=1e3, neginf=-1e3)
-        # What all pairs share comes from the input channels.
-        taking_turns, following = np.abs(gaps - np.median(gaps, axis=1, keepdims=True))
-    votes: Array = np.sign(taking_turns - following)
-    return votes
+        parts = filters.reshape(len(filters) // 16, 2, -1, 2, 2, 8)
+        energy = np.einsum("ghrqpo,ghrqpo->gophq", parts, parts, dtype=np.float64).reshape(-1, 2, 2, 2)
+        halves = np.log([energy.sum(others) for others in ((2, 3), (1, 3), (1, 2))])
+        gaps = np.nan_to_num(halves[..., 0] - halves[..., 1], posinf=1e3, neginf=-1e3)
+    # What all pairs share comes from the input channels.
+    uneven: Array = np.abs(gaps - np.median(gaps, axis=1, keepdims=True))
+    return uneven
