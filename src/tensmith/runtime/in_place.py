@@ -13,7 +13,7 @@ from tensmith.errors import InputError
 from tensmith.graph.arithmetic import OPERATIONS
 from tensmith.graph.arrays import Array
 from tensmith.runtime.executor import Executor
-from tensmith.runtime.memory import aligned_bytes, kernel_ready
+from tensmith.runtime.memory import kernel_ready, reserved_bytes
 from tensmith.runtime.program import ALIGNMENT, Bind, Cache
 from tensmith.runtime.segment import TOO_LARGE
 from tensmith.runtime.table import MOST_BYTES
@@ -71,7 +71,7 @@ class Storage:
         start = size + -size % ALIGNMENT
         if (total := start + notes * (_PLACE.itemsize + contents.itemsize)) > MOST_BYTES:
             raise InputError(TOO_LARGE)
-        memory = aligned_bytes(total)
+        memory = reserved_bytes(total)
         self.array, self._noted = memory[:size].view(contents.dtype).reshape(shape), memory[start:]
         self.contents(contents.shape)[...] = contents
 

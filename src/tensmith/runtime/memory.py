@@ -5,6 +5,7 @@ import mmap
 import os
 import sys
 import weakref
+from contextlib import suppress
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -15,6 +16,7 @@ from tensmith.runtime.program import ALIGNMENT
 
 # Less than this is simply read: a process may have only so many maps.
 SMALLEST_MAPPED = 1 << 20
+_SMALLEST_RESERVED = 1 << 16
 
 
 def aligned_bytes(count: int, zeroed: bool = False) -> Array:
@@ -32,6 +34,19 @@ def kernel_ready(array: Array) -> Array:
 def words_of(array: Array) -> memoryview:
     """Its 64-bit words. One at a time, they are read and written faster like this than through NumPy."""
     return array.data.cast("B").cast("q")
+
+
+def reserved_bytes(count: int) -> Array:
+    """Only the pages that are written take memory. NumPy's huge pages would take it for their unwritten parts too."""
+    if count < _SMALLEST_RESERVED:
+        return aligned_bytes(count)
+    try:
+        memory = mmap.mmap(-1, count, access=mmap.ACCESS_COPY)
+    except OSError as error:
+        raise MemoryError(f"cannot reserve {count:,} bytes: {error.strerror}") from None
+    with suppress(AttributeError, OSError):  # Not every system has huge pages.
+        memory.madvise(mmap.MADV_NOHUGEPAGE)
+    return np.frombuffer(memory, np.uint8)
 
 
 def aligned_copy(data: bytes) -> Array:
