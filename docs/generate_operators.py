@@ -54,7 +54,7 @@ NOTES = """\
 
 | Operator | Case |
 |---|---|
-| Any | A tensor of unknown rank, or of a type other than bool, 8- to 64-bit integers, float16, bfloat16, float32 and float64 |
+| Any | A tensor of unknown rank, or of a type other than bool, 8- to 64-bit integers, float16, bfloat16, float32 and float64. On the CPU, casts from the types of 2 to 8 bits are native, and so are casts to them other than from float64 or to float8e8m0 |
 | Any | A shape, or a list of axes, pads or scales, whose length is known only at run time |
 | GatherND | Index tuples whose length is known only at run time |
 | TopK, NonMaxSuppression, NonZero, Compress | On a device other than the CPU |

@@ -23,6 +23,17 @@ INTEGERS: frozenset[DType] = frozenset(np.dtype(f"{kind}{size}") for kind in "iu
 NATIVE = FLOATS | INTEGERS | {BOOL}
 
 
+def _named(*names: str) -> frozenset[DType]:
+    return frozenset(np.dtype(getattr(ml_dtypes, name)) for name in names)
+
+
+# Stored a byte each. Generated code only casts them.
+SMALL_INTEGERS = _named("int2", "uint2", "int4", "uint4")
+SMALL = SMALL_INTEGERS | _named(
+    "float4_e2m1fn", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"
+)
+
+
 def arithmetic_type(dtype: DType) -> DType:
     return FLOAT32 if dtype in HALVES else dtype
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tensmith.graph.dtypes import NATIVE, Array, DType
+from tensmith.graph.dtypes import NATIVE, SMALL, Array, DType
 from tensmith.graph.facts import Facts
 from tensmith.graph.sizes import Shape, Size, Sym
 
@@ -41,6 +41,11 @@ class Value:
     def is_native(self) -> bool:
         """Whether generated code can handle it."""
         return self.type.shape is not None and self.type.dtype in NATIVE
+
+    @property
+    def is_small(self) -> bool:
+        """Whether it is a tensor of known rank, and of a type that generated code only casts."""
+        return self.type.shape is not None and self.type.dtype in SMALL
 
     @property
     def dtype(self) -> DType:

@@ -83,9 +83,9 @@ class _Scheduler:
 
     def _received(self, value: Value) -> Held:
         """Notes a value that arrives whole, from Python or a procedure."""
-        if value.is_native:
+        if value.is_native or value.is_small:
             self.views[value] = whole(Buffer(value.dtype, value.shape))
-        self.held[value] = self.views[value].buffer if value.is_native else Opaque()
+        self.held[value] = self.views[value].buffer if value in self.views else Opaque()
         return self.held[value]
 
     def _exposed(self, value: Value) -> Held:

@@ -40,6 +40,13 @@ class UnknownAttribute(ModelError):
         return f"it cannot have an attribute {quoted(self.args[0])} in this opset"
 
 
+def not_covered(value: Value) -> NotNative:
+    if value.type.dtype is None:
+        return NotNative("an input is not a tensor")
+    is_ranked = value.type.shape is not None
+    return NotNative(f"an input is of type {value.dtype}" if is_ranked else "the rank of an input is unknown")
+
+
 def full_name(domain: str, op: str) -> str:
     return f"{domain}.{op}" if domain else op
 

@@ -25,6 +25,7 @@ from tensmith.frontend.read.binding import (
     check_signature,
     formal_inputs,
     full_name,
+    not_covered,
     without_unread,
 )
 from tensmith.frontend.read.common_nodes import identity
@@ -335,9 +336,7 @@ class Scope:
         op = node.op_type
         for _, value in inputs:
             if value and not value.is_native and reader not in TAKES_ANY_TYPE:
-                what = "is not a tensor" if value.type.dtype is None else f"is of type {value.dtype}"
-                unranked = value.type.dtype is not None and value.type.shape is None
-                raise NotNative("the rank of an input is unknown" if unranked else f"an input {what}")
+                raise not_covered(value)
         attributes = dict(map(self._attribute, own_attributes(node)))
         context = {"op": op, "version": version, "node": node, "outputs": outputs, "scope": self}
         function = reader or OPERATORS[op].declared

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from tensmith.frontend.read.binding import reader
+from tensmith.frontend.read.binding import not_covered, reader
 from tensmith.frontend.read.scope import Scope
+from tensmith.frontend.read.small_types import decoded, encoded
 from tensmith.graph import facts, sizes
-from tensmith.graph.dtypes import FLOAT32, FLOAT64, HALVES, INT32, INT64, DType
+from tensmith.graph.dtypes import FLOAT32, FLOAT64, HALVES, INT32, INT64, SMALL, DType, arithmetic_type
 from tensmith.graph.expr import Expr
 from tensmith.graph.nodes import Value, size_constant
 from tensmith.graph.sizes import Size
@@ -28,10 +29,21 @@ class _NotExact(Exception):
     pass
 
 
-@reader("Cast")
+def _require_numbers(x: Value) -> None:
+    if not (x.is_native or x.is_small):
+        raise not_covered(x)
+
+
+@reader("Cast", any_type=True)
 def read_cast(x: Value, *, scope: Scope, to: DType, **attrs: Any) -> Value:
+    _require_numbers(x)
     if x.dtype == to:
         return x
+    if x.is_small:
+        return read_cast(decoded(scope, x), scope=scope, to=to, **attrs)
+    if to in SMALL:
+        wide = read_cast(x, scope=scope, to=arithmetic_type(x.dtype))
+        return encoded(scope, wide, to, bool(attrs.get("saturate", 1)))
     shape = tuple(n for n in x.shape if isinstance(n, int))
     is_short = len(shape) == x.rank and math.prod(shape) <= SHAPE_ELEMENTS_LIMIT
     if x.data is None and is_short and x.dtype in (FLOAT32, FLOAT64) and to in (INT32, INT64):
@@ -49,9 +61,10 @@ def read_cast(x: Value, *, scope: Scope, to: DType, **attrs: Any) -> Value:
     return apply("Cast", x, to=to, **attrs, stated=stated)
 
 
-@reader("CastLike")
+@reader("CastLike", any_type=True)
 def read_cast_like(x: Value, target_type: Value, *, scope: Scope, **attrs: Any) -> Value:
-    return read_cast(x, scope=scope, to=target_type.dtype)
+    _require_numbers(target_type)
+    return read_cast(x, scope=scope, to=target_type.dtype, **attrs)
 
 
 def _inlined(value: Value, depth: int) -> Tensor:

@@ -6,6 +6,7 @@ from onnx import helper
 
 from tensmith.frontend.read.binding import reader
 from tensmith.frontend.read.scope import Scope
+from tensmith.frontend.read.small_types import decoded
 from tensmith.graph.dtypes import INT8, DType
 from tensmith.graph.nodes import Value, constant
 from tensmith.ops.build import apply
@@ -19,16 +20,13 @@ def _is_four_bit_constant(value: Value) -> bool:
     return value.array is not None and value.dtype.name in _LOWEST
 
 
-def _in_bytes(value: Value | None) -> Value | None:
+def _in_bytes(scope: Scope, value: Value | None) -> Value | None:
     if value is None or value.is_native:
         return value
     if value.array is not None and _is_four_bit_constant(value):
         return constant(value.array.astype(INT8))
-    node = value.node
-    if node and node.op == "Fallback" and node.attrs["op"] == "Cast" and value.dtype.name in _LOWEST:
-        codes, lowest = node.operands[0], _LOWEST[value.dtype.name]
-        if codes.is_native and codes.dtype == INT8:
-            return apply("Add", apply("BitwiseAnd", apply("Sub", codes, lowest), 15), lowest)
+    if value.is_small and value.dtype.name in _LOWEST:
+        return decoded(scope, value)
     raise NotNative(_NOT_COVERED)
 
 
@@ -42,10 +40,10 @@ def quantize(
     output_dtype: DType | None = None,
     **attrs: Any,
 ) -> Value:
-    """The cast to 4 bits falls back, but only if something other than a DequantizeLinear reads it."""
+    """A DequantizeLinear looks back through the cast to 4 bits, so the pair stays in one kernel."""
     if not (x.is_native and y_scale.is_native):
         raise NotNative(_NOT_COVERED)
-    dtype, zero = y_zero_point.dtype if y_zero_point else output_dtype, _in_bytes(y_zero_point)
+    dtype, zero = y_zero_point.dtype if y_zero_point else output_dtype, _in_bytes(scope, y_zero_point)
     if dtype is None or dtype.name not in _LOWEST:
         return apply("QuantizeLinear", x, y_scale, zero, output_dtype=output_dtype, **attrs)
     codes, lowest = apply("QuantizeLinear", x, y_scale, zero, output_dtype=INT8, **attrs), _LOWEST[dtype.name]
@@ -53,11 +51,13 @@ def quantize(
 
 
 @reader("DequantizeLinear", any_type=True)
-def dequantize(x: Value, x_scale: Value, x_zero_point: Value | None = None, **attrs: Any) -> Value:
+def dequantize(x: Value, x_scale: Value, x_zero_point: Value | None = None, *, scope: Scope, **attrs: Any) -> Value:
     """Constant 4-bit weights stay as they are: they are unpacked by the kernel that reads them."""
     operands = x, x_scale, x_zero_point
     if _is_four_bit_constant(x):
         return apply(
-            "DequantizeLinear", *(v if v and _is_four_bit_constant(v) else _in_bytes(v) for v in operands), **attrs
+            "DequantizeLinear",
+            *(v if v and _is_four_bit_constant(v) else _in_bytes(scope, v) for v in operands),
+            **attrs,
         )
-    return apply("DequantizeLinear", *map(_in_bytes, operands), **attrs)
+    return apply("DequantizeLinear", *(_in_bytes(scope, v) for v in operands), **attrs)
