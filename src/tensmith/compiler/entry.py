@@ -11,14 +11,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tensmith.errors import needing_memory
+from tensmith.errors import InputError, needing_memory
 from tensmith.files import HUB_SCHEME
 from tensmith.frontend.exports import exported, is_module
 from tensmith.frontend.snapshot import Snapshot
 from tensmith.options import Options, typical_sizes
 from tensmith.progress import Progress, silently
 from tensmith.runtime import cache
-from tensmith.runtime.arguments import Call, Convention
+from tensmith.runtime.arguments import Call
 from tensmith.runtime.built import self_contained
 from tensmith.runtime.model import Model
 from tensmith.runtime.program import Port, Program
@@ -26,6 +26,7 @@ from tensmith.runtime.system import after_fork, release_freed_memory
 from tensmith.runtime.workers import Workers
 
 if TYPE_CHECKING:
+    from tensmith.frontend.axes import DynamicAxes
     from tensmith.frontend.source import Source
     from tensmith.graph.nodes import Graph
 
@@ -46,13 +47,16 @@ def compile(
     seed: int | None = None,
     arithmetic: str = "fast",
     last_position: str | Sequence[str] = (),
+    dynamic_axes: DynamicAxes | None = None,
 ) -> Model:
     """Compiles an ONNX model (a path, bytes, a ModelProto or "hf://owner/repo/file.onnx") or a PyTorch module.
 
     `threads` defaults to the cores that the process may use. `shapes` names typical input shapes: a hint for costs,
     never a restriction. With `tune`, close candidates are timed on this machine and the winners remembered. With
     `strict`, a node that would run outside generated code is an error. A module needs
-    `example_inputs`: a tensor, a tuple of arguments or a dict of keyword arguments.
+    `example_inputs`: a tensor, a tuple of arguments or a dict of keyword arguments. The model is then called as the
+    module is. Every axis is dynamic that can be, with a warning for the others. With `dynamic_axes`, as in `export`,
+    exactly those are, or it is an error.
 
     `memory_limit`, such as "200MB", bounds a call's working memory by tiling, with the same result. `blended_tiles`
     asks for overlapping tiles of that size instead, which is approximate. `seed` fixes the model's random numbers.
@@ -82,13 +86,26 @@ def compile(
         arithmetic=arithmetic,
         last_position=last_position,
     )
-    if not is_module(source):
-        return compile_model(source, options, example_inputs=example_inputs)
+    if is_module(source):
+        return _from_module(source, options, example_inputs, dynamic_axes)
+    if dynamic_axes is not None:
+        raise InputError("dynamic_axes is for a PyTorch module; an ONNX model declares its own axes")
+    if origin := getattr(source, "_origin", None):  # What a tool made from a module.
+        shapes = options.shapes or source.report.shapes
+        model = compile_model(source.model, replace(options, shapes=shapes), example_inputs=example_inputs)
+        model._convention = origin.call.convention
+        return model
+    return compile_model(source, options, example_inputs=example_inputs)
+
+
+@needing_memory("compile this model")
+def _from_module(module: Any, options: Options, example_inputs: Any, dynamic_axes: DynamicAxes | None) -> Model:
     from tensmith.frontend.calls import example_call
 
-    call = example_call(source, example_inputs)
-    model = compile_export(exported(source, call).snapshot, call, options)
-    model._convention = Convention(call.parameters, call.form)
+    call = example_call(module, example_inputs)
+    export = exported(module, call, dynamic_axes)
+    model = compile_export(export.snapshot, call, options)
+    model._convention = call.convention
     return model
 
 

@@ -21,6 +21,7 @@ from tensmith.runtime import cache
 from tensmith.runtime.memory import SMALLEST_MAPPED, release_pages
 from tensmith.runtime.workers import Workers
 
+IN_MEMORY = "the model"
 _CHUNK = 1 << 22
 # A larger copy in the cache could push out the very program that needs it.
 _SHARE_OF_CACHE = 1 / 4
@@ -51,13 +52,21 @@ class Copy:
 
     _digest: str | None = None
 
-    def __init__(self, name: str, pieces: Iterable[bytes]) -> None:
+    def __init__(self, name: str, pieces: Iterable[bytes], key: str | None = None) -> None:
+        """With `key`, large ones stay in the cache."""
         self.name, self.size = name, 0
-        with closing(cache.spool()) as spool:
+        with closing(cache.spool(key)) as spool:
             for piece in pieces:
                 spool.write(self.size, np.frombuffer(piece, np.uint8))
                 self.size += len(piece)
             self._data: Array | None = spool.finish(self.size)
+
+    @staticmethod
+    def known(data: Array, digest: str) -> Copy:
+        """Of bytes from the cache."""
+        copy = Copy(IN_MEMORY, ())
+        copy._data, copy.size, copy._digest = data, len(data), digest
+        return copy
 
     def data(self) -> Array:
         assert self._data is not None

@@ -14,10 +14,11 @@ from onnx import TensorProto, numpy_helper
 from tensmith.errors import InputError, ModelError, quoted
 from tensmith.files import BUILT_SIGNATURE, HUB_SCHEME, LFS_ADVICE, LFS_POINTER, Stamp, quoted_path, stamp_of
 from tensmith.frontend import hub
+from tensmith.frontend.exports import Origin, exported
 from tensmith.frontend.exports import is_module as is_module
 from tensmith.frontend.external_data import Extent, bits_per_element, describe, extent_of, external_tensors, is_external
 from tensmith.frontend.outline import outline
-from tensmith.frontend.snapshot import Copy, FileCopy, Snapshot
+from tensmith.frontend.snapshot import IN_MEMORY, Copy, FileCopy, Snapshot
 from tensmith.runtime.memory import release_pages
 from tensmith.runtime.program import Program
 
@@ -28,7 +29,6 @@ SourceLike: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview
 
 _PROTOBUF_LIMIT = 2**31 - 1
 _LONGEST_POINTER = 1024  # Of Git LFS.
-_IN_MEMORY = "the model"
 _EXPORT_ADVICE = "not an ONNX model; export the model with torch.onnx.export"
 # What people mistake for a model, as (offset, signature, verdict). Looked at only once parsing has failed.
 _MISTAKES = (
@@ -50,6 +50,7 @@ class Source:
     """A parsed model, which nobody may edit. External data is not part of it, so it may exceed protobuf's 2 GB."""
 
     examples: dict[str, NDArray[Any]] | None = None  # The inputs that a PyTorch module came with.
+    origin: Origin | None = None  # The module itself.
     file: Path | None = None  # The file that holds this very model. An edited copy has none.
     extends: Program | None = None  # Compiled, it repeats none of this program's packed weights, but adds to them.
 
@@ -77,13 +78,13 @@ class Source:
         """Another model with the same external data."""
         return Source(proto, self.path, self._files)
 
-    def snapshot(self) -> Snapshot:
-        """The model as it is now, safe from what its owner does next."""
+    def snapshot(self, key: str | None = None) -> Snapshot:
+        """The model as it is now, safe from what its owner does next. `key` is that of `Copy`."""
         try:
             pieces: Iterable[bytes] = [self.serialized()]
         except ModelError:
             pieces = _in_pieces(self.proto)
-        snapshot = Snapshot(Copy(_IN_MEMORY, pieces), self.path)
+        snapshot = Snapshot(Copy(IN_MEMORY, pieces, key), self.path)
         snapshot.external |= self._files.external
         return snapshot
 
@@ -152,7 +153,7 @@ class StoredSource(Source):
     def outline(self) -> Source:
         return self._outline
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self, key: str | None = None) -> Snapshot:
         return self._files
 
 
@@ -202,11 +203,12 @@ def load_source(source: SourceLike, example_inputs: Any = None) -> Source:
 
 
 def _exported(module: "Module", example_inputs: Any) -> Source:
-    from tensmith.frontend import pytorch
+    from tensmith.frontend.calls import arrays_of, example_call, unwrapped
 
-    flat = pytorch.FlatModule(module, example_inputs)
-    source = Source(pytorch.to_onnx_as_general_as_possible(flat))
-    source.examples = {name: pytorch.to_numpy(x) for name, x in flat.examples.items()}
+    call = example_call(module, example_inputs)
+    export = exported(module, call, parsed=True)
+    source = export.source or Source(StoredSource(export.snapshot).proto)
+    source.examples, source.origin = arrays_of(call), Origin(unwrapped(module), call, export.layout)
     return source
 
 
@@ -233,7 +235,7 @@ def parse_model(copy: Copy, in_outline: bool) -> onnx.ModelProto:
         raise _refusal(copy, damaged) from error
     release_pages(data)
     # A file cut between two fields still parses. The opsets, required since IR version 3, come after the graph.
-    if not proto.HasField("graph") or (copy.name != _IN_MEMORY and proto.ir_version >= 3 and not proto.opset_import):
+    if not proto.HasField("graph") or (copy.name != IN_MEMORY and proto.ir_version >= 3 and not proto.opset_import):
         raise _refusal(copy, damaged)
     return proto
 

@@ -87,6 +87,10 @@ class Call:
     def feeds(self) -> dict[str, Any]:
         return dict(zip(self.names, self.tensors, strict=True))
 
+    @property
+    def convention(self) -> Convention:
+        return Convention(self.parameters, self.form)
+
     def _described(self, name: str, value: Any) -> str:
         if is_tensor(value):
             self.names.append(name)

@@ -22,6 +22,16 @@ def fits(shape: Sequence[int], declared: Sequence[int | str | None]) -> bool:
     )
 
 
+def fits_together(ports: Sequence[Port], shapes: Mapping[str, Sequence[int]]) -> bool:
+    """Whether each shape fits its port, and axes of one name are equal."""
+    sizes: dict[int | str | None, int] = {}
+    return all(
+        fits(shape := shapes[port.name], port.shape or ())
+        and all(sizes.setdefault(d, n) == n for n, d in zip(shape, port.shape or (), strict=True) if d is not None)
+        for port in ports
+    )
+
+
 def check_names(given: Collection[Any], known: Sequence[Port], role: str) -> None:
     names = [port.name for port in known]
     for name in (str(name) for name in given if name not in names):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -20,6 +21,7 @@ from tensmith.runtime.executor import Executor
 from tensmith.runtime.feeds import check_destination, check_names, conform
 from tensmith.runtime.in_place import destinations
 from tensmith.runtime.memory import aligned_copy
+from tensmith.runtime.openmp import dismiss_openmp_threads
 from tensmith.runtime.pool import thread_count
 from tensmith.runtime.program import APART, ROOM, UNUSUAL_DATA, Fallback, Port, Program
 from tensmith.runtime.segment import BrokenAssumption
@@ -35,6 +37,8 @@ from tensmith.tiling.run.runner import busiest
 KEPT_PROGRAMS = 8
 # Small models come in numbers, and each would have to fault the linker back in.
 _LARGE_WEIGHTS = 1 << 24
+# In seconds. For a shorter call, starting PyTorch's threads again would cost more than their spinning does.
+_WORTH_THE_CORES = 5e-4
 T = TypeVar("T")
 
 # Held while a model gets another program. A child of a fork has no thread to release it, so it takes a new one.
@@ -62,6 +66,7 @@ class Model:
 
     device = "cpu"
     _convention: Convention | None = None  # If it was compiled from a module.
+    _seconds = 0.0  # Of the last call.
 
     def __init__(
         self, program: Program, threads: int, recompile: built.Recompile | None, others: Sequence[Program] = ()
@@ -113,7 +118,11 @@ class Model:
         tensors = [x for x in feeds.values() if isinstance(x, torch.Tensor)] if torch else []
         if torch and torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
             raise InputError("an input requires gradients, which a compiled model does not give. Use torch.no_grad().")
+        if tensors and self.threads > 1 and self._seconds > _WORTH_THE_CORES:
+            dismiss_openmp_threads()
+        start = time.perf_counter()
         outputs = list(self.run(feeds).values())
+        self._seconds = time.perf_counter() - start
         if torch and tensors:
             outputs = [torch.from_numpy(y) if isinstance(y, np.ndarray) else y for y in outputs]
         return outputs[0] if len(outputs) == 1 else tuple(outputs)

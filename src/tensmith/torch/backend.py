@@ -22,13 +22,12 @@ from tensmith.runtime.feeds import fits
 from tensmith.runtime.program import Program
 from tensmith.torch import dynamo
 from tensmith.torch.sharing import sharing
+from tensmith.torch.watching import Weights
 
 # How many compiled variants of one graph are kept. The layers of a model may share a graph, each with its own weights.
 _KEPT = 256
 # After this many compilations for weights that had changed, running them in PyTorch is quicker.
 _MOST_CHANGES = 8
-# Elements of each weight that every call compares: enough to notice an optimizer's step, and nearly free.
-_SAMPLES = 4
 
 
 def backend(
@@ -44,40 +43,6 @@ def _is_weight(argument: Any) -> bool:
 
 def _needs_gradients(args: Sequence[Any]) -> bool:
     return torch.is_grad_enabled() and any(getattr(argument, "requires_grad", False) for argument in args)
-
-
-class _Snapshot:
-    """Tells whether tensors have changed. A write through `.data` leaves no trace, so a few elements are kept too."""
-
-    def __init__(self, tensors: Sequence[Any]) -> None:
-        self._tensors = [weakref.ref(tensor) for tensor in tensors]
-        self._marks = self._marks_of(tensors)
-        on_host = (t.detach() for t in tensors if t.is_cpu and t.is_contiguous() and t.numel())
-        flat = (pytorch.to_numpy(tensor).reshape(-1) for tensor in on_host)
-        self._views = [array[:: -(-array.size // _SAMPLES)] for array in flat]
-        self._samples = self._sample()
-
-    def holds(self, tensors: Sequence[Any]) -> bool:
-        same = all(known() is tensor for known, tensor in zip(self._tensors, tensors, strict=True))
-        return same and self._marks == self._marks_of(tensors) and self._samples == self._sample()
-
-    def overlaps(self, tensors: Sequence[Any]) -> bool:
-        """Whether most of it is among the tensors, unchanged. A model that extends its weights keeps all of them."""
-        ours, theirs = [x for known in self._tensors if (x := known()) is not None], set(map(id, tensors))
-        if len(ours) < len(self._tensors) or not self.holds(ours):
-            return False
-        return 2 * sum(x.nbytes for x in ours if id(x) in theirs) > sum(x.nbytes for x in ours)
-
-    @property
-    def is_alive(self) -> bool:
-        return all(known() is not None for known in self._tensors)
-
-    def _sample(self) -> list[bytes]:
-        return [view.tobytes() for view in self._views]
-
-    @staticmethod
-    def _marks_of(tensors: Sequence[Any]) -> list[tuple[int, int]]:
-        return [(tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version) for tensor in tensors]
 
 
 @dataclass(frozen=True)
@@ -112,7 +77,7 @@ class _Bound(torch.nn.Module):  # type: ignore[misc]
 
 @dataclass(frozen=True)
 class _Variant:
-    weights: _Snapshot
+    weights: Weights
     model: tensmith.Model
 
     def takes(self, tensors: Sequence[Any]) -> bool:
@@ -199,7 +164,7 @@ class _CompiledGraph:
             raise UnsupportedError("it runs under autocast")
         if variants:
             self._variants[key] = variants
-        variant = self._borrowed(key, weights, fed) or _Variant(_Snapshot(weights), self._compile(args, fed))
+        variant = self._borrowed(key, weights, fed) or _Variant(Weights(weights), self._compile(args, fed))
         self._variants[key] = [*variants, variant]
         return variant.model
 

@@ -10,13 +10,12 @@ import onnx
 
 from tensmith.errors import CheckError, InputError, ModelError, needing_memory, quoted
 from tensmith.frontend import pytorch
+from tensmith.frontend.axes import DynamicAxes, checked_axes, input_axes
 from tensmith.frontend.source import is_module
 from tensmith.frontend.write.saving import save_model
 from tensmith.tools.measure.compare import check_tolerance, compare_outputs
 from tensmith.tools.measure.oracle import CrashedError, Oracle, RejectedError
 from tensmith.tools.optimize.checking import loadable
-
-DynamicAxes = Mapping[str, Mapping[int, str] | Sequence[int]]
 
 
 @needing_memory("export this model")
@@ -44,26 +43,12 @@ def export(
     flat = pytorch.FlatModule(module, example_inputs, input_names)
     outputs = pytorch.output_names_of(flat, output_names)
     tensors = flat.examples | dict(zip(outputs, flat.results(flat.examples).values(), strict=True))
-    axes = _named_axes(dynamic_axes or {}, {name: tensor.ndim for name, tensor in tensors.items()})
+    axes = checked_axes(dynamic_axes or {}, {name: tensor.ndim for name, tensor in tensors.items()})
     model = pytorch.to_onnx(flat, axes, outputs, opset)
-    _check(model, flat, axes, outputs, tolerance)
+    _check(model, flat, {**axes, **input_axes(model)}, outputs, tolerance)
     if path is not None:
         save_model(model, path)
     return model
-
-
-def _named_axes(given: DynamicAxes, ranks: Mapping[str, int]) -> pytorch.Axes:
-    """An axis that is only numbered gets a name of its own."""
-    axes: dict[str, dict[int, str]] = {}
-    for name, chosen in given.items():
-        if name not in ranks:
-            raise InputError(f"dynamic_axes names {quoted(name)}; the model has {', '.join(map(quoted, ranks))}")
-        for axis in chosen:
-            if not isinstance(axis, int) or not -ranks[name] <= axis < ranks[name]:
-                raise InputError(f"{quoted(name)} has rank {ranks[name]}, so it has no axis {quoted(str(axis))}")
-            label = chosen[axis] if isinstance(chosen, Mapping) else f"{name}_{axis % ranks[name]}"
-            axes.setdefault(name, {})[axis % ranks[name]] = label
-    return axes
 
 
 def _check_inputs(flat: pytorch.FlatModule, axes: pytorch.Axes) -> list[Mapping[str, Any]]:

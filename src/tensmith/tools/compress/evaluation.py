@@ -14,7 +14,7 @@ import onnx
 
 from tensmith.errors import InputError, ModelError, quoted
 from tensmith.frontend.read.model import ports
-from tensmith.frontend.source import Source, SourceLike, load_source
+from tensmith.frontend.source import Source, SourceLike, is_module, load_source
 from tensmith.frontend.write.saving import size_on_disk
 from tensmith.graph.facts import Facts
 from tensmith.progress import Progress, silently
@@ -22,7 +22,7 @@ from tensmith.runtime.model import Model
 from tensmith.timing import median_milliseconds, time_call
 from tensmith.tools.compress.network import Network, compiled, open_network, refuse_quantized
 from tensmith.tools.compress.sample_files import Normalization
-from tensmith.tools.compress.samples import Calibration, Spool, gather_samples
+from tensmith.tools.compress.samples import Calibration, Spool, example_among, gather_samples
 from tensmith.tools.compress.statistics import ChannelStats
 from tensmith.tools.measure.array_files import flattened
 from tensmith.tools.measure.check_inputs import at_several_sizes
@@ -157,7 +157,11 @@ class Baseline:
 
     def __init__(self, model: SourceLike, calibration: Calibration | None, options: CommonArguments) -> None:
         _check(options)
-        self._source = source = load_source(model, options.get("example_inputs"))
+        example = options.get("example_inputs")
+        if example is None and is_module(model):
+            example, calibration = example_among(calibration, model)
+        self._source = source = load_source(model, example)
+        self.origin = source.origin
         refuse_quantized(source)
         self.progress: Progress = options.get("progress") or silently
         self.progress("reading", 0, 1)
@@ -176,7 +180,7 @@ class Baseline:
             with suppress(InputError):
                 self._timed = given_or_made_up(needed, source.examples)
         self.shapes = shapes_of(self._timed or {})
-        self._original = compiled(source, self.shapes, self._device)
+        self._original = self._compiled(source)
         if not self.validation and self._timed is not None:
             # Made-up inputs may well be rejected, and are tried at several sizes.
             self.validation = list(filter(self._accepts, at_several_sizes(needed, self._timed, Facts())))
@@ -190,6 +194,12 @@ class Baseline:
         else:
             self.budget = Budget(max_error, _DEFAULT_MAX_DROP if max_drop is None else max_drop)
         self.has_data = bool(self.calibration or self._given or self._metric)  # Else the error is too vague to act on.
+
+    def _compiled(self, model: Source | onnx.ModelProto) -> Model:
+        """A metric may call it as it would the module."""
+        runnable = compiled(model, self.shapes, self._device)
+        runnable._convention = self.origin.call.convention if self.origin else None
+        return runnable
 
     def _accepts(self, feeds: Feeds) -> bool:
         with suppress(InputError, ModelError):
@@ -206,7 +216,7 @@ class Baseline:
 
     def evaluate(self, model: onnx.ModelProto) -> Candidate:
         self.progress("checking", 0, 1)
-        runnable = compiled(model, self.shapes, self._device)
+        runnable = self._compiled(model)
         accuracy = Accuracy("unchecked")
         if self.validation:
             found = drift(zip(map(runnable.run, self.validation), self._expected, strict=True))

@@ -89,7 +89,9 @@ def fit(
     notes = [*search.best.report.notes, *baseline.notes, *dict.fromkeys(search.skipped)]
     if not baseline.has_data:
         notes.append("the error was measured on made-up inputs; calibration data makes it real and allows static int8")
-    return Result(search.best.model, replace(search.best.report, tried=tuple(search.tried), notes=tuple(notes)))
+    return Result(
+        search.best.model, replace(search.best.report, tried=tuple(search.tried), notes=tuple(notes)), baseline.origin
+    )
 
 
 class _Search:

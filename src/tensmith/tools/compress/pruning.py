@@ -74,4 +74,4 @@ def prune(
     report = Report(
         **vars(summary), mode=mode, amount=amount, refitted=refitted, needs_retraining=needs_retraining, layers=rows
     )
-    return Result(candidate.model, report)
+    return Result(candidate.model, report, baseline.origin)

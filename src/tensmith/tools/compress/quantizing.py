@@ -66,7 +66,7 @@ def quantize(
     has each layer's harm even if the budget holds at once.
 
     Both models are timed on `device` for about `seconds`, on `inputs` or else on a sample. A PyTorch module needs
-    `example_inputs`.
+    `example_inputs` or calibration data. `tensmith.torch.compile_module` makes the result stand in for it.
     """
     check_choice("mode", mode, _SCHEMES)
     check_choice("aim", aim, _AIMS)
@@ -92,7 +92,7 @@ def quantize(
         notes.append("without calibration data the accuracy guard is off")
     summary = replace(baseline.summary(outcome.candidate, notes), budget=baseline.budget if baseline.has_data else None)
     report = Report(**vars(summary), mode=mode, layers=_rows(scheme, outcome), kept=scheme.kept)
-    return Result(outcome.candidate.model, report)
+    return Result(outcome.candidate.model, report, baseline.origin)
 
 
 def calibrated(recipe: Recipe, baseline: Baseline, network: Network) -> Scheme:

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tensmith.errors import InputError, quoted
+from tensmith.runtime.arguments import is_tensor
 from tensmith.runtime.feeds import check_names, conform
 from tensmith.runtime.program import Port
 from tensmith.tools.compress.sample_files import Normalization, read_samples
@@ -29,6 +30,7 @@ _HELD_OUT_EVERY = 4
 _FEWEST_BATCHES = 16
 # Watching every activation takes about a hundred times the memory of the input.
 _BATCH_ELEMENTS, _BATCH_TOKENS = 1 << 18, 1 << 11
+_EMPTY = "the calibration data is empty (an iterator can be read only once)"
 
 
 class Spool(Samples):
@@ -58,7 +60,7 @@ def gather_samples(
     given = _checked(_items(calibration, ports, normalization), ports)
     head = [copy.deepcopy(feeds) for feeds in islice(given, _FEWEST_BATCHES)]  # A loader may reuse its buffers.
     if not head:
-        raise InputError("the calibration data is empty (an iterator can be read only once)")
+        raise InputError(_EMPTY)
     cuts = -(-_FEWEST_BATCHES // len(head))
     batches = (batch for feeds in chain(head, given) for batch in _cut(feeds, ports, cuts))
     fitting, held_out, notes = Spool(), Spool(), []
@@ -69,6 +71,26 @@ def gather_samples(
     if not held_out:
         notes.append("there is one calibration sample, so none was held out and the error is optimistic")
     return fitting, held_out or fitting, notes
+
+
+def example_among(calibration: Any, module: Any) -> tuple[Any, Any]:
+    """The first batch, without its labels, as a module's `example_inputs`; and all of the batches."""
+    from tensmith.frontend.calls import parameters_of
+
+    batches = [calibration] if isinstance(calibration, Mapping) or hasattr(calibration, "shape") else calibration
+    if isinstance(batches, str) or not isinstance(batches, Iterable):
+        return None, calibration
+    rest, parameters = iter(batches), parameters_of(module)
+    if (first := next(rest, None)) is None:
+        raise InputError(_EMPTY)
+    if isinstance(first, Mapping):
+        wanted = [name for name in first if name in parameters.keywords and name not in ("label", "labels")]
+        example: Any = {name: first[name] for name in wanted}
+    elif isinstance(first, tuple | list):
+        example = tuple(first[: max(sum(name not in parameters.defaults for name in parameters.positional), 1)])
+    else:
+        example = first if is_tensor(first) else None
+    return example, chain([first], rest)
 
 
 def _items(calibration: Any, ports: Sequence[Port], normalization: Normalization) -> Iterator[tuple[str, Any]]:

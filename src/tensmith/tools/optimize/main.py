@@ -105,7 +105,7 @@ def optimize(
         report("timing", 0, 1)
         before, after = figures_of([runnable, stack.enter_context(loadable(best.model))], feeds, seconds)
     tally = best.fired, best.declined, best.candidates
-    return Result(best.model, Report(typical, before, after, *tally, best.check, tuple(notes)))
+    return Result(best.model, Report(typical, before, after, *tally, best.check, tuple(notes)), model.origin)
 
 
 def _rule_names(disable: Collection[str]) -> set[str]:

@@ -6,6 +6,7 @@ from typing import Generic, TypeVar
 
 import onnx
 
+from tensmith.frontend.exports import Origin
 from tensmith.frontend.write.saving import save_model
 
 Report = TypeVar("Report")
@@ -17,6 +18,10 @@ class Result(Generic[Report]):
 
     model: onnx.ModelProto = field(repr=False)
     report: Report
+    _origin: Origin | None = field(default=None, repr=False, compare=False)  # If the source was a PyTorch module.
+
+    def __getstate__(self) -> dict[str, object]:
+        return {"model": self.model, "report": self.report}
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the model atomically. Weights of over 2 GB go into a second file beside it."""
