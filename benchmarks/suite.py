@@ -137,7 +137,8 @@ def main(argv: list[str] | None = None) -> int:
     print(f"\n{setting}. Errors are against ONNX Runtime in float32.")
     if limit:
         left_out = ", so the ratio leaves it out" if unheld else ""
-        print(f"OpenVINO is held to {HELD[isa.name]}. ONNX Runtime cannot be held{left_out}.")
+        print(f"OpenVINO is held to {HELD[isa.name]}, except in the float32 MatMuls that it gives to MLAS.")
+        print(f"ONNX Runtime cannot be held{left_out}.")
     counted = [pair for label, pair in ratios.items() if label not in LEFT_OUT_OF_MEAN and "batch" not in label]
     for title, column in zip(("the faster peer", "OpenVINO's default"), zip(*counted, strict=True), strict=False):
         mean = geometric_mean(column)

@@ -1,5 +1,6 @@
 import shlex
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -52,6 +53,17 @@ def test_a_script_prints_a_full_table(models, capsys, script, options, label):
     assert script.main(models + options) == 0
     header, _, row = (line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines()[:3])
     assert len(row) == len(header) and row[0] == label and "-" not in row
+
+
+def test_the_suite_s_ratios_leave_out_a_peer_that_is_not_held_and_find_openvino_s_default():
+    ours, *peers, default = (
+        SimpleNamespace(engine=engine, median_ms=ms)
+        for engine, ms in (("tensmith", 2), ("onnxruntime", 4), ("openvino", 6), ("openvino", 3))
+    )
+    result = SimpleNamespace(tensmith=ours, peers=peers, peers_at_default=[default])
+    assert suite.ratios_of(result, ()) == (2, 1.5) and suite.ratios_of(result, ("onnxruntime",)) == (3, 1.5)
+    result.peers_at_default = []
+    assert suite.ratios_of(result, ()) == (2, 3)
 
 
 def test_control_flow_is_timed_and_checked(capsys):
