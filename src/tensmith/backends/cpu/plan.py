@@ -22,6 +22,8 @@ from tensmith.schedule.work import Kernel, Schedule, Tuned
 
 # Fast methods store more than the weights themselves. A model gets this much more, where each byte gains the most.
 MOST_GROWTH = 192 << 20
+# Padding, and a term for each column, do not count.
+SLIGHT_GROWTH = 1.05
 
 
 @dataclass(frozen=True)
@@ -74,11 +76,25 @@ def _plan(layer: Layer, target: Target, ruled_out: Mapping[str, str]) -> LayerPl
     return LayerPlan(layer, choice, layer.microkernel(target.isa), variants)
 
 
+def _without_growth(plan: LayerPlan, target: Target) -> LayerPlan:
+    """The quickest plan whose weights are no larger than the plain method's, or hardly."""
+    reason = f"faster methods have already enlarged the model's weights by {MOST_GROWTH >> 20} MiB"
+    ruled_out, most = dict(target.ruled_out), _plain_bytes(plan.layer, target) * SLIGHT_GROWTH
+    while plan.bytes > most:
+        ruled_out |= {variant.method.name: reason for variant in plan.variants}
+        plan = _plan(plan.layer, target, ruled_out)
+    return plan
+
+
+def _plain_bytes(layer: Layer, target: Target) -> int:
+    return _plan(layer, target, {method.name: "it is not plain" for method in METHODS}).bytes
+
+
 def _within_allowance(plans: dict[Layer, LayerPlan], uses: list[Layer], target: Target) -> dict[Layer, LayerPlan]:
     """Decides weight by weight, since the layers that share one share its packed forms too."""
-    reason = f"faster methods have already enlarged the model's weights by {MOST_GROWTH >> 20} MiB"
-    plain = {method.name: reason for method in METHODS}
-    lean = {layer: _plan(layer, target, plain) for layer in plans}
+    if sum(max(plan.bytes - _plain_bytes(layer, target), 0) for layer, plan in plans.items()) <= MOST_GROWTH:
+        return plans
+    lean = {layer: _without_growth(plan, target) for layer, plan in plans.items()}
     growth: dict[Constant | None, int] = {}
     gains: dict[Constant | None, int] = {}
     for layer in uses:
