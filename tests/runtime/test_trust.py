@@ -6,7 +6,7 @@ import warnings
 import ml_dtypes
 import numpy as np
 import pytest
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, shape_inference
 
 import tensmith
 from tensmith.runtime.fallback import Evaluator
@@ -48,6 +48,7 @@ CASES = {
     ],
     "Cast": [([FINITE * 40], {"to": code(dtype), "saturate": flag}) for dtype in FLOAT8 for flag in (0, 1)]
     + [([random(7, dtype=np.uint8) % 8], {"to": code(dtype)}) for dtype in SMALL]
+    + [([FINITE], {"to": code(dtype)}) for dtype in (ml_dtypes.int4, ml_dtypes.uint4)]
     + [([abs(FINITE).astype(dtype)], {"to": code(to)}) for dtype in SMALL for to in (np.float16, np.int32)]
     + [([FINITE], {"to": code(to)}) for to in (np.int8, np.int64, bool, np.float16, ml_dtypes.bfloat16)],
     "CastLike": [([FINITE * 40, np.zeros(1, dtype)], {"saturate": flag}) for dtype in FLOAT8 for flag in (0, 1)],
@@ -69,7 +70,7 @@ def test_a_trusted_operator_agrees_with_onnx_runtime_over_its_attributes(op):
     assert {name for _, attributes in CASES[op] for name in attributes} == set(TRUSTED[op])
     for inputs, attributes in CASES[op]:
         model, feeds = one_node(op, inputs, fed=len(inputs), **attributes)
-        (actual,) = Evaluator(model.SerializeToString())(list(feeds.values()))
+        (actual,) = Evaluator(shape_inference.infer_shapes(model).SerializeToString())(list(feeds.values()))
         # ONNX Runtime's Python interface lacks the small types, so they go in as constants and come out as floats.
         model = one_node(op, inputs, fed=0, **attributes)[0]
         model.graph.node.append(helper.make_node("Cast", ["y0"], ["y"], to=TensorProto.FLOAT))

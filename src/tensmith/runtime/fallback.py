@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 
 from tensmith.errors import quoted
-from tensmith.graph.dtypes import DType
+from tensmith.graph.dtypes import SMALL_INTEGERS, Array, DType
 from tensmith.runtime.numpy_ops import NUMPY_OPS, RANDOM, is_ours
 from tensmith.runtime.numpy_ops.strings import cast_text
 from tensmith.runtime.program import HostCall
@@ -96,10 +96,21 @@ def _conformed(result: Any, dtype: DType | None) -> Any:
     return result if dtype is None else np.asarray(result, dtype, order="C")
 
 
+def _rounded(x: Array, *, dtype: DType) -> Array:
+    """ONNX rounds on the way to integers of 2 and 4 bits, unlike to any other. onnx.reference does not."""
+    return (x if x.dtype.kind in "iub" else np.rint(x.astype(np.float64))).astype(np.int64).astype(dtype)
+
+
+def _own_cast(graph: onnx.GraphProto) -> Callable[..., Any] | None:
+    if any(port.type.tensor_type.elem_type == onnx.TensorProto.STRING for port in (*graph.input[:1], *graph.output)):
+        return cast_text
+    return _rounded if _element_dtype(graph.output[0].type) in SMALL_INTEGERS else None
+
+
 def runs_in_numpy(model: onnx.ModelProto) -> bool:
-    (node,), ports = model.graph.node, (model.graph.input[:1], model.graph.output)
+    (node,) = model.graph.node
     if node.op_type in _CASTS:
-        return any(port.type.tensor_type.elem_type == onnx.TensorProto.STRING for each in ports for port in each)
+        return _own_cast(model.graph) is not None
     return is_ours(node.op_type, next(opset.version for opset in model.opset_import if opset.domain == node.domain))
 
 
@@ -116,8 +127,8 @@ def _in_numpy(model: onnx.ModelProto, given: int | None) -> Callable[..., Any] |
     if not runs_in_numpy(model):
         return None
     (node,), dtype = model.graph.node, _element_dtype(model.graph.output[0].type)
-    if node.op_type in _CASTS:
-        return lambda x, *like: cast_text(x, dtype=np.dtype(dtype))
+    if node.op_type in _CASTS and (convert := _own_cast(model.graph)):
+        return lambda x, *like: convert(x, dtype=np.dtype(dtype))
     attrs = {attribute.name: _attribute(attribute) for attribute in node.attribute}
     if node.op_type == "Split":
         attrs.setdefault("num_outputs", len(node.output))

@@ -45,11 +45,19 @@ def test_floats_round_to_the_nearest_and_saturate_unless_told_not_to():
             assert_equal(actual, np.clip(given, -most, most).astype(to))
 
 
-def test_integers_keep_their_low_bits():
-    feeds = {"whole": np.arange(-300, 300), "half": np.float16(random(31) * 20)}
+def test_integers_are_rounded_and_keep_their_low_bits():
+    feeds = {"whole": np.arange(-300, 300), "half": np.arange(-20, 20, 0.25, np.float16)}
     wanted = [(name, to, {}) for name in feeds for to in TYPES if to in SMALL_INTEGERS]
     for actual, (name, to, _) in zip(casts(feeds, wanted).run(feeds).values(), wanted, strict=True):
-        assert actual.tobytes() == feeds[name].astype(int).astype(to).tobytes()
+        assert actual.tobytes() == np.rint(feeds[name]).astype(int).astype(to).tobytes()
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.int2, ml_dtypes.uint2])
+def test_quantizing_to_two_bits_saturates(dtype):
+    text = "g (float[N] x) => (float[N] y) { q = QuantizeLinear(x, scale, zero) y = DequantizeLinear(q, scale, zero) }"
+    x, kind = np.float32([*random(20), 1e10, -1e10, np.inf]), ml_dtypes.iinfo(dtype)
+    model = tensmith.compile(parse(text, 25, scale=np.float32(0.5), zero=np.ones((), dtype)), strict=True)
+    assert_equal(model(x), (np.clip(np.rint(x * 2) + 1, kind.min, kind.max) - 1) / 2)
 
 
 def test_a_round_trip_survives_optimizing():
@@ -58,7 +66,12 @@ def test_a_round_trip_survives_optimizing():
     )
     model, x = parse(text, 21), random(40) * 3
     for form in (model, tensmith.optimize(model, seconds=0).model):
-        expected = x.astype(ml_dtypes.float8_e4m3fn).astype(int).astype(ml_dtypes.int4).astype(np.float32)
+        expected = (
+            np.rint(x.astype(ml_dtypes.float8_e4m3fn).astype(float))
+            .astype(int)
+            .astype(ml_dtypes.int4)
+            .astype(np.float32)
+        )
         assert_equal(tensmith.compile(form, strict=True)(x), expected)
 
 

@@ -123,7 +123,7 @@ class InferenceSession:
     def __setstate__(self, pickled: dict[str, Any]) -> None:
         vars(self).update(pickled)
         if "_feeds" not in pickled:  # It is from an older release.
-            self._feeds = Feeds(self._inputs, self._defaults, ())
+            self._feeds, self._arithmetic = Feeds(self._inputs, self._defaults, ()), self._usual_arithmetic
 
     def _compiled(self, source: Source, providers: Mapping[str, Mapping[str, str]]) -> tensmith.Model:
         options: dict[str, Any] = {"precision": self._precision} | compile_options(providers)

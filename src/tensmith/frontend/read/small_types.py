@@ -6,7 +6,7 @@ import numpy as np
 from tensmith.frontend.read.procedures import leave_constants_to_numpy, procedure
 from tensmith.frontend.read.scope import Scope
 from tensmith.graph import sizes
-from tensmith.graph.dtypes import FLOAT32, FLOAT64, INT8, INT32, SMALL_INTEGERS, UINT8, Array, DType
+from tensmith.graph.dtypes import FLOAT32, FLOAT64, FLOATS, INT8, INT32, SMALL_INTEGERS, UINT8, Array, DType
 from tensmith.graph.nodes import Type, Value, constant
 from tensmith.ops.build import apply, cast
 from tensmith.ops.tensor import NotNative
@@ -19,7 +19,7 @@ def _every_number(dtype: DType) -> Array:
     return np.arange(256, dtype=UINT8).view(dtype).astype(FLOAT32)
 
 
-def _range_of(dtype: DType) -> tuple[int, int]:
+def range_of(dtype: DType) -> tuple[int, int]:
     """The least and the greatest finite number, which are whole for all but float8_e8m0."""
     numbers = _every_number(dtype)
     finite = numbers[np.isfinite(numbers)]
@@ -42,17 +42,18 @@ def decoded(scope: Scope, x: Value) -> Value:
     leave_constants_to_numpy(x)
     codes = _bytes_of(scope, x)
     if x.dtype in SMALL_INTEGERS:
-        least, most = _range_of(x.dtype)
+        least, most = range_of(x.dtype)
         return apply("Add", apply("BitwiseAnd", apply("Sub", codes, least), most - least), least)
     return apply("Gather", constant(_every_number(x.dtype)), cast(codes, INT32))
 
 
 def encoded(scope: Scope, x: Value, to: DType, saturate: bool) -> Value:
-    """Integers keep their low bits, and floats are rounded to the nearest. `x` is not of 16 bits."""
+    """Numbers are rounded to the nearest, and an integer then keeps its low bits. `x` is no 16-bit float."""
     leave_constants_to_numpy(x)
-    least, most = _range_of(to)
+    least, most = range_of(to)
     if to in SMALL_INTEGERS:
-        return _reinterpreted(scope, apply("BitwiseAnd", cast(cast(x, INT32), INT8), most - least), to)
+        whole = apply("Round", x) if x.dtype in FLOATS else x
+        return _reinterpreted(scope, apply("BitwiseAnd", cast(cast(whole, INT32), INT8), most - least), to)
     if x.dtype == FLOAT64 or to == ml_dtypes.float8_e8m0fnu:
         raise NotNative(f"generated code does not round {x.dtype} to {to}")
     # The upper half of a float32 decides the result, once its last bit also says whether any lower bit is set.
