@@ -77,9 +77,9 @@ def _settings() -> tuple[Any, ...]:
     versions = [getattr(sys.modules.get(name), "__version__", None) for name in ("torch", "transformers")]
     autocast = torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
     packages: list[str] = []
-    for folder in sys.path:
+    for folder in sorted(set(_package_folders())):
         with suppress(OSError):
-            packages += sorted(name for name in os.listdir(folder or ".") if name.endswith((".dist-info", ".egg-info")))
+            packages += sorted(name for name in os.listdir(folder) if name.endswith((".dist-info", ".egg-info")))
     return sys.version, ascii((versions, packages)), torch.get_default_dtype(), autocast
 
 
@@ -154,6 +154,7 @@ class _Walk:
         self._named = {"forward"}
         self._unnamed: defaultdict[str, list[tuple[Any, Any, bool]]] = defaultdict(list)
         self._computes_names = False
+        self._files: dict[int, bool] = {}
         self._origin = cache(_origin)
 
     def digest(self, root: Any) -> str:
@@ -179,7 +180,8 @@ class _Walk:
         kind = type(value)
         if issubclass(kind, ModuleType | FunctionType):
             return self._origin((value.__globals__ if kind is FunctionType else vars(value)).get("__name__")) == "own"
-        return self._origin((value if issubclass(kind, type) else kind).__module__) == "own"
+        kind = value if issubclass(kind, type) else kind
+        return bool(kind.__flags__ & _WRITTEN_IN_PYTHON) and self._origin(kind.__module__) == "own"
 
     def _add(self, owner: Any, strict: bool, parts: Any) -> None:
         self._hash.update(ascii([self._reference(part, strict) for part in (owner, *parts)]).encode())
@@ -280,9 +282,23 @@ class _Walk:
             found += self._checked_own(function, code, [*held, *(value for _, value in found)])
         if code.names & {"environ", "getenv"}:
             found += [(word, os.environ.get(word)) for word in sorted(code.words)]
-        self._name(code.names | code.words)
+        if own or self._uses_pytorch(function):
+            self._name(code.names | code.words)
+        else:  # Such as a tokenizer's. Its names would lead to all that loads, saves and trains.
+            namespaces = [vars(value) for _, value in found if issubclass(type(value), ModuleType)]
+            found += [(name, space[name]) for space in namespaces for name in sorted(code.names & space.keys())]
+            found = [(name, value) for name, value in found if type(value) in (FunctionType, tuple, *_ATOMS)]
         self._add(function, own, (*held, *found))
         return home, code.digest
+
+    def _uses_pytorch(self, function: FunctionType) -> bool:
+        """Whether its file does."""
+        space = function.__globals__
+        if id(space) not in self._files:
+            homes = [value.__name__ for value in space.values() if type(value) is ModuleType]
+            homes += [value.__module__ for value in space.values() if issubclass(type(value), type | FunctionType)]
+            self._files[id(space)] = any(str(home).partition(".")[0] == "torch" for home in homes)
+        return self._files[id(space)]
 
     def _checked_own(self, function: FunctionType, code: _Code, used: list[Any]) -> list[tuple[str, Any]]:
         """The user's own function. The result is what else it uses."""
@@ -338,8 +354,11 @@ class _Walk:
 
     def _attributes(self, owner: Any, own: bool) -> None:
         is_class = isinstance(owner, type)
-        for name, value in list(vars(owner).items()):
-            if name in _NOT_STATE or (is_class and name in _NOT_RUN):
+        # Their registries fill as other libraries are imported. What counts is whether a function has been replaced.
+        only_code = not is_class and self._origin(owner.__name__) in ("standard", "core")
+        for name, value in sorted(vars(owner).items(), key=lambda item: str(item[0])):
+            is_registry = only_code and issubclass(type(value), dict | set | list)
+            if name in _NOT_STATE or (is_class and name in _NOT_RUN) or is_registry:
                 continue
             if (is_class and name.startswith("__")) or name in self._named or (own and self._computes_names):
                 self._add(owner, own, (name, value))
