@@ -29,17 +29,27 @@ def export(
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
     tolerance: float | None = None,
+    cache: bool = False,
 ) -> onnx.ModelProto:
     """The module, in eval mode, as an ONNX model, which is also written to `path`.
 
     `dynamic_axes` is as in `{"x": {0: "batch"}}` or `{"x": [0]}`. The model is compared with the module on the examples
     and at another size of each dynamic axis. If it differs by more than `tolerance`, CheckError is raised instead.
+
+    With `cache`, a `transformers` model that generates takes and gives its keys and values, under Optimum's names. An
+    encoder-decoder becomes three files in the folder `path`.
     """
     if not is_module(module):
         raise ModelError(f"export takes a torch.nn.Module, not {quoted(type(module).__name__)}")
     if opset is not None and not 7 <= opset <= onnx.defs.onnx_opset_version():
         raise InputError(f"the opset must be from 7 to {onnx.defs.onnx_opset_version()}, not {opset}")
     check_tolerance(tolerance)
+    if cache:
+        if input_names or output_names:
+            raise InputError("with cache=True the inputs and outputs have Optimum's names, and no others")
+        from tensmith.torch.decoder_files import export_with_cache
+
+        return export_with_cache(module, example_inputs, path, dynamic_axes, opset=opset, tolerance=tolerance)
     flat = pytorch.FlatModule(module, example_inputs, input_names)
     outputs = pytorch.output_names_of(flat, output_names)
     tensors = flat.examples | dict(zip(outputs, flat.results(flat.examples).values(), strict=True))

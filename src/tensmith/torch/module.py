@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import functools
+import sys
 import threading
 import warnings
 from collections import OrderedDict
@@ -235,6 +236,22 @@ def _rebuilt(module: Any, options: Mapping[str, Any], changed: tuple[Any, Origin
     return _standing_in(CompiledForward(module, options, changed))
 
 
+def _is_generative(module: Any) -> bool:
+    generation = sys.modules.get("transformers.generation.utils")
+    return generation is not None and isinstance(module, generation.GenerationMixin)
+
+
+def _generate_method(compiled: CompiledForward) -> Any:
+    @functools.wraps(type(compiled.module).generate)
+    def generate(self: CompiledModule, /, *args: Any, **kwargs: Any) -> Any:
+        from tensmith.torch.generation import Generator
+
+        compiled.leave_changed("generation takes a cache, which the example did not")
+        return compiled.kept(Generator)(*args, **kwargs)
+
+    return generate
+
+
 def _standing_in(compiled: CompiledForward) -> Any:
     module = compiled.module
     kind = type(module)
@@ -243,6 +260,8 @@ def _standing_in(compiled: CompiledForward) -> Any:
         return self._compiled_forward(*args, **kwargs)
 
     methods: dict[str, Any] = {"forward": forward}  # Those that the compiled class overrides.
+    if _is_generative(module):
+        methods["generate"] = _generate_method(compiled)
     # TorchScript keeps its attributes in C++, where a subclass cannot share them.
     if isinstance(module, torch.jit.ScriptModule):
         bases: Sequence[type] = (CompiledModule,)
