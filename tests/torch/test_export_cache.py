@@ -15,10 +15,20 @@ from tensmith.frontend import pytorch
 from tensmith.frontend.fingerprint import fingerprint
 
 HELPERS = """
+import torch
 SCALE = 2
 TABLE = {"shift": 1}
 def scaled(x, by=1):
     return x * SCALE * by + TABLE["shift"]
+class Offset:
+    def __init__(self):
+        self.amount = 5
+class Half(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.share = 0.5
+    def forward(self, x):
+        return x * self.share
 def unused():
     return open("file")
 """
@@ -26,11 +36,15 @@ NETWORK = """
 import torch, cached_helpers
 class Block(torch.nn.Linear):
     power = 1
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        open(__file__).close()
     def forward(self, x):
+        x = cached_helpers.Half()(x) + cached_helpers.Offset().amount
         return torch.nn.functional.relu(cached_helpers.scaled(super().forward(x))) ** self.power
 def make():
     torch.manual_seed(0)
-    network = torch.nn.Sequential(Block(3, 3), torch.nn.Dropout()).eval()
+    network = torch.nn.Sequential(Block(3, 3), torch.nn.Dropout(), cached_helpers.Half()).eval()
     network.register_buffer("hidden", torch.ones(3), persistent=False)
     network[0].config = Settings()
     return network
@@ -66,6 +80,8 @@ def load(tmp_path, monkeypatch):
         ("x * S", "x / S"),
         ("relu", "gelu"),
         ("r = 1", "r = 2"),
+        ("amount = 5", "amount = 6"),
+        ("self.share = 0.5", "self.share = 0.5 if self.training else 1"),
     ],
 )
 def test_an_edit_to_the_code_changes_the_key(load, edit):

@@ -4,6 +4,7 @@ import copy
 import pickle
 from collections import UserDict
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ import tensmith
 from examples import pytorch_int8
 from tensmith.frontend import pytorch
 from tensmith.torch import compile_module
+from tensmith.torch.watching import Contents
 
 
 @pytest.fixture(autouse=True)
@@ -84,6 +86,28 @@ def test_each_form_of_call_is_compiled_once_and_changes_are_noticed(exports):
         compiled(x, scal=2)
     with pytest.raises(tensmith.InputError, match='"x" is missing'):
         compiled(scale=2)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda m: setattr(m[0], "negative_slope", 0.5),
+        lambda m: setattr(m.config, "scale", 3),
+        lambda m: setattr(m, "table", torch.ones(3)),
+        lambda m: m.table.add_(1),
+        lambda m: m[0].register_forward_hook(lambda _, x, y: -y),
+        lambda m: setattr(m[1], "bias", nn.Parameter(m[1].bias.clone())),
+        lambda m: m.append(nn.ReLU()),
+    ],
+)
+def test_changed_settings_are_noticed_but_not_the_mode(change):
+    module = nn.Sequential(nn.LeakyReLU(), nn.Linear(3, 3))
+    module.config, module.table = SimpleNamespace(scale=2), torch.zeros(3)
+    contents = Contents(module)
+    module.eval()
+    assert contents.hold()
+    change(module)
+    assert not contents.hold()
 
 
 @dataclass

@@ -49,11 +49,12 @@ _PURE = _names(
 # Names by which code gets at what is not followed.
 _OUTSIDE = _names(
     "open eval exec globals __import__ load loadtxt genfromtxt fromfile from_file memmap from_pretrained read_text "
-    "read_bytes read_csv exists random default_rng initial_seed get_num_threads f_globals f_locals f_back"
+    "read_bytes read_csv read imread exists random default_rng initial_seed get_num_threads f_globals f_locals f_back"
 )
 _BY_COMPUTED_NAME = _names("getattr hasattr vars dir __dict__ attrgetter methodcaller getmembers")
+_CONSTRUCTORS = _names("__init__ __new__ __post_init__")
 # They have done their work when the export starts, or have no part in it.
-_NOT_RUN = _names("__init__ __new__ __post_init__ __init_subclass__ __class_getitem__ __repr__ __str__ __dir__ __del__")
+_NOT_RUN = _names("__init_subclass__ __class_getitem__ __repr__ __str__ __dir__ __del__")
 _NOT_STATE = _names(
     "__dict__ __weakref__ __doc__ __module__ __annotations__ __slotnames__ __dataclass_fields__ __dataclass_params__ "
     "__orig_bases__ __parameters__ __firstlineno__ __static_attributes__ _abc_impl __builtins__ __spec__ __loader__ "
@@ -65,10 +66,10 @@ class _UnsureError(Exception):
     pass
 
 
-def fingerprint(*roots: Any) -> str | None:
+def fingerprint(module: Any, *arguments: Any) -> str | None:
     """None if something that matters may have been missed."""
     try:
-        return _Walk().digest((roots, _settings()))
+        return _Walk(module).digest((module, arguments, _settings()))
     except (_UnsureError, RecursionError):
         return None
 
@@ -146,7 +147,8 @@ class _Walk:
     be understood, since its version stands for them.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, module: Any) -> None:
+        self._built = {base for part in module.modules() for base in type(part).__mro__}
         self._hash = hashlib.sha256()
         self._numbers: dict[int, tuple[int, Any, bool]] = {}
         self._waiting: deque[tuple[Any, bool]] = deque()
@@ -268,9 +270,9 @@ class _Walk:
     def _function(self, function: FunctionType) -> Any:
         home = function.__globals__.get("__name__")
         origin, cells = self._origin(home), []
-        for cell in function.__closure__ or ():
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # It is empty.
-                cells.append(cell.cell_contents)
+                cells.append((cell.cell_contents,) if name == "__class__" else cell.cell_contents)  # For `super()`.
         held = (*cells, function.__defaults__, *(function.__kwdefaults__ or {}).items())
         if origin in ("standard", "core"):
             self._add(function, False, held)  # A decorator holds what it decorates.
@@ -323,18 +325,11 @@ class _Walk:
         if code.names & _BY_COMPUTED_NAME and not self._computes_names:
             self._computes_names = True
             self._name({name for name, waiting in self._unnamed.items() if any(own for _, _, own in waiting)})
-        # It may make objects of the classes that it names.
-        kinds = [value for value in used if isinstance(value, type)]
-        made = [
-            (name, vars(base).get(name))
-            for kind in kinds
-            for base in self._own_bases(kind)
-            for name in sorted(_NOT_RUN)
-        ]
-        return [*made, *(("import", module) for module in imported), *vars(function).items()]
+        self._name({value.__name__ for value in used if isinstance(value, type)})  # It may know one by another name.
+        return [*(("import", module) for module in imported), *vars(function).items()]
 
     def _own_bases(self, kind: type) -> list[type]:
-        return [base for base in kind.__mro__ if self._origin(base.__module__) == "own"]
+        return [b for b in kind.__mro__ if b.__flags__ & _WRITTEN_IN_PYTHON and self._origin(b.__module__) == "own"]
 
     def _class(self, kind: type) -> Any:
         own = self._origin(kind.__module__) == "own"
@@ -342,6 +337,12 @@ class _Walk:
             raise _UnsureError
         if self._origin(kind.__module__) != "standard":
             self._attributes(kind, own)
+        # The constructors of the module's layers have run, and often read files. They count if code names the class.
+        made = [(name, vars(base).get(name)) for base in self._own_bases(kind) for name in sorted(_CONSTRUCTORS)]
+        if kind in self._built and kind.__name__ not in self._named:
+            self._unnamed[kind.__name__].append((kind, tuple(made), False))
+        else:
+            self._add(kind, True, made)
         return kind.__module__, kind.__qualname__, *kind.__bases__
 
     def _python_module(self, module: ModuleType) -> Any:
@@ -358,7 +359,7 @@ class _Walk:
         only_code = not is_class and self._origin(owner.__name__) in ("standard", "core")
         for name, value in sorted(vars(owner).items(), key=lambda item: str(item[0])):
             is_registry = only_code and issubclass(type(value), dict | set | list)
-            if name in _NOT_STATE or (is_class and name in _NOT_RUN) or is_registry:
+            if name in _NOT_STATE or (is_class and name in _NOT_RUN | _CONSTRUCTORS) or is_registry:
                 continue
             if (is_class and name.startswith("__")) or name in self._named or (own and self._computes_names):
                 self._add(owner, own, (name, value))

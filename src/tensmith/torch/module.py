@@ -86,9 +86,9 @@ class CompiledForward:
             raise InputError("dynamic_axes is for a PyTorch module; this model has its axes already")
         self._options, self._parameters = Options.of(**self.options), parameters_of(module)
         self._compiling = threading.RLock()
-        self.forget()
+        self._forget()
 
-    def forget(self) -> None:
+    def _forget(self) -> None:
         """What is compiled from now on is the module as it then is."""
         self._variants: list[_Variant] = []
         self._contents: Contents | None = None
@@ -134,10 +134,10 @@ class CompiledForward:
             return variant
 
     def _notice_changes(self) -> None:
-        if not self.changed and (contents := self._contents) and not contents.hold():
+        if (contents := self._contents) and not contents.hold():
             with self._compiling:
                 if self._contents is contents:
-                    self.forget()
+                    self._forget()
 
     def _fitting(self, call: Call) -> _Variant | None:
         form = _form_of(call)
@@ -220,8 +220,6 @@ class CompiledModule(torch.nn.Module):  # type: ignore[misc]
         return self._compiled_forward.module
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name != "training" and not self._compiled_forward.changed and getattr(self, name, None) is not value:
-            self._compiled_forward.forget()
         setattr(self._orig_mod, name, value)
         if name in vars(self._orig_mod):
             object.__setattr__(self, name, vars(self._orig_mod)[name])

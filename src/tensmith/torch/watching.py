@@ -1,13 +1,16 @@
-"""Notices when the weights that were compiled in have changed."""
+"""Notices when the weights and settings that were compiled in have changed."""
 
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from tensmith.frontend.calls import to_numpy
 
 # Elements of each weight that every call compares: enough to notice an optimizer's step, and nearly free.
 _SAMPLES = 4
+_TABLES = ("_modules", "_forward_hooks", "_forward_pre_hooks")
 
 
 class Weights:
@@ -45,19 +48,35 @@ class Weights:
 
 
 class Contents:
-    """The weights and submodules of a module. It keeps the tables that hold them, since a walk is slow."""
+    """A module's weights, layers, hooks and attributes, and those of its `config`.
+
+    A walk at each call would be slow. So it keeps the dicts that hold them, and compares those with copies.
+    """
 
     def __init__(self, module: Any) -> None:
-        parts = list(module.modules())
-        self._tables = [table for part in parts for table in (part._parameters, part._buffers) if table]
-        self._children = [(part._modules, list(part._modules.values())) for part in parts if part._modules]
+        parts = [vars(part) for part in module.modules() if not isinstance(part, torch.jit.ScriptModule)]
+        configs = {id(config): vars(config) for part in parts if hasattr(config := part.get("config"), "__dict__")}
+        self._tables = [*parts, *configs.values(), *(part[name] for part in parts for name in _TABLES)]
+        self._copies = [table.copy() for table in self._tables]
+        self._holders = [table for part in module.modules() for table in (part._parameters, part._buffers) if table]
+        self._loose = [x for part in parts for x in part.values() if torch.is_tensor(x) and x.layout == torch.strided]
         self._count = len(tensors := self._tensors())
         self._weights = Weights(tensors)
 
     def hold(self) -> bool:
-        tensors = self._tensors()
-        same = all(list(table.values()) == children for table, children in self._children)
-        return same and len(tensors) == self._count and self._weights.holds(tensors)
+        if not self._tables_hold():
+            for table, copy in zip(self._tables, self._copies, strict=True):
+                if "training" in table:  # What is compiled is in eval mode either way.
+                    copy["training"] = table["training"]
+            if not self._tables_hold():
+                return False
+        return len(tensors := self._tensors()) == self._count and self._weights.holds(tensors)
 
     def _tensors(self) -> list[Any]:
-        return [tensor for table in self._tables for tensor in table.values() if tensor is not None]
+        return [x for table in self._holders for x in table.values() if x is not None] + self._loose
+
+    def _tables_hold(self) -> bool:
+        try:
+            return self._tables == self._copies
+        except (RuntimeError, ValueError):  # An array was replaced, and the comparison has many answers.
+            return False
