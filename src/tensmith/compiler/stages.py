@@ -10,6 +10,7 @@ from tensmith.backends.cpu.abi import Target
 from tensmith.backends.cpu.assemble import assemble, pool_code
 from tensmith.backends.cpu.bands import chained
 from tensmith.backends.cpu.methods.choice import METHODS
+from tensmith.backends.cpu.narrow_buffers import with_narrow_buffers
 from tensmith.backends.cpu.objects import architecture_of
 from tensmith.backends.cpu.plan import planned
 from tensmith.backends.weight_store import WeightStore
@@ -115,7 +116,7 @@ def with_methods(work: Schedule, typical: Typical, options: Options) -> Schedule
     if options.device:
         return work
     target = cpu_target(typical, options)
-    return planned(work, target).with_steps(partial(chained, target=target))
+    return with_narrow_buffers(planned(work, target), target).with_steps(partial(chained, target=target))
 
 
 def generated(

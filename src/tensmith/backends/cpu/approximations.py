@@ -23,7 +23,7 @@ SINE_RANGE = 2.0**17
 _PI_HIGH = math.floor(math.pi * 2**30) / 2**30
 _PI_LOW = math.pi - _PI_HIGH + math.sin(math.pi)
 # exp(r) for |r| up to ln(2) / 2.
-_EXP_SERIES = (1, 0.999999707, 0.499991495, 0.166676362, 0.0418979315, 0.0082903142)
+EXP_SERIES = (1, 0.999999707, 0.499991495, 0.166676362, 0.0418979315, 0.0082903142)
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
@@ -38,17 +38,8 @@ def _exp(x: Expr) -> Expr:
     shifted = fma(x, 1 / math.log(2), magic)
     n = shifted - magic
     r = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
-    doubled = _polynomial(r, [2 * c for c in _EXP_SERIES])
+    doubled = _polynomial(r, [2 * c for c in EXP_SERIES])
     return doubled * bitcast(bitcast(shifted, INT32) << 23, FLOAT32)
-
-
-def exp_of_nonpositive(x: Expr, scale: float = 1) -> Expr:
-    """exp(x * scale), as softmax needs it. Its error grows with |x|, which is only where the result is negligible."""
-    magic = 1.5 * 2**23 + 127
-    power = maximum(x * (scale / math.log(2)), -127)
-    shifted = power + magic
-    fraction = _polynomial(power - (shifted - magic), [c * math.log(2) ** n for n, c in enumerate(_EXP_SERIES)])
-    return fraction * bitcast(bitcast(shifted, INT32) << 23, FLOAT32)
 
 
 def _expm1(x: Expr) -> Expr:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
 from dataclasses import replace
 from functools import reduce
 from typing import cast
 
 from tensmith.backends.cpu import narrowing
 from tensmith.backends.cpu.abi import TASKS_PER_THREAD, Code, Target, threads
-from tensmith.backends.cpu.approximations import exp_of_nonpositive
 from tensmith.backends.cpu.attention_step import step_kernels, takes_few_queries
+from tensmith.backends.cpu.driver import SHALLOW
 from tensmith.backends.cpu.emitter import CHAINS, Emitter, Lanes
 from tensmith.backends.cpu.epilogue import finish_row
 from tensmith.backends.cpu.halves import readable, widened
@@ -19,13 +19,15 @@ from tensmith.backends.cpu.microkernels import Microkernel, narrow_microkernel
 from tensmith.backends.cpu.operands import Preparation
 from tensmith.backends.cpu.primitives import across_lanes, primitive, transposed
 from tensmith.backends.cpu.scores import Scores
+from tensmith.backends.cpu.softmax import weights_function
 from tensmith.backends.cpu.tile import Tile, point_at_rows, share_of_next
 from tensmith.graph import expr, sizes
 from tensmith.graph.dtypes import BOOL, FLOAT32, HALVES, INT32
+from tensmith.graph.expr import Expr
 from tensmith.ops.attention import head_in
 from tensmith.ops.tensor import Tensor, loop_variables
 from tensmith.schedule.storage import View, as_view
-from tensmith.schedule.work import COMPUTED, Tuned
+from tensmith.schedule.work import Tuned
 
 # Row tiles that share each panel of keys or values while it is near.
 QUERY_TILES = 4
@@ -52,7 +54,7 @@ class _Attention:
 
         padded = sizes.round_up(self.count, k.isa.lanes)
         # An odd number of vectors keeps the rows of scores out of each other's cache sets.
-        stride = sizes.round_up(self.count, 2 * k.isa.lanes) + k.isa.lanes
+        stride = sizes.round_up(self.count, CHAINS * k.isa.lanes) + k.isa.lanes
         self.padded, self.stride = k.size(padded), k.size(stride)
         self.packed_keys, self.packed_values = k.scratch(padded * self.deep), k.scratch(self.count * self.panels.padded)
         self.scores, self.sums = k.scratch(self.block * stride), k.scratch(self.block * self.panels.width)
@@ -60,7 +62,7 @@ class _Attention:
         # Plain arithmetic sums over all keys, whichever queries share a block.
         self.skips = self.score.is_masked and not target.plain and 0 < self.score.scale * self.depth < TAME
         self.largest = k.scratch(k.isa.lanes, INT32)  # The bits of the greatest magnitudes among the keys and values.
-        self.first_key, self.end_key, self.key_unit = k.f.constant(0), k.size(self.count), k.isa.panel_width
+        self.first_key, self.end_key, self.key_unit = k.f.constant(0), k.size(self.count), CHAINS * k.isa.lanes
 
     def generate(self) -> Code:
         k, blocks, heads = self.k, sizes.ceildiv(self.queries, self.block), sizes.product(self.stack)
@@ -118,7 +120,7 @@ class _Attention:
             k.bind(self.query, first + r)
             low.set(low.get().at_most(scan(k.f.constant(0), lanes)))
             high.set(high.get().at_least(scan(self.padded - lanes, -lanes) + lanes))
-        with k.when((low.get() >= k.isa.panel_width) | (high.get() < count)), k.loop(first, first + rows) as r:
+        with k.when((low.get() >= self.key_unit) | (high.get() < count)), k.loop(first, first + rows) as r:
             for d in range(0, self.depth, lanes):
                 part = (q + (r * stride + d)).load(
                     lanes, k.f.first_lanes(self.depth - d, lanes) if d + lanes > self.depth else None
@@ -126,7 +128,9 @@ class _Attention:
                 largest.set(largest.get().at_least(_magnitude(part)))
         is_tame = across_lanes(Register.at_least, largest.get()).converted("bitcast", FLOAT32) <= TAME
         self.first_key = is_tame.choose(low.get() & -self.key_unit, 0)
-        self.end_key = is_tame.choose(high.get().at_most(count), count)
+        # The own products of paired values are summed over whole blocks.
+        end = (high.get() + (self.key_unit - 1)) & -self.key_unit if self.microkernel.step.paired else high.get()
+        self.end_key = is_tame.choose(end.at_most(count), count)
 
     def _pack(self) -> None:
         self._pack_keys()
@@ -171,7 +175,15 @@ class _Attention:
             starts = point_at_rows(self.microkernel, self.starts, a + r * a_stride, a_stride)
             stream = share_of_next(b + depth * width, depth, width, r // height, k.f.constant(QUERY_TILES))
             tile = Tile(self.microkernel, starts, depth, b, width, stream=stream)
-            tile.into(k, (rows - r).at_most(height), out + r * out_stride, out_stride)
+            # A call costs a shallow product a few percent.
+            is_shallow = isinstance(depth, int) and depth <= SHALLOW and width == k.isa.panel_width
+            inline = rows - r >= height if is_shallow else k.f.constant(0, BOOL)
+            with k.when(inline):
+                for n, row in enumerate(tile.in_registers(k.f, height) if is_shallow else ()):
+                    for v, total in enumerate(row):
+                        (out + ((r + n) * out_stride + v * k.isa.lanes)).store(total)
+            with k.when(~inline):
+                tile.into(k, (rows - r).at_most(height), out + r * out_stride, out_stride)
 
     def _queries(self, first: Register, rows: Register) -> tuple[Pointer, Register, int]:
         """Where the tile finds a block's queries, their stride, and their depth."""
@@ -193,54 +205,40 @@ class _Attention:
                 with k.when((self.padded - key).at_most(k.isa.panel_width).equals(width)):
                     self._multiply(rows, q, stride, self._key_panel(key), depth, width, self.scores + key, self.stride)
 
-    def _sweep(self, kind: str, row: Pointer, new: Callable[[], Register] | None) -> Register:
-        """Reduces a row, after replacing each element, which `new` finds as the computed value."""
+    def _greatest(self, row: Pointer, score: Expr | None) -> Register:
+        """Of a row's products, after replacing each with its `score`. A NaN need not win: it reaches the sum anyway."""
         k = self.k
-        start = k.value(expr.neutral(kind, FLOAT32))
-        total = Variable(start.spread(k.isa.lanes))
-        # A NaN need not win the maximum: it reaches the sum by itself.
-        combine = Register.at_least if kind == "max" else Register.__add__
+        start = k.f.constant(-math.inf, FLOAT32)
+        top = Variable(start.spread(k.isa.lanes))
 
         def step(offset: Register) -> None:
-            offset = offset + self.first_key
             value = (row + offset).load(k.lanes.count)
-            if new:
+            if score is not None:
                 k.bind_computed(value)
-                value = new().spread(k.lanes.count)
+                value = k.value(score).spread(k.lanes.count)
                 (row + offset).store(value)
             value = value if k.lanes.mask is None else k.lanes.mask.choose(value, start)
-            if (count := value.lanes) < total.lanes:  # A short last step must count only once.
-                wide = (
-                    value.spread(total.lanes)
-                    if count == 1
-                    else value.shuffled([*range(count)] * (total.lanes // count))
-                )
-                value = k.f.first_lanes(count, total.lanes).choose(wide, start)
-            total.set(combine(total.get(), across_lanes(combine, value, total.lanes)))
+            top.set(
+                top.get().at_least(across_lanes(Register.at_least, value, 1 if value.lanes < top.lanes else top.lanes))
+            )
 
         count = self.end_key - self.first_key
         k.vector_loop(self.key, self.first_key, count, k.isa.lanes * min(CHAINS, k.isa.tile_vectors), step)
-        return across_lanes(combine, total.get())
+        return across_lanes(Register.at_least, top.get())
 
     def _weigh(self, first: Register, rows: Register) -> None:
         """Turns scores into weights that are not yet normalised, and leaves each row's factor in `per_row`."""
         k, attrs, score = self.k, self.work.node.attrs, self.score.at(self.head, self.query, self.key)
         # Unless something is added after it, the scale can wait for the exponential, which multiplies anyway.
-        deferred = not self.score.is_masked and attrs["scale"] > 0
-
-        def weight() -> Register:
-            k.bind_computed(k.value(COMPUTED) - top)
-            return k.value(exp_of_nonpositive(COMPUTED, attrs["scale"] if deferred else 1))
-
-        # Two loops, so that one row's chain of reductions overlaps with the next row's.
+        deferred, count = not self.score.is_masked and attrs["scale"] > 0, self.end_key - self.first_key
         with k.loop(0, rows) as r:
             k.bind(self.query, first + r)
-            self.per_row[r] = self._sweep(
-                "max", self.scores + r * self.stride, None if deferred else lambda: k.value(score)
-            )
+            row = self.scores + (r * self.stride + self.first_key)
+            self.per_row[r] = self._greatest(row, None if deferred else score)
+        function = weights_function(self.microkernel, attrs["scale"] if deferred else 1)
+        k.run(function, self.scores + self.first_key, self.stride, rows, count, self.per_row)
         with k.loop(0, rows) as r:
-            row, top = self.scores + r * self.stride, self.per_row[r]
-            total = self._sweep("add", row, weight)
+            total = self.per_row[r]
             self.per_row[r] = total.equals(0).choose(total, primitive("div", k.f.constant(1, FLOAT32), total))
             if attrs["nan_to_zero"]:
                 with k.when(~total.equals(total)):
@@ -290,19 +288,12 @@ class _NarrowAttention(_Attention):
     def _queries(self, first: Register, rows: Register) -> tuple[Pointer, Register, int]:
         k, (q, stride, depth) = self.k, super()._queries(first, rows)
         with k.loop(0, rows) as r:
-            k.run(
-                narrowing.row_function(self.microkernel), self.narrow_queries + r * self.length, q + r * stride, depth
-            )
+            row = self.narrow_queries + r * self.length
+            k.run(narrowing.row_function(self.microkernel, depth), row, q + r * stride, 0)
         return self.narrow_queries, k.f.constant(self.length), self.length
 
     def _key_panel(self, key: Register) -> Pointer:
         return self.narrow_keys + key * self.length
-
-    def _weigh(self, first: Register, rows: Register) -> None:
-        super()._weigh(first, rows)
-        with self.k.loop(0, rows) as r:
-            row = self.scores + (r * self.stride + self.first_key)
-            self.k.run(narrowing.row_function(self.microkernel), row, row, self.end_key - self.first_key)
 
     def _value_panel(self, panel: Register, width: int) -> tuple[Pointer, Register]:
         first, end = (narrowing.lanes_at(self.microkernel, key) for key in (self.first_key, self.end_key))

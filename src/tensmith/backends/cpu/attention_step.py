@@ -9,13 +9,13 @@ from dataclasses import replace
 from typing import cast
 
 from tensmith.backends.cpu.abi import CACHE_LINE, Code, Target, threads
-from tensmith.backends.cpu.approximations import exp_of_nonpositive
 from tensmith.backends.cpu.emitter import Emitter, Lanes
 from tensmith.backends.cpu.halves import widened
 from tensmith.backends.cpu.language import Pointer, Register, Variable
 from tensmith.backends.cpu.loops import loop_kernel
 from tensmith.backends.cpu.primitives import across_lanes
 from tensmith.backends.cpu.scores import Scores
+from tensmith.backends.cpu.softmax import exp_of_nonpositive
 from tensmith.graph import expr, sizes
 from tensmith.graph.dtypes import FLOAT32
 from tensmith.graph.expr import Expr
@@ -141,8 +141,7 @@ class _Step:
             greatest, total = across_lanes(Register.at_least, top.get()), Variable(k.f.constant(0, FLOAT32, lanes))
             shift = greatest.equals(float("-inf")).choose(0, greatest)  # Another stretch may have a key to see.
             with k.loop(0, count, lanes) as n:
-                k.bind_computed((row + n).load(lanes) - shift)
-                (row + n).store(weight := k.value(exp_of_nonpositive(COMPUTED, 1)))
+                (row + n).store(weight := exp_of_nonpositive((row + n).load(lanes) - shift))
                 total.set(total.get() + weight)
             line = out + r * (self.wide + lanes)
             line.store(k.f.constant(0, FLOAT32, self.wide))

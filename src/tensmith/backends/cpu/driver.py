@@ -6,8 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import cast
 
-from tensmith.backends.cpu import pairing
-from tensmith.backends.cpu.abi import FETCHED_AHEAD, TASK_WORK, TASKS_PER_THREAD, Code, Target, threads
+from tensmith.backends.cpu.abi import CACHE_LINE, FETCHED_AHEAD, TASK_WORK, TASKS_PER_THREAD, Code, Target, threads
 from tensmith.backends.cpu.emitter import Emitter, Lanes
 from tensmith.backends.cpu.epilogue import finish_row, no_wishes, wish_for
 from tensmith.backends.cpu.halves import widening_function
@@ -156,40 +155,43 @@ class Driver:
     def _finishes_in_registers(self) -> bool:
         """Passing the sums through memory costs a shallow product a fifth of its time. A copy of the epilogue for
         each register avoids that, but takes longer to compile."""
-        shallow = isinstance(self.steps, int) and self.steps <= SHALLOW and self.one_pass
-        simple = sum(e.op != "const" for e in expr.walk(self.store.value)) <= SIMPLE_EPILOGUE
-        return (
-            shallow and simple and not self.microkernel.step.scaled and self.k.target.typical(self.tiles) >= MANY_TILES
+        shallow = (
+            isinstance(self.steps, int) and self.steps <= SHALLOW + self.microkernel.step.leading and self.one_pass
         )
+        simple = sum(e.op != "const" for e in expr.walk(self.store.value)) <= SIMPLE_EPILOGUE
+        return shallow and simple and self.k.target.typical(self.tiles) >= MANY_TILES
 
     def _finish_in_registers(self, product: Tile, top: Register, first_column: Register) -> None:
         k, lanes = self.k, self.k.isa.lanes
-        sums = product.zeros(k.f, self.height)
-        product.accumulate(k.f, sums)
-        product.correct(k.f, sums)
-        for r, row in enumerate(sums):
+        for r, row in enumerate(product.in_registers(k.f, self.height)):
             for v, total in enumerate(row):
                 with k.scope(Lanes(sizes.as_atom(self.column), lanes)):
                     k.bind(self.row, top + r)
                     k.bind(self.column, first_column + v * lanes)
-                    k.bind_computed(total.get())
+                    k.bind_computed(total)
                     k.store(self.store)
 
-    def _paired(self, tile: Tile, panel: Register, last_pass: Register, next_rows: Register) -> Tile:
-        k, p = self.k, self.p
+    def _of_prepared(self, tile: Tile, panel: Register, last_pass: Register, next_rows: Register) -> Tile:
+        k, p, step = self.k, self.p, self.microkernel.step
         assert self.packed
         weights, size = k.pointer(self.packed.buffer), cast(int, self.packed.buffer.bytes)
-        wished = WISHED_AT_ONCE if cast(int, self.steps) <= pairing.padded_depth(SHALLOW) else 1
-        tile = replace(tile, terms=last_pass.choose((weights + panel * (2 * p.panels.width)).address, 0), wished=wished)
+        if self.packed.is_paired:
+            tile = replace(tile, terms=last_pass.choose((weights + panel * (2 * p.panels.width)).address, 0))
+        if (self.packed.is_paired or step.paired) and cast(int, self.steps) <= SHALLOW + 2:
+            tile = replace(tile, wished=WISHED_AT_ONCE)
         if size > NEAR_WEIGHTS * k.isa.cache:
             return tile
         # A block's rows are prepared in one burst, which would wait for memory if the block before did not fetch them.
-        pace = -(-self.height * LANE // cast(int, p.panels.count))
+        pace = min(-(-self.height * LANE * step.per_lane // cast(int, p.panels.count)), CACHE_LINE)
         with k.scope():
             k.bind(self.row, next_rows)
             offset = p.row_start(self.stack, sizes.unflatten(self.row, p.rows), (0,) * len(p.taps))[0]
             return replace(
-                tile, stream=(k.pointer(p.x.buffer) + k.size(offset) + panel * k.size(pace * p.depth // LANE), pace)
+                tile,
+                stream=(
+                    k.pointer(p.x.buffer) + k.size(offset) + panel * k.size(pace * p.depth // (LANE * step.per_lane)),
+                    pace,
+                ),
             )
 
     def _weights(self, panel: Register, done: Register, width: int) -> Pointer:
@@ -227,8 +229,8 @@ class Driver:
                 stream = (tiles > 1).choose(stream[0].address, b.address + FETCHED_AHEAD).pointer(b.dtype), stream[1]
             starts = self.starts + tile * k.size(self.taps * height)
             product = Tile(self.microkernel, starts, depth, b, width, k.size(self.taps), done, stream, wishes)
-            if self.packed and self.packed.is_paired:
-                product = self._paired(product, panel, last_pass, top + (end - first))
+            if self.preparing:
+                product = self._of_prepared(product, panel, last_pass, top + (end - first))
             narrow = product
             if self.is_narrow:
                 product = replace(product, panel=self.own_panel + (panel - first_panel) * steps * panels.width)

@@ -11,12 +11,12 @@ from typing import Any
 
 from tensmith.backends.cpu.abi import CACHE_LINE, Code, Target
 from tensmith.backends.cpu.approximations import SINE_RANGE, sine_within_range, spelled_out
-from tensmith.backends.cpu.halves import readable, widened
+from tensmith.backends.cpu.halves import readable, rounded_to_bfloat16, widened
 from tensmith.backends.cpu.language import WORD, Function, Number, Pointer, Register, Variable
 from tensmith.backends.cpu.primitives import across_lanes, floor_division, primitive
 from tensmith.backends.loop_nests import conjuncts, contiguous_loads, extent_of, grouped_terms, hoistable, loops_of
 from tensmith.graph import expr, sizes
-from tensmith.graph.dtypes import BOOL, FLOAT16, FLOAT32, FLOATS, HALVES, INT32, DType
+from tensmith.graph.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOATS, HALVES, INT32, DType
 from tensmith.graph.expr import Expr
 from tensmith.graph.sizes import Atom, Size
 from tensmith.runtime.call import BASES, FAULT_CHECK, FAULT_EXTENT, FAULT_VALUE, TURN
@@ -294,6 +294,8 @@ class Emitter:
                 return self.value(e.args[0]).converted("bitcast", e.dtype)
             case "cast" if e.args[0].dtype == FLOAT16 == readable(FLOAT16, self.isa):
                 return widened(self.value(e.args[0]))
+            case "cast" if e.dtype == BFLOAT16 and e.args[0].dtype == FLOAT32 and self.isa.precision == "bf16":
+                return rounded_to_bfloat16(self.value(e.args[0]), self.isa)
             case "sin" | "cos" if e.dtype == FLOAT32:
                 return self._sine(e)
         if (simpler := spelled_out(e)) is not None:

@@ -49,6 +49,22 @@ def widened(x: Register) -> Register:
     return x.to(FLOAT32)
 
 
+def rounded_to_bfloat16(x: Register, isa: InstructionSet) -> Register:
+    """To the nearest, and halves to even. Subnormal numbers may become 0, as they do in a product."""
+    if "avx512bf16" in isa.features and x.lanes >= isa.lanes:
+        vectors, made = [x.shuffled(range(first, first + isa.lanes)) for first in range(0, x.lanes, isa.lanes)], []
+        for some in (vectors[n : n + 2] for n in range(0, len(vectors), 2)):
+            name, lanes = ("cvtneps2bf16", "cvtne2ps2bf16")[len(some) - 1], len(some) * isa.lanes
+            call = x.f.invocation(f"llvm.x86.avx512bf16.{name}.512", kind := f"<{lanes} x bfloat>", some[::-1])
+            made.append(x.f.value(f"bitcast {kind} {x.f.temporary(call)} to <{lanes} x i16>", BFLOAT16, lanes))
+        while len(made) > 1:
+            made = [a.shuffled(range(2 * a.lanes), b) for a, b in zip(made[::2], made[1::2], strict=True)]
+        return made[0]
+    bits = x.converted("bitcast", INT32)
+    upper = (bits + 0x7FFF + (bits.binary("lshr", 16) & 1)).binary("lshr", 16)
+    return x.equals(x).choose(upper, 0x7FC0).converted("trunc", BFLOAT16)
+
+
 @cache
 def widening_function(isa: InstructionSet, dtype: DType) -> tuple[str, str]:
     """Of where to, where from, and a count that is a multiple of the lanes."""

@@ -15,6 +15,7 @@ class Narrow(NamedTuple):
     precision: str
     step: str  # One of `microkernels.STEPS`.
     percent: int  # Its time, as a share of float32's.
+    in_assembly: bool = False  # LLVM can read the assembly of its host alone.
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,10 @@ class InstructionSet:
 
     @property
     def narrow(self) -> Narrow | None:
-        return next((each for each in self.narrow_steps if each.precision == self.precision), None)
+        usable = (
+            each for each in self.narrow_steps if self.architecture == host_architecture() or not each.in_assembly
+        )
+        return next((each for each in usable if each.precision == self.precision), None)
 
     @property
     def panel_width(self) -> int:
@@ -57,9 +61,10 @@ _AVX512 = (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq")
 _VNNI = (*_AVX512, "avx512vnni")
 # Intel's processors multiply bfloat16 vectors no faster than float32, and those with AVX-512 but no VNNI int16 neither.
 _INT16_DOT, _INT16_PAIRS = Narrow("int16", "int16_dot", 50), Narrow("int16", "int16", 66)
+_BF16_DOT = Narrow("bf16", "bf16_dot", 50)
 _ZEN4 = InstructionSet(
     "zen4", "x86_64", (*_VNNI, "avx512bf16", "sse4a"), 16, 6, 4, 1 << 20, "vnni", pairs=True,
-    narrow_steps=(_INT16_DOT, Narrow("bf16", "bf16_dot", 50)),
+    narrow_steps=(Narrow("int16", "int16_paired", 38, in_assembly=True), _INT16_DOT, _BF16_DOT),
 )  # fmt: skip
 
 # Best first. A tile needs rows x vectors sums, a row of weights and a broadcast: 29 of 32 registers at 6x4, and
@@ -68,7 +73,13 @@ INSTRUCTION_SETS = {
     row.name: row
     for row in (
         # Only AMD has SSE4a. On Zen 5 pairing gains only in deep and wide layers.
-        replace(_ZEN4, name="zen5", features=(*_ZEN4.features, "avx512vp2intersect"), paired_percent=93),
+        replace(
+            _ZEN4,
+            name="zen5",
+            features=(*_ZEN4.features, "avx512vp2intersect"),
+            paired_percent=93,
+            narrow_steps=(_INT16_DOT, _BF16_DOT),
+        ),
         _ZEN4,
         InstructionSet(
             "avx512vnni",

@@ -348,7 +348,7 @@ class Function:
         dtype, lanes = registers[0].dtype if registers else WORD, max([lanes, *(x.lanes for x in registers)])
         return [x.spread(lanes) if isinstance(x, Register) else self.constant(x, dtype, lanes) for x in operands]
 
-    def _invocation(self, name: str, result: str, arguments: Sequence[Register | Pointer | str | int]) -> str:
+    def invocation(self, name: str, result: str, arguments: Sequence[Register | Pointer | str | int]) -> str:
         written = [f"i64 {a}" if isinstance(a, int) else str(a) for a in arguments]
         types = (
             a.type if isinstance(a, Register) else w.rsplit(" ", 1)[0] for a, w in zip(arguments, written, strict=True)
@@ -357,10 +357,10 @@ class Function:
         return f"call {result} @{name}({', '.join(written)})"
 
     def call(self, name: str, dtype: DType, *arguments: Register | Pointer | str, lanes: int = 1) -> Register:
-        return self.value(self._invocation(name, llvm_type(dtype, lanes), arguments), dtype, lanes)
+        return self.value(self.invocation(name, llvm_type(dtype, lanes), arguments), dtype, lanes)
 
     def run(self, name: str, *arguments: Register | Pointer | str | int) -> None:
-        self.emit(self._invocation(name, "void", arguments))
+        self.emit(self.invocation(name, "void", arguments))
 
     def run_at(self, address: Register, *arguments: Register | str) -> None:
         """Calls through a function pointer."""

@@ -86,20 +86,18 @@ def _bfloat_dot(total: Register, a: Register, b: Register) -> Register:
     )
 
 
-def _bfloat_shifts(total: Register, a: Register, b: Register) -> Register:
-    """What `_bfloat_dot` does, on any processor. It gains nothing, and lets the tests run the rest of that path."""
-    a, b = seen_as(a, INT32), seen_as(b, INT32)
-    for x, y in (a & -(1 << 16), b & -(1 << 16)), (a.binary("shl", 16), b.binary("shl", 16)):
-        total = seen_as(x, FLOAT32).fma(seen_as(y, FLOAT32), total)
-    return total
-
-
 class Step(NamedTuple):
     multiply_add: Callable[[Register, Register, Register], Register]  # Of the sum, the activations and the weights.
     dtype: DType = INT32  # Of the sums.
     per_lane: int = 4  # Steps of depth that it takes at once.
     activation_offset: int = 0  # What it takes off each activation.
     scaled: bool = False  # Whether its operands come in blocks with scales: see `narrowing.py`.
+    paired: bool = False  # Whether two of every three such steps are paired.
+
+    @property
+    def leading(self) -> int:
+        """The lanes that stand before each block."""
+        return self.scaled + self.paired
 
 
 STEPS = {
@@ -109,7 +107,7 @@ STEPS = {
     "words": Step(_words),
     "int16": Step(_shorts, per_lane=2, scaled=True),
     "int16_dot": Step(_short_dot, per_lane=2, scaled=True),
-    "bf16": Step(_bfloat_shifts, FLOAT32, per_lane=2),
+    "int16_paired": Step(_short_dot, per_lane=2, scaled=True, paired=True),
     "bf16_dot": Step(_bfloat_dot, FLOAT32, per_lane=2),
     "sdot": Step(_signed_dot, activation_offset=128),
     "shifts": Step(_shifts),

@@ -9,7 +9,6 @@ The sums x + w are accurate only if both sides are of one magnitude. So rows and
 near 1, by powers of two, which round nothing.
 """
 
-import itertools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -112,28 +111,34 @@ def add_triple(f: Function, sums: Sums, rows: Sequence[Pointer], step: Register,
 
 def _add_triple_in_avx512(f: Function, sums: Sums, rows: Sequence[Pointer], step: Register, weights: Pointer) -> None:
     """The same, written out because LLVM would spill the sums."""
-    vectors, count = len(sums[0]), len(sums) * len(sums[0])
-    left, right, *held = spare = [f"zmm{n}" for n in range(26, 32)]
+    vectors, count, of_floats = len(sums[0]), len(sums) * len(sums[0]), sums[0][0].dtype == FLOAT32
+    add, multiply_add = ("vaddps", "vfmadd231ps") if of_floats else ("vpaddw", "vpdpwssd")
+    # Only floats can be broadcast as they are added. Integers have the plain step first: see `narrowing.py`.
+    (first, second, plain), spare = (0, 1, 2) if of_floats else (1, 2, 0), range(31, 25 if of_floats else 23, -1)
+    left, right, *held = (f"%zmm{n}" for n in spare)
     index, panel, lines = f"${count + len(rows)}", f"${count + len(rows) + 1}", []
 
     def x(row: int, nth: int) -> str:
         return f"{4 * nth}(${count + row},{index},4)"
 
     def load(nth: int, vector: int, register: str) -> str:
-        return f"vmovups {(nth * vectors + vector) * 64}({panel}), %{register}"
+        return f"vmovups {(nth * vectors + vector) * 64}({panel}), {register}"
 
-    for first in range(0, vectors, 2):
-        some = list(zip(range(first, vectors), held[:2], held[2:], strict=False))
-        lines += [line for v, w0, w1 in some for line in (load(0, v, w0), load(1, v, w1))]
-        for r, (v, w0, w1) in itertools.product(range(len(rows)), some):
-            lines += [f"vaddps {x(r, 0)}{{1to16}}, %{w1}, %{left}", f"vaddps {x(r, 1)}{{1to16}}, %{w0}, %{right}"]
-            lines.append(f"vfmadd231ps %{left}, %{right}, ${r * vectors + v}")
-    lines += [load(2, v, held[v]) for v in range(vectors)]
+    for start in range(0, vectors, 2):
+        some = list(zip(range(start, vectors), held[:2], held[2:4], strict=False))
+        lines += [line for v, w0, w1 in some for line in (load(first, v, w0), load(second, v, w1))]
+        for r in range(len(rows)):
+            x0, x1 = (f"{x(r, nth)}{{1to16}}" for nth in (first, second)) if of_floats else held[4:]
+            lines += [] if of_floats else [f"vpbroadcastd {x(r, first)}, {x0}", f"vpbroadcastd {x(r, second)}, {x1}"]
+            for v, w0, w1 in some:
+                lines += [f"{add} {x0}, {w1}, {left}", f"{add} {x1}, {w0}, {right}"]
+                lines.append(f"{multiply_add} {left}, {right}, ${r * vectors + v}")
+    lines += [load(plain, v, held[v]) for v in range(vectors)]
     for r in range(len(rows)):
         # vbroadcastss would take an adder's turn. The integer form needs the load unit alone.
-        lines.append(f"vpbroadcastd {x(r, 2)}, %{left}")
-        lines += [f"vfmadd231ps %{left}, %{held[v]}, ${r * vectors + v}" for v in range(vectors)]
-    f.assembly(lines, [total for row in sums for total in row], [*rows, step, weights], spare)
+        lines.append(f"vpbroadcastd {x(r, plain)}, {left}")
+        lines += [f"{multiply_add} {left}, {held[v]}, ${r * vectors + v}" for v in range(vectors)]
+    f.assembly(lines, [total for row in sums for total in row], [*rows, step, weights], [f"zmm{n}" for n in spare])
 
 
 def correct(f: Function, sums: Sums, rows: Sequence[Pointer], terms: Pointer) -> None:

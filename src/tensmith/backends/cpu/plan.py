@@ -46,6 +46,11 @@ class LayerPlan:
     def bytes(self) -> int:
         return sum(cast(int, weight.bytes) for variant in self.variants for weight in variant.weights[:1])
 
+    def for_layer(self, layer: Layer, isa: InstructionSet) -> LayerPlan:
+        """The same methods."""
+        variants = tuple(replace(each, weights=each.method.weights(layer, isa)) for each in self.variants)
+        return LayerPlan(layer, self.choice, layer.microkernel(isa), variants)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Planned(Tuned):

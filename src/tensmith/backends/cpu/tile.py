@@ -9,8 +9,8 @@ from tensmith.backends.cpu.emitter import Emitter
 from tensmith.backends.cpu.halves import widened
 from tensmith.backends.cpu.language import WORD, Function, Pointer, Register, Variable
 from tensmith.backends.cpu.microkernels import Microkernel
-from tensmith.backends.cpu.narrowing import BLOCK_LANES
-from tensmith.graph.dtypes import FLOAT32, HALVES, UINT8, DType
+from tensmith.backends.cpu.narrowing import block_lanes
+from tensmith.graph.dtypes import FLOAT32, HALVES, INT32, UINT8, DType
 
 # Addresses in a tile's list of lines to fetch: enough for a destination and a residual.
 WISHES = 64
@@ -78,17 +78,27 @@ class Tile:
             with f.when(whole < self.depth):
                 step(whole)
 
+        def in_triples() -> None:
+            with f.loop(0, f.matched(self.depth)[0] // pairing.TRIPLE) as turn:
+                d = turn * pairing.TRIPLE
+                fetch(turn, pairing.TRIPLE)
+                pairing.add_triple(f, sums, a, d, self.panel + d * self.width)
+
         with f.loop(0, self.taps if self.terms is None else 1) as tap:
             rows = [self.starts[tap * self.microkernel.rows + r].pointer(dtype) for r in range(len(sums))]
             a = [row + self.shift for row in rows]
-            if self.terms is None:
+            if self.microkernel.step.paired:
+                in_triples()
+                done = f.matched(self.depth)[0] // pairing.TRIPLE * pairing.TRIPLE
+                weights.set((self.panel + done * self.width).address)
+                with f.loop(done, self.depth) as d:
+                    fetch(d, 1)
+                    step(d)
+            elif self.terms is None:
                 plainly()
             else:
-                paired = pairing.may_pair(rows)
-                with f.when(paired), f.loop(0, self.depth // pairing.TRIPLE) as turn:
-                    d = turn * pairing.TRIPLE
-                    fetch(turn, pairing.TRIPLE)
-                    pairing.add_triple(f, sums, a, d, self.panel + d * self.width)
+                with f.when(paired := pairing.may_pair(rows)):
+                    in_triples()
                 with f.when(~paired):
                     plainly()
 
@@ -98,6 +108,33 @@ class Tile:
             with f.when(~self.terms.equals(0)):
                 rows = [self.starts[r].pointer(FLOAT32) for r in range(len(sums))]
                 pairing.correct(f, sums, rows, self.terms.pointer(FLOAT32))
+
+    def in_registers(self, f: Function, rows: int) -> list[list[Register]]:
+        """The product of a single pass, or of a single block if there are scales."""
+        sums, step, lanes = self.zeros(f, rows), self.microkernel.step, self.microkernel.isa.lanes
+        if not step.scaled:
+            self.accumulate(f, sums)
+            self.correct(f, sums)
+            return [[total.get() for total in row] for row in sums]
+
+        def leading(nth: int, dtype: DType) -> tuple[list[Register], list[Register]]:
+            of_rows = [self.starts[r].pointer(dtype)[f.matched(self.shift)[0] + nth] for r in range(rows)]
+            return of_rows, [
+                (self.panel.of(dtype) + (nth * self.width + c)).load(lanes) for c in range(0, self.width, lanes)
+            ]
+
+        if step.paired:
+            of_rows, of_columns = leading(1, INT32)
+            sums = [[Variable(column + row) for column in of_columns] for row in of_rows]
+        depth, shift = self.depth - step.leading, self.shift + step.leading
+        replace(self, depth=depth, panel=self.panel + step.leading * self.width, shift=shift, taps=1).accumulate(
+            f, sums
+        )
+        of_rows, of_columns = leading(0, FLOAT32)
+        return [
+            [total.get().to(FLOAT32) * column * of_row for total, column in zip(row, of_columns, strict=True)]
+            for row, of_row in zip(sums, of_rows, strict=True)
+        ]
 
     def zeros(self, f: Function, rows: int) -> list[list[Variable]]:
         zero = f.constant(0, self.microkernel.step.dtype, self.microkernel.isa.lanes)
@@ -144,22 +181,19 @@ def _shared_function(microkernel: Microkernel, width: int, wished: int, paired: 
 def _add_blocks(f: Function, tile: Tile, rows: int, out: Pointer, stride: Register, resume: Register) -> None:
     """The integer sums of each block are scaled, and added up in floats."""
     assert tile.stream
-    lanes, (ahead, pace) = tile.microkernel.isa.lanes, tile.stream
-    with f.when(resume.equals(0)):
-        for r in range(rows):
-            (out + stride * r).store(f.constant(0, FLOAT32, tile.width))
-    with f.loop(0, tile.depth, BLOCK_LANES) as start:
-        line, sums = tile.panel + start * tile.width, tile.zeros(f, rows)
-        depth, stream = (start * -1 + tile.depth).at_most(BLOCK_LANES) - 1, (ahead.of(UINT8) + start * pace, pace)
-        replace(
-            tile, depth=depth, panel=line + tile.width, shift=start + tile.shift + 1, stream=stream, taps=1
-        ).accumulate(f, sums)
-        of_columns = [(line.of(FLOAT32) + c).load(lanes) for c in range(0, tile.width, lanes)]
-        for r, row in enumerate(sums):
-            of_row = tile.starts[r].pointer(FLOAT32)[start + tile.shift]
-            for v, (total, scale) in enumerate(zip(row, of_columns, strict=True)):
-                place = out + (stride * r + v * lanes)
-                place.store((total.get().to(FLOAT32) * scale).fma(of_row, place.load(lanes)))
+    lanes, (ahead, pace), length = tile.microkernel.isa.lanes, tile.stream, block_lanes(tile.microkernel)
+    with f.loop(0, tile.depth, length) as start:
+        depth, stream = (start * -1 + tile.depth).at_most(length), (ahead.of(UINT8) + start * pace, pace)
+        block = replace(
+            tile, depth=depth, panel=tile.panel + start * tile.width, shift=start + tile.shift, stream=stream
+        )
+        sums, is_first = block.in_registers(f, rows), (start | resume).equals(0)
+        for adds in False, True:
+            with f.when(~is_first if adds else is_first):
+                for r, row in enumerate(sums):
+                    for v, total in enumerate(row):
+                        place = out + (stride * r + v * lanes)
+                        place.store(total + place.load(lanes) if adds else total)
 
 
 def share_of_next(

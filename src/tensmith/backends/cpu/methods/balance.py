@@ -104,15 +104,15 @@ def _balanced(matrix: Array, guess: Array) -> Balance | str:
         return _PATTERN
     top, columns = energies.max(), np.zeros(len(guess))
     energies = np.where(used, (energies / top).clip(_SMALLEST_STEP**2), 0)
-    steps = _power_of_two(np.sqrt(energies))
+    steps = power_of_two(np.sqrt(energies))
     columns[alive] = guess[alive] * np.sqrt(by_column / used.sum() * top)
     columns[~alive] = (np.abs(matrix[..., ~alive]).reshape(len(steps), -1) * reciprocal(steps)[:, None]).max(0)
     if columns.max() > _LARGEST_COLUMN:
         return "its weights are so large that a transform could overflow"
-    return Balance(steps, _power_of_two(np.where(columns, columns.clip(_SMALLEST_COLUMN), 0)), energies, solid)
+    return Balance(steps, power_of_two(np.where(columns, columns.clip(_SMALLEST_COLUMN), 0)), energies, solid)
 
 
-def _power_of_two(sizes: Array) -> Array:
+def power_of_two(sizes: Array) -> Array:
     """The nearest, or 0 for 0."""
     nearest: Array = np.ldexp(np.sign(sizes), np.frexp(sizes * 2**0.5)[1] - 1).astype(FLOAT32)
     return nearest

@@ -34,6 +34,9 @@ METHODS: tuple[Method, ...] = (
     BlockwiseInt8(),
     Narrow("bf16"),
     Narrow("int16"),
+    Winograd(2, 2, narrow_for=("bf16", "int16")),
+    Winograd(4, 1, narrow_for=("bf16", "int16")),
+    Winograd(4, 2, narrow_for=("bf16",)),
 )
 # Costs are also compared at this multiple of the typical batch. Each method needs its own copy of the weights, so a
 # second one is kept only if it then takes at most this share of the first one's time.

@@ -25,18 +25,30 @@ from tensmith.schedule.weights import Constant, Weight
 _NARROW = "its groups would leave most of the tile's lanes idle"
 
 
+def pass_order(layer: Layer, isa: InstructionSet) -> tuple[int, int]:
+    """The taps, and the steps of each that a pass reads. (1, 0) if the passes take the steps in their own order."""
+    taps = cast(int, layer.pieces)
+    steps = cast(int, layer.depth) // layer.microkernel(isa).step.per_lane // max(taps, 1)
+    block = cast(int, pass_depth(taps, steps, layer.panels(isa), isa)) if taps > 1 else steps
+    return (taps, block) if block < steps else (1, 0)
+
+
+def reordered(words: Array, taps: int, block: int) -> Array:
+    """A panel holds its steps in the order in which the passes read them."""
+    if taps == 1:
+        return words
+    by_tap = words.reshape(taps, -1, words.shape[1])
+    return np.concatenate(
+        [by_tap[:, d : d + block].reshape(-1, words.shape[1]) for d in range(0, by_tap.shape[1], block)]
+    )
+
+
 def _in_passes(matrices: Array, microkernel: Microkernel, taps: int, block: int) -> Iterator[Array]:
-    """Each panel holds its steps in the order in which the passes read them: `block` steps of every tap at a time."""
     steps = matrices.shape[1] * matrices.shape[2] // microkernel.step.per_lane
 
     def columns_of(some: slice) -> Array:
         words = microkernel.words(matrix[..., some].reshape(steps * microkernel.step.per_lane, some.stop - some.start))
-        if taps == 1 or block >= steps // taps:
-            return words
-        by_tap = words.reshape(taps, steps // taps, -1)
-        return np.concatenate(
-            [by_tap[:, d : d + block].reshape(-1, words.shape[1]) for d in range(0, steps // taps, block)]
-        )
+        return reordered(words, taps, block)
 
     for matrix in matrices:  # noqa: B007  (`columns_of` reads it)
         yield from microkernel.panels(matrices.shape[-1]).pack(steps, columns_of)
@@ -66,10 +78,8 @@ class Direct(Method):
 
     def weights(self, layer: Layer, isa: InstructionSet) -> tuple[Buffer, ...]:
         microkernel, panels, count = layer.microkernel(isa), layer.panels(isa), len(layer.known.array)
-        taps = layer.pieces
         steps = layer.depth // microkernel.step.per_lane
-        block = pass_depth(taps, steps // taps, panels, isa) if taps != 1 else 0
-        form = Weight(layer.known, _in_passes, (microkernel, taps, block))
+        form = Weight(layer.known, _in_passes, (microkernel, *pass_order(layer, isa)))
         packed = Buffer(
             layer.stored if layer.dtype == FLOAT32 else microkernel.step.dtype, (count, steps * panels.padded), form
         )

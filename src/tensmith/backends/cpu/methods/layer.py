@@ -12,7 +12,7 @@ from tensmith.backends.cpu.coding import Coding, coding_of
 from tensmith.backends.cpu.halves import FEWEST_WEIGHTS, narrowest, readable
 from tensmith.backends.cpu.isa import InstructionSet
 from tensmith.backends.cpu.methods.balance import Balance, balance_of
-from tensmith.backends.cpu.microkernels import Microkernel, may_saturate
+from tensmith.backends.cpu.microkernels import Microkernel, may_saturate, narrow_microkernel
 from tensmith.backends.cpu.panels import Panels
 from tensmith.graph import sizes
 from tensmith.graph.dtypes import FLOAT32, INT8, DType
@@ -46,6 +46,7 @@ class Layer:
     weights: Constant | None = None
     joins_taps: bool = False  # Whether the taps along the last axis lie side by side in memory, and are read as one.
     stored: DType = FLOAT32  # What float weights are kept in: 16 bits, where that loses nothing.
+    given: DType = FLOAT32  # What float rows arrive in: see `narrow_buffers.py`.
     fewest_rows: int = 0  # That a call may have, unless it has none.
     coding: Coding | None = None  # Of weights that are codes. `weights` then holds those, as (byte, column).
     scales: tuple[Constant, ...] = ()  # And this their scales, and their zero points or table.
@@ -126,7 +127,7 @@ class Layer:
     def microkernel(self, isa: InstructionSet) -> Microkernel:
         """The fastest that is exact for these weights, whatever the activations."""
         if self.dtype == FLOAT32:
-            return Microkernel(isa)
+            return Microkernel(isa) if self.given == FLOAT32 else narrow_microkernel(isa)
         is_safe = isa.byte_step == "words" and self.weights and not self.weights.examined(may_saturate)
         return Microkernel(isa, "pairs" if is_safe else isa.byte_step)
 

@@ -10,27 +10,32 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, reduce
 from typing import cast
 
 import numpy as np
 
+from tensmith.backends.cpu import narrowing
 from tensmith.backends.cpu.abi import CACHE_LINE, Code, Target, threads
 from tensmith.backends.cpu.emitter import Emitter
 from tensmith.backends.cpu.epilogue import finish_row, streams_of
 from tensmith.backends.cpu.isa import InstructionSet
 from tensmith.backends.cpu.language import WORD, Function, Pointer, Register
+from tensmith.backends.cpu.methods.balance import Balance, power_of_two, reciprocal
 from tensmith.backends.cpu.methods.direct import in_one_pass
 from tensmith.backends.cpu.methods.layer import Layer
 from tensmith.backends.cpu.methods.method import (
     Method,
     needs_one_float_matrix,
     needs_ordinary_weights,
+    needs_trained_weights,
     tile_cost,
 )
+from tensmith.backends.cpu.methods.narrow import narrow_cost, needs_precision
 from tensmith.backends.cpu.methods.winograd_guard import guard_function, has_weak_taps, weighing
-from tensmith.backends.cpu.panels import LANE, Panels
+from tensmith.backends.cpu.microkernels import Microkernel, narrow_microkernel
+from tensmith.backends.cpu.panels import LANE
 from tensmith.backends.cpu.product import Product, padding_row, row_or_padding
 from tensmith.backends.cpu.tile import Tile, point_at_rows, share_of_next
 from tensmith.graph import sizes
@@ -97,16 +102,29 @@ class Winograd(Method):
 
     tile: int
     axes: int
+    # The precisions under which its products are in int16. Without any, they are in float32.
+    narrow_for: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:  # type: ignore[override]
-        return f"Winograd F({self.tile},3)" + (" 1-D" if self.axes == 1 else "")
+        return f"Winograd F({self.tile},3)" + " 1-D" * (self.axes == 1) + " int16" * bool(self.narrow_for)
+
+    def microkernel(self, isa: InstructionSet) -> Microkernel:
+        """The way back would magnify bfloat16's rounding beyond what was asked for, but not int16's."""
+        return narrow_microkernel(replace(isa, precision="int16")) if self.narrow_for else Microkernel(isa)
+
+    def lanes(self, layer: Layer, isa: InstructionSet) -> int:
+        """Of a point's depth."""
+        depth = self.depth(layer)
+        return cast(int, narrowing.lanes_for(self.microkernel(isa), depth)) if self.narrow_for else depth
 
     @property
     def points(self) -> int:
         return int((self.tile + 2) ** self.axes)
 
     def declines(self, layer: Layer, isa: InstructionSet) -> str | None:
+        if self.narrow_for and (reason := needs_precision(isa, *self.narrow_for)):
+            return reason
         along = list(zip(cast(tuple[int, ...], layer.window.kernel), layer.window.strides, strict=True))[::-1]
         if len(along) < self.axes or not all(taps >= 3 and stride == 1 for taps, stride in along[: self.axes]):
             return f"it needs 3 or more taps and stride 1 along {('the last axis', 'two axes')[self.axes - 1]}"
@@ -127,7 +145,7 @@ class Winograd(Method):
         return weighing(layer.balance, cast(tuple[int, ...], layer.window.kernel), self.axes)
 
     def inaccurate(self, layer: Layer) -> str | None:
-        if reason := needs_ordinary_weights(layer):
+        if reason := (needs_trained_weights if self.narrow_for else needs_ordinary_weights)(layer):
             return reason
         return "some of its taps are zero or nearly so" if has_weak_taps(self._weighing(layer)) else None
 
@@ -137,13 +155,18 @@ class Winograd(Method):
     def cost(self, layer: Layer, isa: InstructionSet) -> Size:
         tiles, depth = layer.batch * sizes.product(self.grid(layer.extents, layer.window)), self.depth(layer)
         transforms = tiles * TRANSFORM_COST * (depth + sizes.round_up(layer.columns, isa.lanes))
+        if self.narrow_for:
+            return self.points * (narrow_cost(tiles, depth, layer.columns, self.microkernel(isa).isa) + transforms)
         return self.points * (tile_cost(tiles, depth, layer.columns, isa) + transforms)
 
     def weights(self, layer: Layer, isa: InstructionSet) -> tuple[Buffer, ...]:
-        panels, steps = layer.panels(isa), self.points * self.depth(layer)
-        form = Weight(layer.known, _transformed, (self, layer.window.kernel, steps, panels))
-        plain = in_one_pass(layer, isa)
-        return Buffer(FLOAT32, (steps * panels.padded,), form), plain, plain_weight(self._weighing(layer))
+        panels, steps, microkernel = layer.panels(isa), self.points * self.lanes(layer, isa), self.microkernel(isa)
+        factors = (
+            (_factors(layer.balance, cast(tuple[int, ...], layer.window.kernel), self),) if self.narrow_for else ()
+        )
+        form = Weight(layer.known, _transformed, (self, layer.window.kernel, steps, microkernel, layer.balance))
+        packed = Buffer(microkernel.step.dtype, (steps * panels.padded,), form)
+        return packed, in_one_pass(layer, isa), *map(plain_weight, (self._weighing(layer), *factors))
 
     def generate(self, product: Product, weights: Sequence[Buffer], target: Target) -> Code:
         return _Kernel(product, weights, self, target).generate()
@@ -188,8 +211,13 @@ def _output_function(isa: InstructionSet, form: Winograd) -> tuple[str, str]:
     return name, f.text(name)
 
 
+def _factors(balance: Balance, kernel: tuple[int, ...], form: Winograd) -> Array:
+    """For each channel of each piece: the size of its weights, by which it is scaled before it is rounded."""
+    return power_of_two(np.sqrt(weighing(balance, kernel, form.axes)[:, 0])).ravel()
+
+
 def _transformed(
-    matrices: Array, form: Winograd, kernel: tuple[int, ...], steps: int, panels: Panels
+    matrices: Array, form: Winograd, kernel: tuple[int, ...], steps: int, microkernel: Microkernel, balance: Balance
 ) -> Iterator[Array]:
     """(point, piece, channel) by filter."""
     matrix, divisors = (reduce(np.kron, [part] * form.axes) for part in _WEIGHT_TRANSFORMS[form.tile])
@@ -206,16 +234,20 @@ def _transformed(
         # einsum, because a BLAS call would leave its threads spinning while the model first runs.
         points: Array = np.einsum("pt,tw->pw", matrix, taps)
         points /= divisors
-        return points.reshape(steps, -1)
+        if not form.narrow_for:
+            return points.reshape(steps, -1)
+        even = points.reshape(form.points, len(inverse), -1) * inverse
+        return np.concatenate([narrowing.narrowed(microkernel, point) for point in even])
 
-    return panels.pack(steps, columns_of)
+    inverse = reciprocal(_factors(balance, kernel, form))[:, None]
+    return microkernel.panels(matrices.shape[-1]).pack(steps, columns_of)
 
 
 class _Kernel:
     def __init__(self, p: Product, weights: Sequence[Buffer], form: Winograd, target: Target) -> None:
         self.work, self.x, self.window, self.form, self.k = p.work, p.x, p.window, form, Emitter(target)
-        self.microkernel, self.panels, self.depth = p.microkernel, p.panels, form.depth(p.layer)
-        self.packed, self.plain, self.weighing = weights
+        self.microkernel, self.panels, self.depth = form.microkernel(target.isa), p.panels, form.depth(p.layer)
+        self.packed, self.plain, self.weighing, *self.factors = weights
         k, self.channels, extents, window = self.k, cast(int, p.layer.channels), p.layer.extents, p.window
         self.padding = padding_row(self.channels)
         self.tile = form.per_axis(len(extents), form.tile)
@@ -227,7 +259,9 @@ class _Kernel:
         # Weights that stay in cache leave little room for a block. Others need a long block to hide their fetching.
         self.most = 2 if cast(int, self.packed.bytes) < 0.6 * k.isa.cache else 6
         # A line of slack keeps the planes of the points out of each other's cache sets.
-        self.length = cast(int, sizes.round_up(self.depth + -self.channels % k.isa.lanes, k.isa.lanes))
+        self.floats = cast(int, sizes.round_up(self.depth + -self.channels % k.isa.lanes, k.isa.lanes))
+        self.lanes = form.lanes(p.layer, k.isa)
+        self.length = narrowing.row_length(self.microkernel, self.depth) if form.narrow_for else self.floats
         rows, slack = self.most * self.microkernel.rows, CACHE_LINE // LANE
         self.in_plane, self.out_plane = (rows * length + slack for length in (self.length, self.panels.width))
         self.inputs, self.products = k.scratch(form.points * self.in_plane), k.scratch(form.points * self.out_plane)
@@ -266,6 +300,9 @@ class _Kernel:
         pieces, sides, count = form.pieces(self.window), form.per_axis(rank, form.tile + 2), self.depth // self.channels
         piece, line = loop_variables(pieces, "piece"), loop_variables(sides[:-1], "line")
         every_pixel = k.scratch(count * form.points, WORD)
+        row = self.inputs + slot * self.length
+        plane = self.floats + CACHE_LINE // LANE if form.narrow_for else self.in_plane
+        floats = k.scratch(form.points * plane) if form.narrow_for else row
         with k.loops(piece):
             nth = k.size(sizes.flatten(piece, pieces))
             pixels = every_pixel + nth * form.points
@@ -274,8 +311,11 @@ class _Kernel:
                     each = zip(piece, form.per_axis(rank, 3), (*line, last), strict=True)
                     address = self._pixel(self.corner, tuple(p * three + i for p, three, i in each))
                     pixels[k.size(sizes.flatten((*line, last), sides))] = address
-            out = self.inputs + (slot * self.length + nth * self.channels)
-            k.run(_input_function(k.isa, form, ragged), pixels, self.channels, out, self.in_plane)
+            k.run(_input_function(k.isa, form, ragged), pixels, self.channels, floats + nth * self.channels, plane)
+        for factors in self.factors:
+            with k.loop(0, form.points) as point:
+                rounding = narrowing.row_function(self.microkernel, self.depth, weighted=True)
+                k.run(rounding, row + point * self.in_plane, floats + point * plane, k.pointer(factors))
         along = zip(self.work.out.shape[2:], self.corner, self.window.dilations, strict=True)
         existing = [k.size(sizes.ceildiv(n - first, gap)) for n, first, gap in list(along)[-form.axes :]]
         guard, weights = guard_function(k.isa, form.tile, form.axes, ragged), k.pointer(self.weighing)
@@ -290,14 +330,14 @@ class _Kernel:
             with k.loop(0, rows) as r, k.loops(tap):
                 k.bind_all(pixel, top + r)
                 starts[k.size(sizes.flatten(tap, self.window.kernel) * height) + r] = self._pixel(position, tap)
-            tile = Tile(self.microkernel, starts, self.channels, panel, width, taps)
+            tile = Tile(Microkernel(k.isa), starts, self.channels, panel, width, taps)
             tile.into(k, rows, results + top * k.isa.panel_width, k.isa.panel_width)
 
     def _multiply(self, slots: Register, panel: Register, width: int) -> None:
-        k, height, depth, points = self.k, self.microkernel.rows, self.depth, self.form.points
+        k, height, depth, points = self.k, self.microkernel.rows, self.lanes, self.form.points
         starts, tiles = k.f.local(WORD, height), (slots + (height - 1)) // height
         weights = k.pointer(self.packed) + panel * (points * depth * self.panels.width)
-        stretch = -(-depth // -(-depth // LONGEST_SUM))
+        stretch = depth if self.form.narrow_for else -(-depth // -(-depth // LONGEST_SUM))
         with k.loop(0, points) as point, k.loop(0, depth, stretch) as done, k.loop(0, slots, height) as r:
             b, steps = weights + (point * depth + done) * width, (done * -1 + depth).at_most(stretch)
             point_at_rows(
