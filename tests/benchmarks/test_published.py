@@ -26,8 +26,8 @@ def test_the_tables_show_ratios_errors_and_failures_and_nothing_is_written(tmp_p
     assert published.main([str(tmp_path), "--seconds", "0", "minilm-fp16", "piper", "forest"]) == 1
     out, err = capsys.readouterr()
     rows = {row[0]: row[1:] for row in (line.strip("| ").split(" | ") for line in out.splitlines())}
-    assert rows["minilm-fp16"][2].endswith("x") and rows["minilm-fp16"][4:] == ["0.01", "0.01"]
-    assert rows["piper"] == ["fails", *"-----"] and "Unheard" in err and "only 1 of 2" in out
+    assert rows["minilm-fp16"][2].endswith("x") and rows["minilm-fp16"][4:] == ["0.01", "0.01", "-"]
+    assert rows["piper"] == ["fails", *"------"] and "Unheard" in err and "only 1 of 2" in out
     assert rows["forest, 1,000 rows"][2].endswith("x") and sorted(tmp_path.iterdir()) == before
 
 

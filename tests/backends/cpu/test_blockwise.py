@@ -300,9 +300,8 @@ def test_filters_and_tied_tables_in_16_bits():
     model, ids = compiled(parse(text, table=table), RUNNABLE[0]), np.array([2050, 0, 17])
     assert model._programs[0].weights.nbytes < 0.55 * table.nbytes
     assert_computes(model, {"ids": ids}, table[ids].astype(float) @ table.T)
-    model = compiled(
-        parse("g (float[1,64,h,v] x) => (y) { y = Conv<strides=[2,2], pads=[1,1,1,1]>(x, w) }", w=w), RUNNABLE[0]
-    )
+    text = "g (float[1,64,h,v] x) => (y) { y = Conv<strides=[2,2], pads=[1,1,1,1]>(x, w) }"
+    model = compiled(parse(text, w=w), without_pairing(RUNNABLE[0]))
     assert model._programs[0].weights.nbytes < 0.6 * w.nbytes
     for side in 3, 31:
         assert_computes(model, {"x": (x := random(1, 64, side, side))}, convolve(x, w, strides=(2, 2)))

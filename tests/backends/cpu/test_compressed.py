@@ -80,7 +80,7 @@ def test_activations_stay_bytes_between_quantized_layers(dtype):
 
 @pytest.mark.parametrize(("dtype", "block"), [(np.int8, 0), (ml_dtypes.int4, 32), (ml_dtypes.uint4, 16)])
 def test_quantized_weights_stay_compressed(dtype, block):
-    info, depth, columns = ml_dtypes.iinfo(dtype), 257, 200
+    info, depth, columns = ml_dtypes.iinfo(dtype), 449, 207
     codes = np.random.default_rng(0).integers(int(info.min), int(info.max) + 1, (depth, columns))
     scales = random(-(-depth // block), columns) if block else random(columns)
     expanded = codes * (np.repeat(scales, block, 0)[:depth] if block else scales)

@@ -55,7 +55,7 @@ def test_masked_attention_keeps_no_score_matrix(isa, depth, width):
         t = Transpose<perm=[0,1,3,2]>(k)  p = MatMul(q, t)  c = Mul(p, scale)  m = Add(c, mask)
         w = Softmax(m)  y = MatMul(w, v) }}"""
     model = compiled(parse(text, scale=np.float32(0.2)), isa)
-    assert kinds(model) == ["FusedAttention"]
+    assert {kind.split()[0] for kind in kinds(model)} == {"FusedAttention"}
     for batch, queries, keys in [(1, 1, 1), (2, 25, 67), (1, 7, 200), (1, 130, 5)]:
         q, k, v = (
             random(batch, 3, queries, depth),
