@@ -16,8 +16,8 @@ from tensmith.schedule.work import Tuned
 _PIXELS = 256
 # A line of slack keeps the sums out of each other's cache sets.
 _PITCH = _PIXELS + CACHE_LINE // FLOAT32.itemsize
-# The planes that stream at once. A set of the cache has a line for each, even if all fall in the same one.
-_PLANES = 8
+# The planes that stream at once. Fewer do if they lie whole pages apart, and so fall in the same sets of the cache.
+_PLANES, _CROWDED_PLANES, _PAGE = 16, 4, 1024
 _VECTORS = 2
 
 
@@ -39,6 +39,9 @@ def mix_planes_kernels(work: Tuned, target: Target) -> list[Code]:
     source = k.pointer(planes.buffer) + (k.size(planes.offset((n, group * depth, 0))) + first)
     factors = k.pointer(weights.buffer) + k.size(weights.offset((group, 0, 0)))
 
+    pitch = k.size(planes.strides[1])
+    together = (pitch & (_PAGE - 1)).equals(0).choose(f.constant(_CROWDED_PLANES), _PLANES)
+
     def add(plane: Register, place: Register, masked: bool) -> None:
         """A register tile that reads some planes in place."""
         masks = [f.first_lanes(pixels - place - v * lanes, lanes) if masked else None for v in range(_VECTORS)]
@@ -46,11 +49,11 @@ def mix_planes_kernels(work: Tuned, target: Target) -> list[Code]:
             cells = [[sums + ((top + r) * _PITCH + place + v * lanes) for v in range(_VECTORS)] for r in range(height)]
             totals = [[Variable(cell.load(lanes)) for cell in row] for row in cells]
             rows = [factors + (top + r).at_most(k.size(count - 1)) for r in range(height)]
-            with f.loop(plane, (plane + _PLANES).at_most(k.size(depth))) as d:
-                start = source + (d * k.size(planes.strides[1]) + place)
+            with f.loop(plane, (plane + together).at_most(k.size(depth))) as d:
+                start = source + (d * pitch + place)
                 read = [(start + v * lanes).load(lanes, mask) for v, mask in enumerate(masks)]
                 for line in range(0, span, CACHE_LINE // FLOAT32.itemsize):
-                    (start + (k.size(planes.strides[1] * _PLANES) + line)).prefetch(level=2)
+                    (start + (pitch * _PLANES + line)).prefetch(level=2)
                 for row, own in zip(rows, totals, strict=True):
                     scale = row[d * k.size(weights.strides[1])]
                     for total, vector in zip(own, read, strict=True):
@@ -64,7 +67,7 @@ def mix_planes_kernels(work: Tuned, target: Target) -> list[Code]:
 
     with k.loop(0, k.size(held), lanes) as place:
         (sums + place).store(f.constant(0, FLOAT32, lanes))
-    with k.loop(0, k.size(depth), _PLANES) as plane:
+    with k.loop(0, k.size(depth), together) as plane:
         with k.loop(0, pixels & -span, span) as place:
             add(plane, place, masked=False)
         with k.when((pixels & -span) < pixels):
