@@ -24,8 +24,8 @@ from tensmith.schedule.storage import Buffer
 
 # The most row tiles that pass over a panel of weights while it is in cache.
 MOST_TILES = 32
-# Tiles that a thread needs, to hide fetching all of the weights for itself.
-OWN_TILES = 4
+# Tiles that a thread needs, to hide fetching all of the weights for itself, and to hide widening them too.
+OWN_TILES, OWN_TILES_TO_WIDEN = 4, 16
 # Rows that are prepared take half of the cache, but more if fewer than this would not hide the weights.
 FEWEST_PREPARED_TILES = 11
 # Up to this many steps, and this many operations after them, a tile's epilogue is worth running in registers,
@@ -286,7 +286,8 @@ def product_kernel(p: Product, packed: Packed | None, target: Target) -> Code:
     )
     fewest = sizes.maximum(sizes.ceildiv(tiles, driver.most_tiles), wanted)
     # A thread that has the same rows in every layer finds its input in its own cache.
-    blocks = sizes.maximum(fewest, sizes.minimum(sizes.round_up(fewest, threads), tiles // OWN_TILES))
+    own = OWN_TILES_TO_WIDEN if driver.is_narrow else OWN_TILES
+    blocks = sizes.maximum(fewest, sizes.minimum(sizes.round_up(fewest, threads), tiles // own))
 
     block, group = sizes.index("block", blocks), sizes.index("group", groups)
     k.bind_all([*driver.stack, block, group], k.task)
