@@ -3,6 +3,7 @@
 import functools
 import importlib
 import os
+import subprocess
 import sys
 
 import pytest
@@ -151,3 +152,19 @@ def test_a_hit_exports_nothing_and_damage_is_a_miss(load, tmp_path, monkeypatch)
     for entry in (tmp_path / "cache").rglob("*.entry"):
         os.truncate(entry, entry.stat().st_size // 2)
     assert count(load(), 2) == 3
+
+
+def test_a_generative_model_has_the_same_key_in_every_process():
+    script = """import torch, transformers
+from tensmith.frontend.fingerprint import fingerprint
+torch.manual_seed(0)
+config = transformers.GPT2Config(n_layer=1, n_embd=4, n_head=2, vocab_size=9, bos_token_id=0, eos_token_id=0)
+print(fingerprint(transformers.GPT2LMHeadModel(config)))"""
+    runs = [
+        subprocess.Popen(
+            [sys.executable, "-c", script], env=os.environ | {"PYTHONHASHSEED": seed}, stdout=subprocess.PIPE
+        )
+        for seed in "12"
+    ]
+    first, second = (run.communicate()[0] for run in runs)
+    assert first == second and len(first) > 64

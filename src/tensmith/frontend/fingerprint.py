@@ -60,6 +60,8 @@ _NOT_STATE = _names(
     "__orig_bases__ __parameters__ __firstlineno__ __static_attributes__ _abc_impl __builtins__ __spec__ __loader__ "
     "__cached__ __file__ __path__ __warningregistry__"
 )
+# Where `transformers` keeps Python's hash of a text, which is another in each process. The text itself counts.
+_OF_THE_PROCESS = "_original_object_hash"
 
 
 class _UnsureError(Exception):
@@ -234,7 +236,7 @@ class _Walk:
             return (
                 kind,
                 getattr(value, "default_factory", None),
-                *value.items(),
+                *(item for item in value.items() if type(item[0]) is not str or item[0] != _OF_THE_PROCESS),
                 *getattr(value, "__dict__", {}).items(),
             )
         if issubclass(kind, set | frozenset):
