@@ -1,19 +1,22 @@
 """Trains Wide & Deep on Criteo-format rows, quantizes it to int8, and predicts clicks with it in a new process.
 
-Run it as `python examples/wide_deep.py [ROWS.tsv]`; it needs the extra `torch`. Each line of the file has a click (0 or
-1), 13 integers and 26 categories, between tabs; an empty field is missing. Without a file, rows are made up.
+Run it as `python examples/wide_deep.py [ROWS.tsv]`; it needs the extra `torch`. Each row of the table has a click (0 or
+1), 13 whole numbers and 26 categories; an empty cell is missing. Without a file, rows are made up.
 """
 
 import argparse
+import csv
 import pickle
+import re
 import statistics
 import subprocess
 import sys
 import tempfile
 import timeit
 import zlib
-from itertools import islice, pairwise
+from itertools import dropwhile, islice, pairwise
 from pathlib import Path
+from unicodedata import normalize
 
 import numpy as np
 
@@ -22,36 +25,62 @@ from tensmith.files import atomic_write
 
 COUNTS, CATEGORIES, EMBEDDING, HIDDEN = 13, 26, 8, (256, 128, 64)
 CALIBRATION_ROWS, TRAINING_BATCH, SERVING_BATCH = 60, 128, 256
+TITLE_LINES = 10
+# Spreadsheets write 5 as 5.0 or 5E+00. In 1.382 or 1,382 the mark could as well stand between thousands.
+WHOLE = re.compile(r"[+-]?(\d{1,30}([.,]00?)?|\d([.,]\d+)?[eE]\+?[0-2]?\d)", re.ASCII)
 
 
-def encoded(lines, buckets):
+def read_table(path, limit):
+    """Each row with its line's number. A title and a header may stand above them, and the separator is found."""
+    try:
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            start = "".join(islice(file, TITLE_LINES + 5))
+            file.seek(0)
+            reader = csv.reader(file, delimiter=max("\t,;|", key=start.count), skipinitialspace=True)
+            rows = (
+                (reader.line_num, [normalize("NFC", cell.strip()) for cell in row])
+                for row in reader
+                if "".join(row).strip()
+            )
+            below = dropwhile(lambda entry: entry[0] <= TITLE_LINES and is_heading(entry[1]), rows)
+            yield from islice(below, limit)
+    except (UnicodeError, csv.Error):
+        raise tensmith.InputError(f"{path} is not a table in UTF-8; save it so") from None
+
+
+def is_heading(cells):
+    """It has no number, or else only numbers the columns."""
+    return not any(map(WHOLE.fullmatch, cells[: 1 + COUNTS])) or cells == [*map(str, range(len(cells)))]
+
+
+def whole(cell, number):
+    if not WHOLE.fullmatch(cell := cell or "0"):
+        raise tensmith.InputError(f"line {number}: {cell[:40]!r} is not a whole number in plain digits")
+    return float(cell.replace(",", "."))
+
+
+def encoded(table, buckets):
     """The clicks, and one float row each: the logarithms of its counts, then the hashes of its categories."""
-    clicks, rows = [], []
-    for number, line in enumerate(lines, 1):
-        if not line.strip():
-            continue
-        click, *fields = line.rstrip("\r\n").split("\t")
-        try:
-            if click not in ("0", "1") or len(fields) != COUNTS + CATEGORIES:
-                raise ValueError
-            counts = [np.arcsinh(int(field or 0)) for field in fields[:COUNTS]]  # Like a logarithm, but also below 1.
-        except (ValueError, TypeError):
+    clicks, rows, width = [], [], 1 + COUNTS + CATEGORIES
+    for number, cells in table:
+        if len(cells) < width or any(cells[width:]) or not cells[0] or whole(cells[0], number) not in (0, 1):
             raise tensmith.InputError(
-                f"line {number} is not a click, {COUNTS} integers and {CATEGORIES} categories between tabs"
-            ) from None
-        clicks.append(int(click))
-        rows.append(counts + [zlib.crc32(field.encode()) % buckets for field in fields[COUNTS:]])
+                f"line {number} has {len(cells)} cells, and not a click, {COUNTS} integers and {CATEGORIES} categories"
+            )
+        clicks.append(whole(cells[0], number))
+        counts = [np.arcsinh(whole(cell, number)) for cell in cells[1 : 1 + COUNTS]]  # Like a logarithm, also below 1.
+        rows.append(counts + [zlib.crc32(cell.encode()) % buckets for cell in cells[1 + COUNTS : width]])
     return np.array(clicks, np.float32), np.array(rows, np.float32)
 
 
-def synthetic_lines(count):
+def synthetic_rows(count):
     """Clicks that follow from the counts and the categories, with noise."""
     random = np.random.default_rng(0)
     counts, categories = random.geometric(0.1, (count, COUNTS)), random.zipf(1.5, (count, CATEGORIES)) % 5000
     appeal = np.log(counts) @ random.normal(0, 0.4, COUNTS) + random.normal(0, 0.3, 5000)[categories].sum(1)
     clicks = appeal - appeal.mean() + random.logistic(size=count) > 1
     for click, numbers, names in zip(clicks, counts, categories, strict=True):
-        yield "\t".join([str(int(click)), *map(str, numbers), *(f"{name:08x}" for name in names)])
+        yield [str(int(click)), *map(str, numbers), *(f"{name:08x}" for name in names)]
 
 
 def wide_deep(buckets):
@@ -136,11 +165,10 @@ def run(arguments, folder):
     import torch
 
     if arguments.rows:
-        with arguments.rows.open(encoding="utf-8-sig", errors="replace") as file:
-            clicks, rows = encoded(islice(file, arguments.limit), arguments.buckets)
+        clicks, rows = encoded(read_table(arguments.rows, arguments.limit), arguments.buckets)
     else:
         print("No file was given, so the rows are synthetic")
-        clicks, rows = encoded(synthetic_lines(min(arguments.limit, 10_000)), arguments.buckets)
+        clicks, rows = encoded(enumerate(synthetic_rows(min(arguments.limit, 10_000))), arguments.buckets)
     split = len(rows) * 4 // 5
     if len(set(clicks[split:])) < 2:
         raise tensmith.InputError("there are too few rows: the last fifth must have clicks and rows without")

@@ -1,3 +1,5 @@
+import zlib
+
 import numpy as np
 import pytest
 import torch
@@ -22,8 +24,32 @@ def test_auc_counts_a_tie_as_half():
     assert wide_deep.auc(np.array([0, 0, 1, 1]), np.array([0.1, 0.5, 0.5, 0.9])) == 3.5 / 4
 
 
-def test_missing_fields_are_read_and_a_short_line_is_named():
-    line = "1\t-1" + "\t" * 38 + "\r\n"
-    assert np.isfinite(wide_deep.encoded([line, "\n"], 10)[1]).all()
-    with pytest.raises(InputError, match="line 2"):
-        wide_deep.encoded([line, "1,2,3"], 10)
+ROWS = [["1", "-1", "", *["5"] * 11, "a b", *[""] * 25], ["0", *["1382"] * 13, *["c"] * 26]]
+
+
+def read(text, tmp_path):
+    (path := tmp_path / "rows.csv").write_text(text, encoding="utf-8", newline="")
+    return wide_deep.encoded(wide_deep.read_table(path, 9), 1000)
+
+
+@pytest.mark.parametrize(
+    ("above", "separator", "spelled"),
+    [
+        ("", "\t", str),
+        ("\ufeffClicks, by day\r\n\r\n" + ",".join(f"c{n}" for n in range(40)) + "\r\n", ",", '"{}"'.format),
+        (";".join(map(str, range(40))) + "\n", ";", lambda cell: cell + ".0" * cell[-1:].isdigit()),
+    ],
+)
+def test_a_table_is_read_as_people_save_it(above, separator, spelled, tmp_path):
+    clicks, rows = read(above + "".join(separator.join(map(spelled, row)) + "\r\n" for row in ROWS), tmp_path)
+    assert clicks.tolist() == [1, 0] and rows[0, 13] == zlib.crc32(b"a b") % 1000
+    np.testing.assert_allclose(np.sinh(rows[:, :3]), [[-1, 0, 5], [1382] * 3], rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [("\tc\n", "\n", "line 2 has 39 cells"), ("1382", "1.382", "'1.382'"), ("1\t-", "n/a\t-", "line 1")],
+)
+def test_a_short_row_or_a_doubtful_number_is_named(old, new, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        read("".join("\t".join(row) + "\n" for row in ROWS).replace(old, new), tmp_path)
