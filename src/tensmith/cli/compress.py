@@ -30,7 +30,10 @@ class Task:
     calibration: Annotated[
         list[str] | None,
         typer.Option(
-            "--calibration", "-c", metavar="PATH", help="A .npz or .npy, or a folder of those or of photos; repeatable."
+            "--calibration",
+            "-c",
+            metavar="PATH",
+            help="A .npz, .npy or .txt, or a folder of those or of photos; repeatable.",
         ),
     ] = None
     mean: Annotated[str | None, typer.Option(metavar="R,G,B", help="For photos: subtracted from pixels of 0 to 1.")] = (
@@ -40,6 +43,13 @@ class Task:
     max_error: Annotated[
         float | None,
         typer.Option(help="The relative error allowed in the outputs. Default: 0.02 to 0.15, by their spread."),
+    ] = None
+    max_divergence: Annotated[
+        float | None,
+        typer.Option(help="For a language model: that of its next token, in nats. Default: 0.025, or 0.2 with 4 bits."),
+    ] = None
+    tokenizer: Annotated[
+        str | None, typer.Option(metavar="PATH", help="For texts: a tokenizer.json, or its folder.")
     ] = None
     inputs: Annotated[
         list[str] | None,
@@ -52,7 +62,7 @@ class Task:
 
     @property
     def files_read(self) -> list[str]:
-        return [self.model, *(self.calibration or ()), *(self.inputs or ())]
+        return [self.model, *(self.calibration or ()), *(self.inputs or ()), *filter(None, [self.tokenizer])]
 
     def run(
         self, tool: Callable[..., "Result[Report]"], print_text: Callable[[Report], None], **options: Any
@@ -61,6 +71,7 @@ class Task:
 
         options |= {"mean": _numbers("--mean", self.mean), "std": _numbers("--std", self.std)}
         options |= {"calibration": self.calibration or None, "max_error": self.max_error, "device": self.device}
+        options |= {"max_divergence": self.max_divergence, "tokenizer": self.tokenizer}
         o.check_destination(self.output, *self.files_read)
         source = load_source(self.model)
         with progress_bar() as progress:
@@ -81,14 +92,17 @@ def quantize(
     symmetric: Annotated[bool, typer.Option("--symmetric", help="One scale per tensor, and no zero points.")] = False,
     aim: Annotated[
         str,
-        typer.Option(help="speed; size, to quantize layers that get no faster; or portability, for other runtimes."),
+        typer.Option(help="speed; size, to quantize layers that get no faster; portability; or onnxruntime."),
     ] = "speed",
+    max_size: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="With 4 bits: room for layers in 8, as 90MB.")
+    ] = None,
     seconds: Seconds = 1.0,
     html: o.Html = None,
 ) -> None:
     """Write a smaller and faster ONNX file in int8, int4 or float16."""
     o.check_destination(html, task.output, *task.files_read)
-    options = {"mode": mode, "bits": bits, "symmetric": symmetric, "aim": aim, "seconds": seconds}
+    options = {"mode": mode, "bits": bits, "symmetric": symmetric, "aim": aim, "max_size": max_size, "seconds": seconds}
     report = task.run(tensmith.quantize, _print_quantized, rank_layers=bool(html), **options)
     if html:
         write_quantized(html, task.model, task.output, report, task.inputs, task.device)
@@ -99,10 +113,13 @@ def prune(
     amount: Annotated[float, typer.Option(help="The share of each layer to take out, from 0 to 1.")] = 0.2,
     mode: Annotated[str, typer.Option(help="magnitude or channels.")] = "magnitude",
     refit: Annotated[bool, typer.Option(help="Fit the remaining weights to the calibration data.")] = True,
+    spread: Annotated[
+        bool, typer.Option("--spread", help="Take less from sensitive layers, more from others.")
+    ] = False,
     seconds: Seconds = 1.0,
 ) -> None:
     """Write an ONNX file without its smallest weights, or without some of its channels and heads."""
-    task.run(tensmith.prune, _print_pruned, mode=mode, amount=amount, refit=refit, seconds=seconds)
+    task.run(tensmith.prune, _print_pruned, mode=mode, amount=amount, refit=refit, spread=spread, seconds=seconds)
 
 
 def fit(
@@ -182,5 +199,8 @@ def _print_outcome(report: Report) -> None:
         limit = f" (budget {report.budget.max_error:g})" if report.budget and report.budget.max_error else ""
         same = "" if accuracy.agreement is None else f"; same top class in {accuracy.agreement:.1%} of rows"
         say(f"Error: {accuracy.error:.2g} on {accuracy.measured_on}{limit}{same}")
+    if accuracy.divergence is not None:
+        limit = f" (budget {report.budget.max_divergence:g})" if report.budget and report.budget.max_divergence else ""
+        say(f"Next token: a divergence of {accuracy.divergence:.2g} nats{limit}")
     for note in report.notes:
         say(f"Note: {note}", "yellow")

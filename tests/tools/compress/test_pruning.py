@@ -49,6 +49,45 @@ def test_refitting_helps_convolutions_and_the_report_is_true(mode):
     assert fitted.report.needs_retraining is False
 
 
+@pytest.mark.parametrize("mode", ["magnitude", "channels"])
+def test_a_later_layer_makes_up_for_an_earlier_one(mode):
+    """The last layer gets the input as well, so it can restore what the hidden layer has lost."""
+    text = """g (float[n, 8] x) => (float[n, 4] y) {
+        a = MatMul(x, w1)  locked = Softmax(a)  b = MatMul(locked, w2)  c = MatMul(x, w3)  y = Add(b, c) }"""
+    model = parse(text, w1=weight(8, 64) / 4, w2=30 * weight(64, 4), w3=weight(8, 4))
+    if mode == "channels":
+        text = text.replace("Softmax", "Tanh").replace("c = MatMul(x, w3)", "wide = Sin(x)  c = MatMul(wide, w3)")
+        model = parse(text, w1=weight(8, 64), w2=weight(64, 4), w3=weight(8, 4))
+    x = random(4000, 8) / 2
+    pruned = prune(model, 0.75, mode, x).model
+    last, residual = stored(pruned, "Gemm MatMul")[-1], answer(pruned, {"x": x}) - answer(model, {"x": x})
+    seen = np.sin(x) if mode == "channels" else x
+    # At the least-squares optimum, what is left of the whole model's error is unrelated to the last layer's inputs.
+    assert np.abs(np.corrcoef(seen.T, residual.T)[:8, 8:][last != 0]).max() < 0.12
+
+
+def test_of_two_channels_that_say_the_same_only_one_goes():
+    w1, w2 = weight(48, 16), weight(16, 32)
+    w1[:, 8:] = w1[:, :8]
+    w2 *= np.tile([1, 1, 1, 1, 0.2, 0.2, 0.2, 0.2], 2).astype(np.float32)[:, None]
+    model = parse(
+        "g (float[n, 48] x) => (float[n, 32] y) { a = MatMul(x, u)  b = Tanh(a)  y = MatMul(b, v) }", u=w1, v=w2
+    )
+    assert error(prune(model, 0.5, "channels", random(4000, 48)).model, model, {"x": random(50, 48, seed=1)}) < 0.04
+
+
+@pytest.mark.parametrize("mode", ["magnitude", "channels"])
+def test_spreading_spares_the_layers_that_matter(mode):
+    text = """g (float[n, 48] x) => (float[n, 48] y) {
+        [loud] a = MatMul(x, u)  b = Tanh(a)  c = MatMul(b, v)
+        [quiet] d = MatMul(c, p)  e = Tanh(d)  f = MatMul(e, q)  y = Add(c, f) }"""
+    model = parse(text, u=weight(48, 128), v=weight(128, 48), p=weight(48, 128, seed=1), q=weight(128, 48, seed=1) / 30)
+    even, spread = (prune(model, 0.5, mode, random(1000, 48), spread=spread) for spread in (False, True))
+    kept, feeds = {row.name: row.kept for row in spread.report.layers}, {"x": random(50, 48, seed=1)}
+    assert sum(kept.values()) == pytest.approx(2 * 48 * 128, rel=0.07) and kept["loud"] > 3 * kept["quiet"]
+    assert error(spread.model, model, feeds) < 0.6 * error(even.model, model, feeds)
+
+
 def test_channels_go_from_residual_depthwise_and_grouped_layers_in_whole_vectors():
     shapes = [w.shape[:2] for w in stored(prune(residual(), 0.3, "channels").model, "Conv")]
     assert shapes == [(8, 3), (24, 8), (24, 1), (48, 24), (48, 24), (24, 48)]

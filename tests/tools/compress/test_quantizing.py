@@ -198,6 +198,48 @@ def test_fp16_names_the_nodes_that_would_overflow():
     assert error(result.model, model, rows(9, seed=3)) < 0.003
 
 
+def test_masks_and_missing_readings_stay_out_of_the_ranges():
+    text = """g (float[n, 48] x, float[n, 64] bias) => (float[n, 16] y) <float zero = {0}> {
+        missing = IsNaN(x)  filled = Where(missing, zero, x)  [clean] a = MatMul(filled, w1)  b = Add(a, bias)
+        s = Softmax(b)  [scores] c = MatMul(s, w2)
+        [raw] d = MatMul(x, w3)  unknown = IsNaN(d)  e = Where(unknown, zero, d)  y = Add(c, e) }"""
+    model = parse(text, w1=weight(48, 64), w2=weight(64, 16), w3=weight(48, 16))
+
+    def readings(count, seed):
+        x, hidden = rows(count, seed)["x"], random(count, 64, seed=seed) > 0.5
+        x[::3, 7] = np.nan
+        return {"x": x, "bias": np.where(hidden, -np.inf, 0).astype(np.float32)}
+
+    result = quantize(model, "static", readings(128, 0))
+    assert precisions(result) == {"clean": "int8", "scores": "int8", "raw": "int8 weights"}
+    found, expected = (onnxruntime_outputs(each, readings(30, 1))[0] for each in (result.model, model))
+    assert np.linalg.norm(found - expected) < 0.02 * np.linalg.norm(expected)
+    with pytest.raises(tensmith.InputError, match='"x" has NaN or infinity, and the model then gives nothing finite'):
+        quantize(
+            parse("g (float[n, 48] x) => (y) { y = MatMul(x, w) }", w=weight(48, 16)),
+            "static",
+            [readings(30, 1)["x"][:1]],
+        )
+
+
+def test_a_layer_that_decides_a_length_stays_float_unless_a_metric_judges():
+    text = """g (float[1, 48] x) => (float[t, 16] y) <float zero = {0}, float one = {1}, int64[1] last = {1}> {
+        [duration] d = MatMul(x, w1)  e = Abs(d)  c = Ceil(e)  n = ReduceSum<keepdims=0>(c)  r = Range(zero, n, one)
+        t = Unsqueeze(r, last)  a = Mul(t, x)  s = Sin(a)  [sound] y = MatMul(s, w2) }"""
+    model, data = parse(text, w1=weight(48, 16), w2=weight(48, 16, seed=1)), rows(16)
+    assert precisions(quantize(model, "static", data)) == {"duration": "float32", "sound": "int8"}
+    assert precisions(quantize(model, "static", data, metric=lambda _: 1))["duration"] == "int8"
+
+
+def test_a_depthwise_layer_with_quiet_channels_reads_floats():
+    text = """g (float[n, 16, 6, 6] x) => (float[n, 16, 4, 4] y) {
+        a = Conv(x, w1)  b = HardSwish(a)  [each] c = Conv<group=32>(b, w2)  d = Tanh(c)  y = Conv(d, w3) }"""
+    gains = np.where(np.arange(32) < 2, 200, 1).astype(np.float32)[:, None, None, None]
+    model = parse(text, w1=weight(32, 16, 1, 1) * gains, w2=weight(32, 1, 3, 3) / gains, w3=weight(16, 32, 1, 1))
+    result = quantize(model, "static", random(64, 16, 6, 6), max_error=10)
+    assert error(result.model, model, {"x": random(9, 16, 6, 6, seed=1)}) < 0.05
+
+
 def fragile():
     """The second layer's result is a small difference of large terms, which rounding ruins."""
     w1, w2, b1 = weight(48, 96), weight(96, 64), random(96) / 4

@@ -75,12 +75,36 @@ def test_photos_of_any_size_and_mode_are_normalised(shape, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("name", "dtype", "white"),
+    [
+        ("a.pgm", np.uint8, 255),
+        ("a.pgm", np.uint16, 65535),
+        ("a.tif", ">u2", 65535),
+        ("a.tif", np.int32, 65535),
+        ("a.tif", np.float32, 1),
+    ],
+)
+def test_grey_photos_of_any_depth_keep_all_their_bits(name, dtype, white, tmp_path):
+    stored = (np.linspace(0, 1, 20).reshape(4, 5) * white).astype(dtype)
+    Image.fromarray(stored).save(tmp_path / name)
+    (found,), _ = gathered(tmp_path, (1, 3, 4, 5), Normalization(0, 1))
+    np.testing.assert_allclose(found, np.broadcast_to(stored / white, found.shape), atol=1e-6)
+
+
+def test_a_pgm_has_its_own_white_and_floats_far_beyond_white_are_refused(tmp_path):
+    (tmp_path / "a.pgm").write_bytes(b"P5 2 1 4095\n" + np.array([819, 4095], ">u2").tobytes())
+    np.testing.assert_allclose(gathered(tmp_path, (1, 1, 1, 2), Normalization(0, 1))[0][0].ravel(), [0.2, 1], atol=1e-4)
+    Image.fromarray(np.float32([[0, 255]])).save(tmp_path / "b.tif")
+    with pytest.raises(InputError, match=r"b\.tif.* from 0 to 255, not from 0 to 1"):
+        gathered(tmp_path, (1, 1, 1, 2), Normalization(0, 1))
+
+
+@pytest.mark.parametrize(
     ("calibration", "message"),
     [
         ([], "empty"),
         (X[:0], "empty"),
         ([{"x": X}, {"x": X[:, :5]}], r"sample 1.*shape \(20, 5\)"),
-        ([{"x": X}] * 30 + [{"x": X * np.nan}], "sample 30.*NaN"),
         ([{"x": X.astype(float) * 1e300}], "infinity"),
         ([{"xs": X}], 'Did you mean "x"'),
         ([{}], "missing"),

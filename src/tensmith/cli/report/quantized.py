@@ -25,6 +25,7 @@ def write_quantized(
         (f"{before.bytes / after.bytes:.2f}x", "smaller"),
         (speedup_text(before.milliseconds, after.milliseconds), "as fast"),
         ("unchecked", "error") if error is None else (f"{error:.2g}", f"error on {report.accuracy.measured_on}"),
+        (None if (divergence := report.accuracy.divergence) is None else f"{divergence:.2g}", "nats of divergence"),
         (None if agreement is None else f"{agreement:.1%}", "of rows keep their top class"),
     )
     for note in report.notes:

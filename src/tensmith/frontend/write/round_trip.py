@@ -6,7 +6,7 @@ of sizes, except that axes of different inputs with one name are equal.
 """
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -48,13 +48,15 @@ _OPEN = _MOVES.union(
     | {"MaxPool", "AveragePool", "GlobalAveragePool", "ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd"}
     | {"BatchNormalization", "LayerNormalization", "InstanceNormalization", "GroupNormalization", "RMSNormalization"}
 )
-# Contributed operators that are plain float layers, with no step such as Floor in them.
-_FUSED = frozenset(
-    {"FusedConv", "NhwcConv", "FusedGemm", "FusedMatMul", "TransposeMatMul", "GemmFastGelu", "BiasAdd", "BiasSplitGelu"}
-    | {"Gelu", "BiasGelu", "FastGelu", "QuickGelu", "ScaledTanh", "ParametricSoftplus", "Affine", "Scale", "Crop"}
+# Contributed operators that are plain float layers, with no step such as Floor in them: those with weights, and all.
+FUSED_WEIGHTS = frozenset(
+    {"FusedConv", "NhwcConv", "FusedGemm", "FusedMatMul", "TransposeMatMul", "GemmFastGelu"}
+    | {"EmbedLayerNormalization", "Attention"}
+)
+FUSED = FUSED_WEIGHTS.union(
+    {"Gelu", "BiasGelu", "FastGelu", "QuickGelu", "ScaledTanh", "ParametricSoftplus", "Affine", "Scale", "Crop"}
     | {"LayerNormalization", "SimplifiedLayerNormalization", "GroupNorm", "SkipGroupNorm", "ImageScaler"}
-    | {"SkipLayerNormalization", "SkipSimplifiedLayerNormalization", "EmbedLayerNormalization"}
-    | {"Attention", "MultiHeadAttention"}
+    | {"SkipLayerNormalization", "SkipSimplifiedLayerNormalization", "MultiHeadAttention", "BiasAdd", "BiasSplitGelu"}
 )
 # Other runtimes choose their integer kernels by these nodes, even those on constants.
 _QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
@@ -80,8 +82,11 @@ def overridable(proto: onnx.ModelProto) -> set[str]:
     return {port.name for port in proto.graph.input if port.name in stored and proto.ir_version >= 4}
 
 
-def read_for_export(source: Source, unfuse: bool = False) -> Original:
-    """With `unfuse`, ONNX Runtime's fused layers are taken apart, so that their weights can be changed."""
+def read_for_export(source: Source, unfuse: Collection[str] = (), shared: Container[str] = ()) -> Original:
+    """The fused layers of ONNX Runtime that `unfuse` names are taken apart, so that their weights can be changed.
+
+    `shared` names weights that count as having several readers.
+    """
     if default_opset(source.proto) < OLDEST_OPSET:
         raise UnwritableError(f"it has no standard opset from {OLDEST_OPSET} on")
     if source.proto.functions:
@@ -102,7 +107,7 @@ def read_for_export(source: Source, unfuse: bool = False) -> Original:
     readers = Counter(name for node in graph.node for name in set(names_read(node)))
     sparse = {tensor.values.name for tensor in graph.sparse_initializer}
     for name, value in constants.items():
-        if name in sparse or (readers[name] > 1 and _bytes([value]) >= _SHARED_BYTES):
+        if name in sparse or ((readers[name] > 1 or name in shared) and _bytes([value]) >= _SHARED_BYTES):
             inputs[name] = Value(value.type, name=name)
     return Original(source, scope.read(graph, inputs, constants), scope.results, labels)
 
@@ -128,7 +133,7 @@ def _bytes(values: Sequence[Value | None]) -> int:
 
 
 class _KeepingScope(Scope):
-    def __init__(self, source: Source, unfuse: bool) -> None:
+    def __init__(self, source: Source, unfuse: Collection[str]) -> None:
         super().__init__(ImportContext(source), Facts(general=True))
         self._unfuse = unfuse
         self.results: dict[str, list[tuple[str, Type]]] = {}
@@ -165,8 +170,9 @@ class _KeepingScope(Scope):
 
     def _contributed(self, node: NodeProto, inputs: Values, wanted: set[str]) -> Values:
         """It is read even to be kept: ONNX cannot infer its types, and without them no rule applies after it."""
-        is_layer = node.op_type in _FUSED or node.domain == BLOCKED
-        may_open = self._unfuse and is_layer and not any(v and v.type.dtype in HALVES for v in inputs)
+        is_layer = node.op_type in FUSED or node.domain == BLOCKED
+        is_named = node.op_type in self._unfuse or (bool(self._unfuse) and node.domain == BLOCKED)
+        may_open = is_named and not any(v and v.type.dtype in HALVES for v in inputs)
         checks, defined = mark = self.mark()
         operands = [Value(v.type) if v and not may_open and _bytes([v]) > _GROWTH_BYTES else v for v in inputs]
         try:

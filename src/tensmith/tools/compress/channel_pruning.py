@@ -7,42 +7,78 @@ from functools import partial
 import numpy as np
 
 from tensmith.graph.dtypes import Array
-from tensmith.graph.nodes import Graph, Node, Value, constant
+from tensmith.graph.nodes import Node, Value, constant
 from tensmith.ops.build import apply
 from tensmith.ops.tensor import replaced
 from tensmith.rewrite.axes import cuts_of, sliced
+from tensmith.tools.compress.channel_choice import importance_of, least_needed
 from tensmith.tools.compress.channels import Channels, broadcasts, own_axis, trace_channels
 from tensmith.tools.compress.layers import Current, Layer, rebuilt, replacing, unchanged
+from tensmith.tools.compress.moments import Cut, Moments
 from tensmith.tools.compress.network import Network
-from tensmith.tools.compress.samples import Samples
-from tensmith.tools.compress.statistics import Moments, input_stats, moments_of
+from tensmith.tools.compress.pruned import Pruned, Request
+from tensmith.tools.compress.refitting import Refit
 
 # Floats in the widest vector, AVX-512's. The file may run anywhere, so this machine's width does not count.
 _VECTOR = 16
 # A narrower layer is cut in steps of half a vector, or most amounts would leave it as it is.
 _NARROW = 64
+_ROUNDS_OF_FORGIVING = 8
 
 
-def without_channels(network: Network, amount: float, samples: Samples, refit: bool) -> tuple[Graph, dict[Layer, int]]:
-    """The graph, and how many weights each layer keeps."""
-    channels = trace_channels(network.graph, network.products, scaling=False)
-    keep = np.ones(channels.count, bool)
-    importance = _importance(network, channels, samples)
-    for family in channels.families():
-        widths = (np.count_nonzero(channels.made_by(layer) == family[0]) for layer in network.products)
-        count = _kept(len(family), math.gcd(*map(int, widths)), amount)
-        keep[family[np.argsort(-importance[family], kind="stable")[count:]]] = False
-    inputs = {layer: keep[channels.read_by(layer)] for layer in network.products}
-    weights = {layer: (layer.weight, layer.bias) for layer in network.products}
-    readers = [layer for layer in network.products if refit and _loses_inputs(layer, inputs[layer])]
-    for layer, moments in moments_of(network, samples, readers):
+def without_channels(network: Network, request: Request) -> Pruned:
+    channels, products = trace_channels(network, scaling=False), network.products
+    families = channels.families()
+    widths = [math.gcd(*(int((channels.made_by(a) == family[0]).sum()) for a in products)) for family in families]
+
+    def losses(amounts: Sequence[float]) -> list[int]:
+        return [len(a) - _kept(len(a), width, n) for a, width, n in zip(families, widths, amounts, strict=True)]
+
+    importance, means = importance_of(network, channels, request.samples)
+
+    def least_important(counts: Sequence[int]) -> Array:
+        keep = np.ones(channels.count, bool)
+        for family, count in zip(families, counts, strict=True):
+            keep[family[np.argsort(-importance[family], kind="stable")[len(family) - count :]]] = False
+        return keep
+
+    def unread(layer: Layer, x: Value) -> Value:
+        """With the means in place of the channels that would go."""
+        lost = layer.matrix * ~layer.along_depth(evenly[channels.read_by(layer)])
+        bias = layer.bias + (lost * layer.along_depth(means[layer])).sum(1).ravel()
+        return layer.in_float(x, layer.weight_of(layer.matrix - lost), bias)
+
+    evenly = least_important(losses([request.amount] * len(families)))
+    readers = [[a for a in products if family[0] in channels.read_by(a) and not a.is_depthwise] for family in families]
+    sizes = [sum(_weights_on(layer, channels, family) for layer in products) for family in families]
+    counts = losses(request.amounts(network, unread, readers, sizes))
+    keep = least_important(counts)
+    if request.refits:
+        least_needed(network, channels, request.samples, list(zip(families, counts, strict=True)), keep)
+
+    cuts = {layer: _cut(layer, keep[channels.read_by(layer)], keep[channels.made_by(layer)]) for layer in products}
+    weights = {layer: (cut.layer.weight, cut.layer.bias) for layer, cut in cuts.items()}
+
+    def fit(layer: Layer, moments: Moments | None) -> None:
         if moments:
-            weights[layer] = _refitted(layer, inputs[layer], moments)
-    for layer, (weight, bias) in weights.items():
-        outputs = keep[channels.made_by(layer)]
-        weights[layer] = _cut(layer, weight, inputs[layer], outputs), bias[outputs]
-    change = replacing(weights, lambda layer, x: layer.in_float(x, *weights[layer]), partial(_narrowed, channels, keep))
-    return rebuilt(network.graph, change), {layer: weight.size for layer, (weight, _) in weights.items()}
+            for _ in range(_ROUNDS_OF_FORGIVING):
+                moments.forgive(moments.aim)
+            weights[layer] = moments.layer.weight_of(moments.aim), moments.bias_for(moments.aim)
+
+    def build(layer: Layer, x: Value) -> Value:
+        return layer.in_float(x, *weights[layer])
+
+    others = partial(_narrowed, channels, keep)
+    if request.refits and not keep.all():
+        fitted = [layer for layer in products if not network.is_tied(layer)]
+        Refit(network, fitted, fit, products, build, others, cuts).run(request.samples)
+    graph = rebuilt(network.graph, replacing(products, build, others))
+    return Pruned(graph, {layer: weight.size for layer, (weight, _) in weights.items()})
+
+
+def _weights_on(layer: Layer, channels: Channels, family: Array) -> int:
+    shares = (np.isin(labels, family).mean() for labels in (channels.read_by(layer), channels.made_by(layer)))
+    return int(layer.weight.size * max(shares))
 
 
 def _kept(count: int, width: int, amount: float) -> int:
@@ -52,43 +88,10 @@ def _kept(count: int, width: int, amount: float) -> int:
     return min([count, *range(step, count, step)], key=lambda kept: abs(kept - wanted))
 
 
-def _importance(network: Network, channels: Channels, samples: Samples) -> Array:
-    """For each label, the shares that it has in the variance of its readers' outputs.
-
-    Without samples, a channel's variance is taken to be the squared length of the weights that make it.
-    """
-    guessed, importance = np.zeros((2, channels.count))
-    for layer in network.products:
-        np.add.at(guessed, channels.made_by(layer), np.square(layer.matrix).sum(1).ravel())
-    readers = [layer for layer in network.products if channels.read_by(layer).any()]
-    stats = input_stats(network, samples, readers)
-    for layer in readers:
-        labels = channels.read_by(layer)
-        shares = (stats[layer.input].variance if samples else guessed[labels]) * layer.energy
-        np.add.at(importance, labels, shares / (shares.sum() or 1))
-    return importance
-
-
-def _loses_inputs(layer: Layer, inputs: Array) -> bool:
-    """Other than with the whole group that they feed."""
+def _cut(layer: Layer, inputs: Array, outputs: Array) -> Cut:
     by_group = inputs.reshape(layer.groups, -1)
-    return bool((by_group.any(1) & ~by_group.all(1)).any())
-
-
-def _refitted(layer: Layer, inputs: Array, moments: Moments) -> tuple[Array, Array]:
-    """The weights of each lost input go to the kept ones that predict it best. The shapes are still the old ones."""
-    matrix, covariance = np.ascontiguousarray(layer.matrix), moments.covariance()
-    kept = layer.along_depth(inputs)[0, :, 0]  # Every group loses the same.
-    fitted = np.zeros_like(matrix)
-    lost = covariance[:, kept][:, :, ~kept] @ matrix[:, ~kept]
-    fitted[:, kept] = matrix[:, kept] + np.linalg.solve(covariance[:, kept][:, :, kept], lost)
-    return layer.weight_of(fitted), moments.corrected_bias(matrix, fitted)
-
-
-def _cut(layer: Layer, weight: Array, inputs: Array, outputs: Array) -> Array:
-    if layer.role == "MatMul":
-        return np.asarray(weight[inputs][:, outputs])
-    return np.asarray(weight[outputs][:, inputs.reshape(layer.groups, -1).any(0)])
+    weight = layer.weight[inputs][:, outputs] if layer.role == "MatMul" else layer.weight[outputs][:, by_group.any(0)]
+    return Cut(layer.with_weights(weight, layer.bias[outputs], int(by_group.any(1).sum())), inputs, outputs)
 
 
 def _narrowed(channels: Channels, keep: Array, node: Node, current: Current) -> Sequence[Value]:

@@ -12,12 +12,13 @@ import numpy as np
 
 from tensmith.graph import sizes
 from tensmith.graph.dtypes import Array
-from tensmith.graph.nodes import Graph, Node, Value
+from tensmith.graph.nodes import Node, Value
 from tensmith.ops.registry import Kind, kind_of
 from tensmith.rewrite.axes import cuts_of
 from tensmith.rewrite.exactness import Steps
 from tensmith.rewrite.weights import has_whole_weights
 from tensmith.tools.compress.layers import Layer
+from tensmith.tools.compress.network import Network
 
 LOCKED = 0
 # A convolution with this many groups loses whole ones. One with fewer loses the same channels of each.
@@ -61,8 +62,9 @@ class Channels:
         return track.labels if track and track.axis == layer.axis else np.full(layer.groups * layer.channels, LOCKED)
 
 
-def trace_channels(graph: Graph, products: Sequence[Layer], scaling: bool) -> Channels:
+def trace_channels(network: Network, scaling: bool) -> Channels:
     """For removing channels or, with `scaling`, for multiplying each by a positive number."""
+    graph, products = network.graph, network.products
     tracer, layers = _Tracer(scaling), {layer.node: layer for layer in products}
     for node in graph.nodes:
         track = tracer.through_layer(layers[node]) if node in layers else tracer.through(node)
@@ -71,16 +73,19 @@ def trace_channels(graph: Graph, products: Sequence[Layer], scaling: bool) -> Ch
         else:
             tracer.lock(node.operands)
     tracer.lock(graph.roots)
-    for layer in kept_exact(graph, products) if scaling else ():
+    for layer in kept_exact(network, products) if scaling else filter(network.is_tied, products):
         tracer.lock([layer.input, layer.node.outputs[0]])
+    for twins in (twins for layer in products if len(twins := network.twins(layer)) > 1):
+        for labels_of in Channels(tracer.tracks, 0).read_by, Channels(tracer.tracks, 0).made_by:
+            tracer.tie(np.stack([*map(labels_of, twins)], 1))
     roots = np.array([tracer.root(label) for label in range(len(tracer.parents))])
     return Channels({value: Track(t.axis, roots[t.labels]) for value, t in tracer.tracks.items()}, len(roots))
 
 
-def kept_exact(graph: Graph, products: Sequence[Layer]) -> list[Layer]:
-    """The layers into which no scale may be folded, since they may stay in float: as for the rules of rewriting."""
-    steps = Steps(graph.nodes)
-    return [layer for layer in products if (y := layer.node.outputs[0]) in steps or has_whole_weights(y)]
+def kept_exact(network: Network, products: Sequence[Layer]) -> list[Layer]:
+    """The layers into which no scale may be folded: they share a weight, or the rules of rewriting would fold none."""
+    steps = Steps(network.graph.nodes)
+    return [a for a in products if network.is_shared(a) or (y := a.node.outputs[0]) in steps or has_whole_weights(y)]
 
 
 def own_axis(operand: Value, node: Node, axis: int) -> int | None:

@@ -33,9 +33,10 @@ _WORTH_A_CHANGE, _WORTH_A_NODE = 1.05, 3
 def equalized(network: Network, samples: Samples, layers: Sequence[Layer], per_tensor: bool) -> Network:
     """For the sake of `layers`, which are the products that will be quantized."""
     stats = input_stats(network, samples, layers)
-    exact = kept_exact(network.graph, layers)
+    layers = [layer for layer in layers if len(stats[layer.input].peak) > 1]  # Others were never reached.
+    exact = kept_exact(network, layers)
     layers = [a for a in layers if a not in exact and all(a.axis == b.axis for b in layers if a.input is b.input)]
-    channels = trace_channels(network.graph, network.products, scaling=True)
+    channels = trace_channels(network, scaling=True)
     read = {layer: channels.read_by(layer) for layer in layers}
     gains = np.ones(channels.count, FLOAT32)
     for family in channels.families():
@@ -99,6 +100,11 @@ def _rescaled(network: Network, channels: Channels, gains: Array, unfolded: Mapp
     """Each tracked channel is divided by its label's gain. The layers of `unfolded` divide their inputs themselves."""
     divided: dict[Value, Value] = {}
 
+    def is_changed(layer: Layer) -> bool:
+        return layer in unfolded or bool(
+            (gains[np.append(channels.read_by(layer), channels.made_by(layer))] != 1).any()
+        )
+
     def build(layer: Layer, x: Value) -> Value:
         inward = gains[channels.read_by(layer)]
         if layer in unfolded:
@@ -118,4 +124,5 @@ def _rescaled(network: Network, channels: Channels, gains: Array, unfolded: Mapp
         terms = (current(v) if v.array is None else apply("Div", v, divisor) for v in node.operands)
         return [apply(node.op, *terms)]
 
-    return replace(network, graph=rebuilt(network.graph, replacing(network.products, build, others)))
+    changed = filter(is_changed, network.products)
+    return replace(network, graph=rebuilt(network.graph, replacing(changed, build, others)))

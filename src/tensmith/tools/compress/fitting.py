@@ -19,6 +19,7 @@ from tensmith.tools.compress.evaluation import Accuracy, Baseline, Budget, Candi
 from tensmith.tools.compress.guard import guarded
 from tensmith.tools.compress.magnitude_pruning import sparsified
 from tensmith.tools.compress.network import Network
+from tensmith.tools.compress.pruned import Request
 from tensmith.tools.compress.quantizing import calibrated
 from tensmith.tools.compress.samples import Calibration
 from tensmith.tools.compress.schemes import Recipe
@@ -107,11 +108,11 @@ class _Search:
         baseline, network = self._baseline, self._network
         self._try_recipes("", None)
         if self._has_room(network, 32):
-            sparse = network.export(sparsified(network, _SPARSITY, baseline.calibration, refit=True)[0])
+            sparse = network.export(sparsified(network, Request(_SPARSITY, baseline.calibration)).graph)
             self._record(f"{_SPARSITY:.0%} zeros, float32", baseline.evaluate(sparse))
         sizes = {sum(layer.weight.size for layer in network.products)}
         for amount in _CHANNEL_AMOUNTS:
-            graph, kept = without_channels(network, amount, baseline.calibration, refit=True)
+            graph, kept = without_channels(network, Request(amount, baseline.calibration))
             if sum(kept.values()) in sizes:
                 continue
             sizes.add(sum(kept.values()))
@@ -184,6 +185,8 @@ class _Search:
 def _how_close(tried: Sequence[RecipeRow], budget: Budget) -> str:
     def described(row: RecipeRow) -> str:
         found = row.accuracy
+        if found.divergence is not None and found.score is None:
+            return f"{row.bytes / 1e6:.3g} MB with a divergence of {found.divergence:.2g} ({row.recipe})"
         quality = f"error {found.error:.2g}" if found.score is None else f"a score of {found.score:.4g}"
         return f"{row.bytes / 1e6:.3g} MB with {quality} ({row.recipe})"
 

@@ -2,25 +2,14 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from itertools import islice
-
-import numpy as np
+from dataclasses import dataclass
 
 from tensmith.errors import CheckError
 from tensmith.frontend.write.saving import size_on_disk
-from tensmith.graph.dtypes import BOOL
-from tensmith.graph.nodes import Type, Value
-from tensmith.ops.build import apply, narrow, reshape
 from tensmith.tools.compress.evaluation import Baseline, Candidate
-from tensmith.tools.compress.layers import Layer, rebuilt, replacing
-from tensmith.tools.compress.network import compiled
+from tensmith.tools.compress.layers import Layer
+from tensmith.tools.compress.ranking import harms_of
 from tensmith.tools.compress.schemes import Scheme
-from tensmith.tools.measure.compare import drift
-
-# Ranking runs the model once for each layer and each of this many batches.
-_RANKING_BATCHES = 4
-_SWITCHES = "tensmith.switches"
 
 
 @dataclass(frozen=True)
@@ -35,17 +24,20 @@ def guarded(scheme: Scheme, baseline: Baseline, first: Candidate, max_size: floa
     budget = baseline.budget
     if budget.holds(first.accuracy):
         return Guarded(first, {}, ())
-    harms = harms_of(scheme, baseline)
-    ranked = list(harms)
+    harms = harms_by_layer(scheme, baseline)
+    ranked = sorted(scheme.units, key=lambda unit: -harms[unit[0]])
 
     def without(count: int) -> Candidate:
-        return baseline.evaluate(scheme.model(ranked[count:]))
+        return baseline.evaluate(scheme.model([layer for unit in ranked[count:] for layer in unit]))
+
+    def outcome() -> Guarded:
+        return Guarded(best, harms, [layer for unit in ranked[:count] for layer in unit])
 
     # A few layers usually do most of the harm, so the count doubles first and is then narrowed down.
     failing, count, best = 0, 0, first
     while not budget.holds(best.accuracy):
         if size_on_disk(best.model) > max_size:
-            return Guarded(best, harms, ranked[:count])
+            return outcome()
         if count == len(ranked):
             raise CheckError(
                 f"the budget does not hold even with every layer in float32 (error {best.accuracy.error or 0:.2g}); "
@@ -59,28 +51,18 @@ def guarded(scheme: Scheme, baseline: Baseline, first: Candidate, max_size: floa
             count, best = middle, candidate
         else:
             failing = middle
-    return Guarded(best, harms, ranked[:count])
+    if baseline.calibration and (rest := [layer for unit in ranked[count:] for layer in unit]):
+        scheme.round_weights(baseline.calibration, rest)
+        best = min(best, without(count), key=lambda each: budget.excess(each.accuracy))
+    return outcome()
 
 
-def harms_of(scheme: Scheme, baseline: Baseline) -> dict[Layer, float]:
-    """The error in the model's outputs when only that layer is quantized.
+def harms_by_layer(scheme: Scheme, baseline: Baseline) -> dict[Layer, float]:
+    """The error in the model's outputs when only that layer's weight is quantized, the worst first.
 
-    Compiling takes far longer than running, so one model holds every layer in both forms, and an input chooses.
+    A layer that has made up for those before it would be blamed for that, so from here on each is rounded apart.
     """
-    layers, network = scheme.layers, scheme.network
-    switches = Value(Type(BOOL, (len(layers),)), name=_SWITCHES)
-
-    def either(layer: Layer, x: Value) -> Value:
-        switch = reshape(narrow(switches, 0, layers.index(layer), 1))
-        return apply("Where", switch, scheme.alone(layer, x), layer.in_float(x, layer.weight, layer.bias))
-
-    graph = rebuilt(network.graph, replacing(layers, either))
-    model = compiled(network.export(replace(graph, inputs=(*graph.inputs, switches))), network.shapes)
-    batches = list(islice(baseline.validation, _RANKING_BATCHES))
-    expected = [model.run({**feeds, _SWITCHES: np.zeros(len(layers), BOOL)}) for feeds in batches]
-    harms = {}
-    for place, layer in enumerate(layers):
-        baseline.progress("ranking the layers", place, len(layers))
-        found = (model.run({**feeds, _SWITCHES: np.arange(len(layers)) == place}) for feeds in batches)
-        harms[layer] = drift(zip(found, expected, strict=True)).error
-    return dict(sorted(harms.items(), key=lambda entry: -entry[1]))
+    if baseline.calibration:
+        scheme.round_weights(baseline.calibration, apart=True)
+    harms = zip(harms_of(scheme.network, baseline, scheme.alone, scheme.units), scheme.units, strict=True)
+    return {layer: harm for harm, unit in sorted(harms, key=lambda entry: -entry[0]) for layer in unit}

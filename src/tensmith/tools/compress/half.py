@@ -33,9 +33,10 @@ _NEED_PRECISION = {"Resize", "Sin", "Cos"}
 class Half(Scheme):
     wide: set[Node] = field(default_factory=set)
 
-    def calibrate(self, samples: Samples) -> None:
+    def calibrate(self, samples: Samples, made_up: Samples = ()) -> None:
+        """It fits nothing to its samples, and any inputs may show an overflow."""
         graph = self.network.graph
-        exact, large = id_values(graph), _too_large(self.network, samples)
+        exact, large = id_values(graph), _too_large(self.network, samples or made_up)
         extreme: set[Value] = set()
         for node in graph.nodes:
             y = node.outputs[0]
@@ -57,6 +58,9 @@ class Half(Scheme):
         for node in graph.nodes:  # The angle of a sine is as sensitive as the sine.
             if node.op in ("Sin", "Cos"):
                 self.wide.update(_arithmetic_behind(node.operands[0]))
+
+    def round_weights(self, samples: Samples, layers: Sequence[Layer] | None = None, apart: bool = False) -> None:
+        """A Cast does that."""
 
     def precision(self, layer: Layer) -> str:
         return "float16"
@@ -116,7 +120,7 @@ def _too_large(network: Network, samples: Samples) -> set[Value]:
                     watched[scores] = node.outputs[0]
     large = set()
     for seen in network.activations(watched, samples):
-        large |= {blamed for value, blamed in watched.items() if _peak(seen[value]) * _HEADROOM > _LARGEST}
+        large |= {watched[value] for value, x in seen.items() if _peak(x) * _HEADROOM > _LARGEST}
     return large
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from tensmith.frontend.write.builder import KEPT
 from tensmith.graph.dtypes import FLOAT32, INTEGERS, Array
-from tensmith.graph.nodes import Graph, Node, Value, constant
+from tensmith.graph.nodes import Graph, Node, Value, ancestors, constant
 from tensmith.ops.build import apply, per_channel, standing_for
 from tensmith.ops.rebuild import with_inputs
 from tensmith.ops.registry import Kind, kind_of
@@ -21,7 +21,7 @@ Current: TypeAlias = Callable[[Value], Value]  # From a value of the old graph t
 Change: TypeAlias = Callable[[Node, Current], Sequence[Value]]  # From a node of the old graph to its new outputs.
 
 # Below this many elements, the nodes that expand a table or a rare weight take more room than they save.
-_FEWEST_STORED = 256
+FEWEST_STORED = 256
 _RECURRENT = ("LSTM", "GRU", "RNN")
 _KEEP_WHOLE_NUMBERS = {"Concat", "Gather", "Add", "Sub", "Mul", "Div", "Mod", "Round", "Floor", "Ceil", "Abs"}
 _KEEP_WHOLE_NUMBERS |= {"Clip", "Min", "Max", "Where", "Cast"}
@@ -55,10 +55,16 @@ class Layer:
         return self.last.outputs[0]
 
     @property
-    def weight(self) -> Array:
+    def source(self) -> Value:
+        """Of the weight."""
         value = self.node.inputs[self.slot]
-        assert value is not None and value.array is not None
-        return value.array
+        assert value is not None
+        return value
+
+    @property
+    def weight(self) -> Array:
+        assert self.source.array is not None
+        return self.source.array
 
     @property
     def axis(self) -> int:
@@ -121,6 +127,12 @@ class Layer:
         terms = [v.array for v in self.biased.operands if v.array is not None] if self.biased else []
         return np.broadcast_to(terms[0].ravel() if terms else np.float32(0), count)
 
+    def with_weights(self, weight: Array, bias: Array, groups: int) -> Layer:
+        """Outside any graph, to be fitted."""
+        attrs, types = {**self.node.attrs, "group": groups}, [self.output.type]
+        node = Node(self.node.op, (self.input, constant(weight)), attrs, types)
+        return replace(self, node=node, biased=Node("Add", (node.outputs[0], constant(bias)), {}, types))
+
     def applied(self, x: Value, weight: Value, bias: Value | None) -> Value:
         """The layer on other operands. `bias` is a vector. For the role "other", the weight stands for the layer."""
         if not self.is_product:
@@ -152,7 +164,7 @@ def find_layers(graph: Graph, source_ops: Mapping[str, str]) -> list[Layer]:
             if value is None or value.array is None or value.dtype != FLOAT32 or not np.isfinite(value.array).all():
                 continue
             is_product = role in ("Conv", "MatMul")
-            if value.array.size >= (1 if is_product else _FEWEST_STORED):
+            if value.array.size >= (1 if is_product else FEWEST_STORED):
                 own = [name for name in node.origins if source_ops.get(name) in (node.op, "Gemm")] or node.origins[:1]
                 name = (own[0] if own else node.op) + (f" and {len(own) - 1} more" if len(own) > 1 else "")
                 layer = Layer(name, role, node, slot)
@@ -203,6 +215,13 @@ def id_values(graph: Graph) -> set[Value]:
         if passes or (node.op == "Cast" and node.outputs[0].dtype in INTEGERS):
             exact.update(node.operands)
     return exact
+
+
+def behind_lengths(graph: Graph) -> set[Node]:
+    """The nodes whose results are rounded into a size, as a voice's durations are."""
+    deciding = ancestors(each.value for each in graph.definitions)
+    steps = [node for node in deciding if node.op in ("Ceil", "Floor", "Round")]
+    return set(ancestors(node.outputs[0] for node in steps))
 
 
 def rebuilt(graph: Graph, change: Change, swaps: Mapping[Value, Value] | None = None) -> Graph:

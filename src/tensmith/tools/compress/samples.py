@@ -7,6 +7,7 @@ import tempfile
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,6 +17,8 @@ from tensmith.runtime.arguments import is_tensor
 from tensmith.runtime.feeds import check_names, conform
 from tensmith.runtime.program import Port
 from tensmith.tools.compress.sample_files import Normalization, read_samples
+from tensmith.tools.compress.texts import Tokenizing
+from tensmith.tools.compress.tokens import completed, token_port
 from tensmith.tools.measure.feeds import Feeds
 
 # A path, one dict of stacked arrays, or any iterable of paths, dicts, arrays or tuples of arrays.
@@ -54,10 +57,11 @@ class Spool(Samples):
 
 
 def gather_samples(
-    calibration: Calibration, ports: Sequence[Port], normalization: Normalization
+    calibration: Calibration, ports: Sequence[Port], normalization: Normalization, tokenizer: Any = None
 ) -> tuple[Samples, Samples, list[str]]:
     """Those to fit to, those that are held out so that the error on them is an honest one, and notes for the user."""
-    given = _checked(_items(calibration, ports, normalization), ports)
+    texts = None if tokenizer is None else Tokenizing(tokenizer, ports)
+    given = _checked(_items(calibration, ports, normalization, texts), ports)
     head = [copy.deepcopy(feeds) for feeds in islice(given, _FEWEST_BATCHES)]  # A loader may reuse its buffers.
     if not head:
         raise InputError(_EMPTY)
@@ -93,18 +97,22 @@ def example_among(calibration: Any, module: Any) -> tuple[Any, Any]:
     return example, chain([first], rest)
 
 
-def _items(calibration: Any, ports: Sequence[Port], normalization: Normalization) -> Iterator[tuple[str, Any]]:
-    """Each with the words that name it in an error."""
+def _items(
+    calibration: Any, ports: Sequence[Port], normalization: Normalization, texts: Tokenizing | None
+) -> Iterator[tuple[str, Any]]:
+    """Each with the words that name it in an error. With a tokenizer, the strings in a list are texts, not paths."""
     if isinstance(calibration, str | os.PathLike | Mapping) or hasattr(calibration, "shape"):
-        calibration = [calibration]
+        calibration = [Path(calibration) if texts and isinstance(calibration, str) else calibration]
     elif hasattr(calibration, "get_next"):  # ONNX Runtime's CalibrationDataReader.
         calibration = iter(calibration.get_next, None)
     if not isinstance(calibration, Iterable):
         kind = quoted(type(calibration).__name__)
         raise InputError(f"calibration must be a path or an iterable of input dicts, not {kind}")
     for place, item in enumerate(calibration):
-        if isinstance(item, str | os.PathLike):
-            yield from read_samples(os.fspath(item), ports, normalization)
+        if texts and isinstance(item, str):
+            yield from [(f"sample {place}", texts.feeds(item))] if item.strip() else []
+        elif isinstance(item, str | os.PathLike):
+            yield from read_samples(os.fspath(item), ports, normalization, texts)
         else:
             yield f"sample {place}", item
 
@@ -113,7 +121,7 @@ def _checked(items: Iterable[tuple[str, Any]], ports: Sequence[Port]) -> Iterato
     for where, item in items:
         try:
             for feeds in _unstacked(_named(item, ports), ports):
-                yield {port.name: _finite(port, conform(port, feeds)) for port in ports}
+                yield {port.name: conform(port, feeds) for port in ports}
         except InputError as error:
             raise InputError(f"calibration {where}: {error}") from None
 
@@ -122,7 +130,9 @@ def _named(item: Any, ports: Sequence[Port]) -> dict[str, Any]:
     """What the model has no input for, such as a loader's labels, is left out."""
     if not isinstance(item, Mapping):
         is_tuple = isinstance(item, tuple | list) and len(item) > 0 and hasattr(item[0], "shape")
-        item = dict(zip((port.name for port in ports), item if is_tuple else [item], strict=False))
+        names = [tokens.name] if not is_tuple and (tokens := token_port(ports)) else [port.name for port in ports]
+        item = dict(zip(names, item if is_tuple else [item], strict=False))
+    item = completed(item, ports)
     if any(port.name not in item for port in ports):
         check_names(item, ports, "input")
     return {port.name: _as_array(port, item[port.name]) for port in ports if port.name in item}
@@ -135,17 +145,10 @@ def _as_array(port: Port, value: Any) -> Any:
     if isinstance(value, np.ndarray) and value.dtype.kind == port.dtype.kind and value.dtype.kind in "fi":
         with np.errstate(over="ignore"):
             narrowed = value.astype(port.dtype, copy=False)
+        if value.dtype.kind == "f" and (np.isinf(narrowed) > np.isinf(value)).any():
+            raise InputError(f"input {quoted(port.name)} has numbers that would be infinity in {port.dtype}")
         value = narrowed if value.dtype.kind == "f" or np.array_equal(narrowed, value) else value
     return conform(Port(port.name, port.dtype, None), {port.name: value})
-
-
-def _finite(port: Port, value: Any) -> Any:
-    if isinstance(value, np.ndarray) and value.dtype.kind == "f":
-        # An additive mask is minus infinity on purpose.
-        bad = np.isnan(value) if "mask" in port.name.lower() else ~np.isfinite(value)
-        if bad.any():
-            raise InputError(f"input {quoted(port.name)} has NaN or infinity")
-    return value
 
 
 def _unstacked(feeds: dict[str, Any], ports: Sequence[Port]) -> Iterator[Feeds]:
@@ -174,6 +177,12 @@ def _common_first(shapes: Iterable[Sequence[int | str | None]]) -> int | None:
     return first if isinstance(first, int) and not others else None
 
 
+def load_of(feeds: Feeds) -> float:
+    """In full batches. An integer is probably looked up, and becomes a long vector."""
+    arrays = (x for x in feeds.values() if isinstance(x, np.ndarray))
+    return max((x.size / (_BATCH_TOKENS if x.dtype.kind == "i" else _BATCH_ELEMENTS) for x in arrays), default=0)
+
+
 def _cut(feeds: Feeds, ports: Sequence[Port], cuts: int) -> Iterator[Feeds]:
     """Along the batch axis, if every input has a free one."""
     free = all(port.shape and not isinstance(port.shape[0], int) for port in ports)
@@ -181,8 +190,6 @@ def _cut(feeds: Feeds, ports: Sequence[Port], cuts: int) -> Iterator[Feeds]:
         yield feeds
         return
     rows = len(next(iter(feeds.values())))
-    # An integer is probably looked up, and becomes a long vector.
-    load = sum(a.size / (_BATCH_TOKENS if a.dtype.kind == "i" else _BATCH_ELEMENTS) for a in feeds.values())
-    step = max(int(rows / max(cuts, load)), 1)
+    step = max(int(rows / max(cuts, load_of(feeds))), 1)
     for start in range(0, rows, step):
         yield {name: array[start : start + step] for name, array in feeds.items()}

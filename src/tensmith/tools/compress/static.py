@@ -11,42 +11,62 @@ from tensmith.graph.nodes import Graph, Node, Value, ancestors
 from tensmith.tools.compress import qdq
 from tensmith.tools.compress.equalizing import equalized
 from tensmith.tools.compress.layers import Current, Layer, only_reader, rebuilt, replacing, unchanged
-from tensmith.tools.compress.rounding import round_product
 from tensmith.tools.compress.samples import Samples
 from tensmith.tools.compress.schemes import IntegerScheme, Recipe, gains_from_int8
-from tensmith.tools.compress.statistics import Grid, Histogram, moments_of
+from tensmith.tools.compress.statistics import ChannelStats, Grid, Histogram
 
 
 @dataclass
 class Static(IntegerScheme):
     grids: dict[Value, Grid] = field(default_factory=dict)
 
-    def calibrate(self, samples: Samples) -> None:
+    def calibrate(self, samples: Samples, made_up: Samples = ()) -> None:
         symmetric, products = self.recipe.symmetric, self.network.products
         self.network = equalized(self.network, samples, list(filter(gains_from_int8, products)), symmetric)
-        self.choose(self.network.products)
-        self._find_grids(samples)
-        for layer in [layer for layer in self.integer if layer.input not in self.grids]:
-            self.integer.remove(layer)
-            self.left[layer] = "its input is not always finite"
-        for layer, moments in moments_of(self.network, samples, self.integer, self.grids):
-            self.stored[layer] = round_product(layer, moments, integer_kernel=True, per_tensor=symmetric)
+        layers = self.choose(self.network.products)
+        unusable = self._find_grids(samples, layers)
+        readers = {} if symmetric else self.readers(samples, [layer for layer in layers if layer.role == "MatMul"])
+        uneven = {x for x, own in readers.items() if x in self.grids and own.noise_on(self.grids[x]) > self.most_noise}
+        for layer in layers:
+            if layer.input not in self.grids:
+                self.spared[layer] = unusable[layer.input]
+            elif layer.input not in uneven or layer.role == "Conv":
+                self.inputs[layer] = self.grids[layer.input]
+        self.by_rows([layer for layer in layers if layer not in self.inputs and layer not in self.spared], readers)
+        self.spared = (
+            dict.fromkeys(self.inputs.keys() - self.on_grids.keys(), "one scale does not suit all rows") | self.spared
+        )
+        self.round_weights(samples)
 
-    def _find_grids(self, samples: Samples) -> None:
-        carried = _carried_in_bytes(self.network.graph, self.integer, self.recipe)
-        histograms = {value: Histogram() for value in (*(layer.input for layer in self.integer), *carried)}
-        partners = _rectified_terms(self.network.graph, carried)
+    def _find_grids(self, samples: Samples, layers: Sequence[Layer]) -> dict[Value, str]:
+        """The result says why a value gets none."""
+        graph, symmetric = self.network.graph, self.recipe.symmetric
+        carried = _carried_in_bytes(graph, layers, self.recipe)
+        histograms = {value: Histogram() for value in (*(layer.input for layer in layers), *carried)}
+        partners, unusable = _rectified_terms(graph, carried), {}
+        apart = {value: ChannelStats(1) for value in _read_by_channel(graph, layers, carried) if not symmetric}
         for seen in self.network.activations([*histograms, *partners.values()], samples):
-            for value, histogram in histograms.items():
+            for value in seen.keys() & histograms.keys():
                 x = seen[value]
-                histogram.add(np.maximum(x, -np.maximum(seen[partners[value]], 0)) if value in partners else x)
-        self.grids = {value: own.grid(self.recipe.symmetric) for value, own in histograms.items() if own.is_finite}
+                histograms[value].add(np.maximum(x, -np.maximum(seen[partners[value]], 0)) if value in partners else x)
+            for value in seen.keys() & apart.keys():
+                apart[value].add(seen[value])
+        for value, histogram in histograms.items():
+            if histogram.is_empty:
+                unusable[value] = "no sample reaches it"
+            elif not histogram.is_finite:  # A byte could not pass a NaN on.
+                unusable[value] = "its input is not always finite"
+            elif value in apart and apart[value].noise_on(histogram.grid(symmetric)) > self.most_noise:
+                unusable[value] = "one scale does not suit all of its channels"
+            else:
+                self.grids[value] = histogram.grid(symmetric)
         for value, node in carried.items():
             if node.op == "MaxPool" and node.operands[0] in self.grids:  # With one grid, it can compare the bytes.
                 self.grids[value] = self.grids[node.operands[0]]
+        return unusable
 
     def graph(self, layers: Sequence[Layer]) -> Graph:
-        integer = [layer for layer in layers if layer in self.integer]
+        integer = [layer for layer in layers if isinstance(self.inputs.get(layer), Grid)]
         carried = _carried_in_bytes(self.network.graph, integer, self.recipe).keys() & self.grids.keys()
         floating = {layer.node for layer in self.network.products if layer not in integer}
         exact: dict[Value, Value] = {}
@@ -73,12 +93,11 @@ class Static(IntegerScheme):
             exact[y], rounded[y] = outputs[0], qdq.on_grid(outputs[0], self.grids[y])
             return [rounded[y]]
 
-        return rebuilt(self.network.graph, change)
+        return rebuilt(self.network.graph, change, self.for_other_readers(layers))
 
     def alone(self, layer: Layer, x: Value) -> Value:
-        if layer not in self.integer:
+        if not isinstance(grid := self.inputs.get(layer), Grid):
             return super().alone(layer, x)
-        grid = self.grids[layer.input]
         y = qdq.static_product(layer, qdq.on_grid(x, grid), grid, self.stored[layer])
         after = self.grids.get(_activated(self.network.graph, layer.output)) if layer.role == "Conv" else None
         return qdq.on_grid(y, after) if after else y
@@ -98,7 +117,6 @@ def _carried_in_bytes(graph: Graph, layers: Sequence[Layer], recipe: Recipe) -> 
     So is one term of a sum, unless the recipe wants only integers: it can be added where it is made, and rounding it
     as well as the sum is where a residual network gets most of its noise.
     """
-    integers_only = recipe.symmetric or recipe.aim == "portability"
     convolutions = {layer.last: layer for layer in layers if layer.role == "Conv"}
     early = set(ancestors(layer.input for layer in layers))
     carried: dict[Value, Node] = {}
@@ -110,9 +128,20 @@ def _carried_in_bytes(graph: Graph, layers: Sequence[Layer], recipe: Recipe) -> 
                 carried[value] = node
     for node in [node for node in carried.values() if node not in convolutions and node.op == "Add"]:
         terms = [convolutions[v.node] for v in node.operands if v.node in convolutions and only_reader(graph, v)]
-        if terms and not integers_only:  # The smaller layer, since ONNX Runtime will run it in float.
+        if terms and not recipe.rounds_both_terms:  # The smaller layer, since ONNX Runtime will run it in float.
             del carried[min(terms, key=lambda layer: layer.weight.size).output]
     return carried
+
+
+def _read_by_channel(graph: Graph, layers: Sequence[Layer], carried: Mapping[Value, Node]) -> list[Value]:
+    """The values in which a quiet channel counts as much as a loud one: a depthwise layer or an activation reads them."""
+    activated = (
+        v for v in carried if any(a and a.op not in ("Conv", "Add", "MaxPool", "Concat") for a in graph.consumers[v])
+    )
+    return [
+        *(layer.input for layer in layers if layer.is_depthwise),
+        *(v for v in activated if v.op in ("Conv", "Add")),
+    ]
 
 
 def _rectified_terms(graph: Graph, carried: Mapping[Value, Node]) -> dict[Value, Value]:
