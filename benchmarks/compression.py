@@ -1,13 +1,13 @@
-"""What quantizing and pruning cost in accuracy and gain in size and speed, on ResNet-50 and distilbert.
+"""What quantizing and pruning cost in accuracy and gain in size and speed, on classifiers and an encoder.
 
 The data folder holds photos/NNN.jpg, NNN being the ImageNet class, and sst2-dev.tsv, with a sentence and a label on
-each line after the first. Sixty samples calibrate, and the others are scored. The compressed files are left beside
+each line after the first. Some samples calibrate, and the others are scored. The compressed files are left beside
 the models, and `--only speed` times those that are there.
 """
 
 import argparse
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -17,24 +17,28 @@ import numpy as np
 
 import tensmith
 from benchmarks.common import milliseconds, model_and_feeds, parser_with_models, print_header, print_machine, print_row
-from benchmarks.photos import read_photo
+from benchmarks.photos import DEVIATION, MEAN, read_photo
 from tensmith.runtime.pool import thread_count
 from tensmith.tools.measure.engines import PEERS, Job, open_engine
 from tensmith.tools.measure.feeds import Feeds
 from tensmith.tools.measure.worker import Worker, take_turns
 
-CALIBRATION_SAMPLES = 60
-TOKENIZER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-MODES = {"resnet50": "static", "distilbert": "dynamic"}
+SAMPLES = {"quantize": 60, "prune": 128}
+TOKENIZER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"  # MiniLM has the same vocabulary.
+MODES = {"resnet50": "static", "vit": "dynamic", "distilbert": "dynamic", "minilm": "dynamic"}
+PRUNED = ("resnet50", "distilbert")
 AMOUNTS = {"magnitude": (0.2, 0.5, 0.8), "channels": (0.1, 0.3, 0.5)}
+WAYS = {"plain": {"refit": False}, "refitted": {}, "spread": {"spread": True}}
 
 
-def photos(data: Path) -> Iterator[tuple[Feeds, int]]:
+def photos(data: Path, name: str) -> Iterator[tuple[Feeds, int]]:
     for path in sorted(path for path in (data / "photos").glob("*.jpg") if path.stem.isdecimal()):
-        yield {"input": read_photo(path)[None].copy()}, int(path.stem)
+        image = read_photo(path)
+        image = (image * DEVIATION[:, None, None] + MEAN[:, None, None]) * 2 - 1 if name == "vit" else image
+        yield {"input": image[None].astype(np.float32, order="C")}, int(path.stem)
 
 
-def sentences(data: Path) -> Iterator[tuple[Feeds, int]]:
+def sentences(data: Path, names: Iterable[str]) -> Iterator[tuple[Feeds, int]]:
     from huggingface_hub import hf_hub_download
     from tokenizers import BertWordPieceTokenizer
 
@@ -42,7 +46,8 @@ def sentences(data: Path) -> Iterator[tuple[Feeds, int]]:
     for line in (data / "sst2-dev.tsv").read_text(encoding="utf-8").splitlines()[1:]:
         sentence, label = line.split("\t")
         ids = np.array([tokenizer.encode(sentence).ids])
-        yield {"input_ids": ids, "attention_mask": np.ones_like(ids)}, int(label)
+        feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+        yield {name: feeds[name] for name in names}, int(label)
 
 
 @dataclass
@@ -58,9 +63,10 @@ class Task:
     @cached_property
     def split(self) -> tuple[list[Feeds], list[tuple[Feeds, int]]]:
         """Evenly spaced samples for calibration, and a seeded choice of the others for scoring."""
-        items = list((photos if self.name == "resnet50" else sentences)(self.arguments.data))
+        data, count = self.arguments.data, self.arguments.samples or SAMPLES[self.arguments.what]
+        items = list(photos(data, self.name) if "input" in self.feeds else sentences(data, self.feeds))
         places = range(len(items))
-        chosen = places[:: max(len(items) // CALIBRATION_SAMPLES, 1)][:CALIBRATION_SAMPLES]
+        chosen = places[:: max(len(items) // count, 1)][:count]
         others = np.random.default_rng(0).permutation([place for place in places if place not in chosen])
         return [items[place][0] for place in chosen], [items[place] for place in others[: self.arguments.count]]
 
@@ -71,9 +77,18 @@ class Task:
         return path
 
     def accuracy(self, path: Path, engine: str = "tensmith") -> str:
+        """For the encoder, the mean cosine between its sentence embeddings and the float model's."""
+        outputs = self.outputs(path, engine)
+        if self.name != "minilm":
+            return f"{np.mean([y.argmax() == label for y, (_, label) in zip(outputs, self.split[1], strict=True)]):.2%}"
+        ours, exact = (
+            np.stack([y.reshape(-1, y.shape[-1]).mean(0) for y in own]) for own in (outputs, self.outputs(self.path))
+        )
+        return f"{np.mean((ours * exact).sum(1) / np.linalg.norm(ours, axis=1) / np.linalg.norm(exact, axis=1)):.4f}"
+
+    def outputs(self, path: Path, engine: str = "tensmith") -> list[np.ndarray]:
         model = open_engine(Job(engine, str(path), {}, self.arguments.threads))
-        right = [model.named(model.call(feeds))["output"].argmax() == label for feeds, label in self.split[1]]
-        return f"{np.mean(right):.2%}"
+        return [first(model.named(model.call(feeds))).copy() for feeds, _ in self.split[1]]
 
     def timed(self, runs: Sequence[tuple[str, Path]]) -> tuple[list[float], list[np.ndarray]]:
         """The median milliseconds and the output of each engine and file. They take turns, each in its own process."""
@@ -81,7 +96,11 @@ class Task:
             jobs = (Job(engine, str(path), self.feeds, self.arguments.threads) for engine, path in runs)
             workers = [stack.enter_context(Worker(job)) for job in jobs]
             times = take_turns(workers, self.arguments.seconds, None, 3, lambda done, total: None)
-            return [1e3 * float(np.median(own)) for own in times], [w.started.outputs["output"] for w in workers]
+            return [1e3 * float(np.median(own)) for own in times], [first(w.started.outputs) for w in workers]
+
+
+def first(outputs: Feeds) -> np.ndarray:
+    return next(iter(outputs.values()))
 
 
 def distance(found: np.ndarray, expected: np.ndarray) -> str:
@@ -96,7 +115,8 @@ def quantized(task: Task) -> None:
     if only != "speed":
         print()
         print_header("File and engine", f"Accuracy on {len(task.split[1])}")
-        for engine, path in (("tensmith", task.path), ("tensmith", small), (PEERS[0], small)):
+        runs = ("tensmith", task.path), ("tensmith", small), (PEERS[0], small)
+        for engine, path in runs[: 3 if task.arguments.with_peer else 2]:
             print_row(f"{labels[path]}, {engine}", task.accuracy(path, engine))
     if only != "accuracy":
         runs = [*((engine, small) for engine in ("tensmith", *PEERS)), (PEERS[0], task.path)]
@@ -109,18 +129,18 @@ def quantized(task: Task) -> None:
 
 
 def pruned(task: Task) -> None:
-    def file(mode: str, amount: float, refit: bool = True) -> Path:
-        suffix = f"{mode}-{100 * amount:g}{'' if refit else '-plain'}"
-        return task.compressed(suffix, partial(tensmith.prune, amount=amount, mode=mode, refit=refit))
+    def file(mode: str, amount: float, way: str = "refitted") -> Path:
+        prune = partial(tensmith.prune, amount=amount, mode=mode, **WAYS[way])
+        return task.compressed(f"{mode}-{100 * amount:g}-{way}", prune)
 
     arguments = task.arguments
     modes = [arguments.mode] if arguments.mode else AMOUNTS
     cases = {f"{a:.0%} by {mode}": (mode, a) for mode in modes for a in arguments.amounts or AMOUNTS[mode]}
     if arguments.only != "speed":
         print(f"\n{task.name}, scored on {len(task.split[1])}; unpruned: {task.accuracy(task.path)}\n")
-        print_header("Pruned", "Without refitting", "Refitted")
+        print_header("Pruned", *map(str.title, arguments.ways))
         for label, case in cases.items():
-            print_row(label, *(task.accuracy(file(*case, refit)) for refit in (False, True)))
+            print_row(label, *(task.accuracy(file(*case, way)) for way in arguments.ways))
     if arguments.only != "accuracy":
         print(f"\n{task.name}, in Tensmith\n")
         print_header("Pruned", "Dense, ms", "Pruned, ms", "Gain", "Distance from ONNX Runtime's output")
@@ -128,7 +148,7 @@ def pruned(task: Task) -> None:
             path = file(*case)
             (dense, ours), outputs = task.timed([("tensmith", task.path), ("tensmith", path)])
             peer = open_engine(Job(PEERS[0], str(path), {}, 1))
-            apart = distance(outputs[1], peer.named(peer.call(task.feeds))["output"])
+            apart = distance(outputs[1], first(peer.named(peer.call(task.feeds))))
             print_row(label, milliseconds(dense), milliseconds(ours), f"{dense / ours:.2f}x", apart)
 
 
@@ -137,9 +157,12 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("what", choices=("quantize", "prune"))
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--only", choices=("accuracy", "speed"), help="default: both")
-    parser.add_argument("--model", choices=MODES, help="default: both")
+    parser.add_argument("--model", choices=MODES, help="default: all")
     parser.add_argument("--mode", choices=AMOUNTS, help="of pruning; default: both")
     parser.add_argument("--amounts", type=float, nargs="+", help="to prune")
+    parser.add_argument("--ways", choices=WAYS, nargs="+", default=list(WAYS), help="to prune")
+    parser.add_argument("--samples", type=int, help=f"to calibrate on; default: {SAMPLES}")
+    parser.add_argument("--with-peer", action="store_true", help="score the int8 file in ONNX Runtime too")
     parser.add_argument("--count", type=int, help="score only this many samples")
     parser.add_argument("--seconds", type=float, default=3.0, help="about how long to time each engine")
     parser.add_argument("--threads", type=int, default=thread_count(None))
@@ -149,7 +172,7 @@ def main(argv: list[str] | None = None) -> int:
         parser.error(f"{arguments.data} must hold photos/ and sst2-dev.tsv")
     if arguments.count is not None and arguments.count < 1:
         parser.error("the count must be at least 1")
-    for name in [arguments.model] if arguments.model else MODES:
+    for name in [arguments.model] if arguments.model else MODES if arguments.what == "quantize" else PRUNED:
         (quantized if arguments.what == "quantize" else pruned)(Task(name, arguments))
     print_machine(("tensmith", *PEERS))
     return 0
