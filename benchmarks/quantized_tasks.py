@@ -140,7 +140,7 @@ def speech(arguments) -> Case:
 
 
 def vocoder(arguments) -> Case:
-    source, feeds = Path(download(*VOICE)), [own for _, own in sentences(arguments.data)]
+    source, (texts, feeds) = Path(download(*VOICE)), zip(*sentences(arguments.data), strict=True)
 
     @cache
     def waves(path: Path) -> list[np.ndarray]:
@@ -148,9 +148,11 @@ def vocoder(arguments) -> Case:
         return [model(**each) for each in feeds[24:]]
 
     def score(path: Path) -> str:
-        return f"{np.median([*map(spectral_error, waves(path), waves(source))]):.3f}"
+        encoder = tensmith.compile(model_and_feeds(arguments.models, "whisper")[0])
+        heard = word_error_rate(encoder, [*map(features_of, waves(path))], texts[24:])
+        return f"{np.median([*map(spectral_error, waves(path), waves(source))]):.3f}; {heard}"
 
-    return Case(source, feeds[:24], "error of aligned spectrograms", score)
+    return Case(source, list(feeds[:24]), "error of aligned spectrograms; word errors", score)
 
 
 CASES = {"depthwise": depthwise, "speech": speech, "detection": detection, "vocoder": vocoder}

@@ -134,7 +134,7 @@ def _carried_in_bytes(graph: Graph, layers: Sequence[Layer], recipe: Recipe) -> 
 
 
 def _read_by_channel(graph: Graph, layers: Sequence[Layer], carried: Mapping[Value, Node]) -> list[Value]:
-    """The values in which a quiet channel counts as much as a loud one: a depthwise layer or an activation reads them."""
+    """Where a quiet channel counts as much as a loud one: what a depthwise layer or an activation reads."""
     activated = (
         v for v in carried if any(a and a.op not in ("Conv", "Add", "MaxPool", "Concat") for a in graph.consumers[v])
     )
