@@ -110,7 +110,7 @@ def quantize(
     summary = baseline.summary(outcome.candidate, _notes(scheme, baseline, candidate, outcome))
     notes = [*summary.notes, *leftovers_note(summary, scheme.network, reasons)]
     if limit and summary.after.bytes > limit:
-        notes.append("the file is larger than max_size, because the layers that the budget needs in float32 are")
+        notes.append("the file is larger than max_size; allow a larger error, or use fit")
     summary = replace(summary, budget=baseline.budget if baseline.has_data else None, notes=tuple(notes))
     report = Report(**vars(summary), mode=mode, layers=_rows(scheme, outcome, reasons), kept=scheme.kept)
     return Result(outcome.candidate.model, report, baseline.origin)

@@ -76,11 +76,9 @@ class Scheme:
         if self.recipe.bits == 4 and in_blocks(layer) and layer not in self.spared:
             return round_to_int4(layer, moments, is_tied)
         per_tensor = self.recipe.symmetric
-        return (
-            round_product(layer, moments, None, per_tensor, is_tied)
-            if layer.is_product
-            else round_stored(layer, per_tensor)
-        )
+        if layer.is_product:
+            return round_product(layer, moments, None, per_tensor, is_tied)
+        return round_stored(layer, per_tensor)
 
     def round_weights(self, samples: Samples, layers: Sequence[Layer] | None = None, apart: bool = False) -> None:
         """Of `layers`, while the others stay float. `apart` is as in `Refit`.
@@ -185,11 +183,8 @@ class IntegerScheme(Scheme):
         return {layer: rounding for layer, rounding in self.inputs.items() if isinstance(rounding, Grid)}
 
     def precision(self, layer: Layer) -> str:
-        return (
-            "int8"
-            if layer in self.inputs and getattr(self.inputs[layer], "is_rounded", True)
-            else super().precision(layer)
-        )
+        rounding = self.inputs.get(layer)
+        return "int8" if isinstance(rounding, Grid) or (rounding and rounding.is_rounded) else super().precision(layer)
 
     def alone(self, layer: Layer, x: Value) -> Value:
         if not isinstance(form := self.inputs.get(layer), RowForm):
