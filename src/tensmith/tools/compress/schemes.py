@@ -57,7 +57,7 @@ class Scheme:
     left: dict[Layer, str] = field(default_factory=dict)
     kept: dict[str, str] = field(default_factory=dict)
     spared: dict[Layer, str] = field(default_factory=dict)
-    most_noise: float = 1e-3  # That rounding an input may add, as a share of the power of its layer's outputs.
+    most_noise: float = 0.02  # That rounding rows may add, as a share of the power of their layer's outputs.
 
     def calibrate(self, samples: Samples, made_up: Samples = ()) -> None:
         """Chooses the layers, and rounds their weights. `made_up` inputs may stand in for missing samples."""

@@ -15,6 +15,9 @@ from tensmith.tools.compress.samples import Samples
 from tensmith.tools.compress.schemes import IntegerScheme, Recipe, gains_from_int8
 from tensmith.tools.compress.statistics import ChannelStats, Grid, Histogram
 
+# That one fixed scale may add, as a share of the power of what follows. The other ways are only a little slower.
+_MOST_NOISE = 1e-3
+
 
 @dataclass
 class Static(IntegerScheme):
@@ -26,7 +29,11 @@ class Static(IntegerScheme):
         layers = self.choose(self.network.products)
         unusable = self._find_grids(samples, layers)
         readers = {} if symmetric else self.readers(samples, [layer for layer in layers if layer.role == "MatMul"])
-        uneven = {x for x, own in readers.items() if x in self.grids and own.noise_on(self.grids[x]) > self.most_noise}
+        uneven = {
+            x
+            for x, own in readers.items()
+            if x in self.grids and own.noise_on(self.grids[x]) > min(self.most_noise, _MOST_NOISE)
+        }
         for layer in layers:
             if layer.input not in self.grids:
                 self.spared[layer] = unusable[layer.input]
@@ -56,7 +63,7 @@ class Static(IntegerScheme):
                 unusable[value] = "no sample reaches it"
             elif not histogram.is_finite:  # A byte could not pass a NaN on.
                 unusable[value] = "its input is not always finite"
-            elif value in apart and apart[value].noise_on(histogram.grid(symmetric)) > self.most_noise:
+            elif value in apart and apart[value].noise_on(histogram.grid(symmetric)) > _MOST_NOISE:
                 unusable[value] = "one scale does not suit all of its channels"
             else:
                 self.grids[value] = histogram.grid(symmetric)
