@@ -95,7 +95,7 @@ def test_a_pgm_has_its_own_white_and_floats_far_beyond_white_are_refused(tmp_pat
     (tmp_path / "a.pgm").write_bytes(b"P5 2 1 4095\n" + np.array([819, 4095], ">u2").tobytes())
     np.testing.assert_allclose(gathered(tmp_path, (1, 1, 1, 2), Normalization(0, 1))[0][0].ravel(), [0.2, 1], atol=1e-4)
     Image.fromarray(np.float32([[0, 255]])).save(tmp_path / "b.tif")
-    with pytest.raises(InputError, match=r"b\.tif.* from 0 to 255, not from 0 to 1"):
+    with pytest.raises(InputError, match=r"^the photo .*b\.tif.* from 0 to 255, not from 0 to 1"):
         gathered(tmp_path, (1, 1, 1, 2), Normalization(0, 1))
 
 

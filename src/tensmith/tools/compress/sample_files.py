@@ -102,6 +102,8 @@ def _photo(path: Path, ports: Sequence[Port], normalization: Normalization) -> F
                 pixels = np.atleast_3d(
                     np.asarray(ImageOps.fit(image.convert(_MODES[channels]), (width, height)))
                 ) / np.float32(255)
+    except InputError:
+        raise
     except (OSError, ValueError, Image.DecompressionBombError) as error:
         raise InputError(f"cannot read the photo {quoted_path(path)}: {quoted(str(error))}") from None
     pixels = np.rint(pixels * 255).clip(0, 255) if dtype == UINT8 else normalization.applied(pixels)
