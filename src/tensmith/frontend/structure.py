@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from graphlib import CycleError, TopologicalSorter
 
-from onnx import AttributeProto, GraphProto, NodeProto
+from onnx import AttributeProto, GraphProto, NodeProto, TensorProto
 
 from tensmith.errors import ModelError, quoted
 
@@ -35,6 +35,11 @@ def all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
         yield node
         for graph in subgraphs(node):
             yield from all_nodes(graph.node)
+
+
+def all_initializers(graph: GraphProto) -> list[TensorProto]:
+    graphs = [graph, *(body for node in all_nodes(graph.node) for body in subgraphs(node))]
+    return [tensor for each in graphs for tensor in each.initializer]
 
 
 def defined_in(graph: GraphProto) -> set[str]:

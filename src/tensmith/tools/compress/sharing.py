@@ -9,7 +9,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from tensmith.frontend.source import Source
-from tensmith.frontend.structure import all_nodes, subgraphs
+from tensmith.frontend.structure import all_initializers, all_nodes
 from tensmith.graph.dtypes import Array
 
 # A smaller matrix takes less room than the node that would transpose it.
@@ -35,10 +35,8 @@ def firsts(arrays: Iterable[Array]) -> Iterator[Same]:
 
 def shared_names(source: Source) -> set[str]:
     """In all of its graphs."""
-    nodes = list(all_nodes(source.proto.graph.node))
-    graphs = [source.proto.graph, *(body for node in nodes for body in subgraphs(node))]
-    readers = Counter(name for node in nodes for name in set(node.input))
-    tensors = [tensor for graph in graphs for tensor in graph.initializer]
+    readers = Counter(name for node in all_nodes(source.proto.graph.node) for name in set(node.input))
+    tensors = all_initializers(source.proto.graph)
     shapes = Counter(tuple(sorted(tensor.dims)) for tensor in tensors)
     tensors = [tensor for tensor in tensors if len(tensor.dims) > 1 and shapes[tuple(sorted(tensor.dims))] > 1]
     twins = ((place, same.place) for place, same in enumerate(firsts(map(source.array, tensors))) if same.place < place)

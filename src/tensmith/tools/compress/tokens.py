@@ -8,7 +8,7 @@ import numpy as np
 
 from tensmith.frontend.read.model import import_graph, ports
 from tensmith.frontend.source import Source
-from tensmith.frontend.structure import all_nodes, subgraphs
+from tensmith.frontend.structure import all_initializers, all_nodes
 from tensmith.graph.dtypes import Array
 from tensmith.runtime.program import Port
 from tensmith.tools.measure.feeds import Feeds
@@ -68,8 +68,7 @@ def completed(feeds: Mapping[str, Any], ports: Sequence[Port]) -> dict[str, Any]
 def table_sizes(source: Source) -> set[int]:
     """The numbers of rows of the matrices in which something is looked up, as they are or transposed."""
     nodes = list(all_nodes(source.proto.graph.node))
-    graphs = [source.proto.graph, *(body for node in nodes for body in subgraphs(node))]
-    shapes = {tensor.name: list(tensor.dims) for graph in graphs for tensor in graph.initializer}
+    shapes = {tensor.name: list(tensor.dims) for tensor in all_initializers(source.proto.graph)}
     shapes |= {
         n.output[0]: shapes[n.input[0]][::-1] for n in nodes if n.op_type == "Transpose" and n.input[0] in shapes
     }
