@@ -24,6 +24,7 @@ DONE = 48
 SEATS = 64
 # A thread's seat in it. The range holds the first task in its low half and the end in its high half.
 RANGE, ASLEEP, LOCK, POOL, NUMBER = range(5)
+DISMISSED = 5  # A worker that finds this set returns.
 SEAT_WORDS = 16
 
 # The memory of a script. A number takes a cell of two words, the low one first. The interpreter leaves why it stopped,

@@ -29,14 +29,14 @@ def processor_of(isa: InstructionSet) -> Processor:
 
 
 @cache
-def _start_llvm() -> None:
+def start_llvm() -> None:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()
 
 
 def _machine(isa: InstructionSet) -> llvm.TargetMachine:
-    _start_llvm()
+    start_llvm()
     triple = llvm.get_process_triple()
     if architecture_of(isa) != host_architecture():
         triple = f"{architecture_of(isa)}-unknown-linux-gnu"
@@ -78,9 +78,8 @@ class _Gate:
 _gate = _Gate()
 
 
-def compiled(text: str, isa: InstructionSet, as_written: bool = False) -> bytes:
+def optimized(text: str, machine: llvm.TargetMachine, as_written: bool = False) -> llvm.ModuleRef:
     """Code that is `as_written` only has its variables put in registers, which takes a third of the time."""
-    machine = _machine(isa)
     module = llvm.parse_assembly(text, llvm.create_context())
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
@@ -93,12 +92,21 @@ def compiled(text: str, isa: InstructionSet, as_written: bool = False) -> bytes:
         manager.add_sroa_pass()
         manager.add_simplify_cfg_pass()
     _gate.call("LLVMPY_RunNewModulePassManager", manager, module, passes)
+    return module
+
+
+def machine_code(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> bytes:
     with llvm.ffi.OutputString() as error:
         if not (emitted := _gate.call("LLVMPY_TargetMachineEmitToMemory", machine, module, 1, error)):
             raise RuntimeError(str(error))
     code = ctypes.string_at(llvm.ffi.lib.LLVMPY_GetBufferStart(emitted), llvm.ffi.lib.LLVMPY_GetBufferSize(emitted))
     llvm.ffi.lib.LLVMPY_DisposeMemoryBuffer(emitted)
     return code
+
+
+def compiled(text: str, isa: InstructionSet, as_written: bool = False) -> bytes:
+    machine = _machine(isa)
+    return machine_code(optimized(text, machine, as_written), machine)
 
 
 @lru_cache(maxsize=1024)

@@ -81,6 +81,7 @@ def _work(architecture: str) -> str:
             (seat + layout.ASLEEP).release(1)
             f.run_at(pool[layout.WAIT], seat[layout.LOCK], "i32 1")
             polls.set(f.constant(0))
+        f.return_if((seat + layout.DISMISSED).acquire().equals(1))
     return f.text("work")
 
 
