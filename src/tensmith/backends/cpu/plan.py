@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import cast
 
+from tensmith.backends.choice import Choice
 from tensmith.backends.cpu.abi import Target
 from tensmith.backends.cpu.isa import InstructionSet
-from tensmith.backends.cpu.methods.choice import METHODS, Choice, choose, conditions
+from tensmith.backends.cpu.methods.choice import METHODS, choose, conditions
 from tensmith.backends.cpu.methods.layer import Layer
 from tensmith.backends.cpu.methods.method import Method
 from tensmith.backends.cpu.microkernels import Microkernel
@@ -38,7 +39,7 @@ class Variant:
 @dataclass(frozen=True)
 class LayerPlan:
     layer: Layer
-    choice: Choice
+    choice: Choice[Method]
     microkernel: Microkernel
     variants: tuple[Variant, ...]
 

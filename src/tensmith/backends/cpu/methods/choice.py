@@ -1,9 +1,10 @@
 """The one function that chooses how a layer runs. The search prices products with it too."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import cast
 
+from tensmith.backends.choice import WORTH_ANOTHER, Choice, cheapest
 from tensmith.backends.cpu.isa import InstructionSet
 from tensmith.backends.cpu.methods.blockwise import Blockwise, BlockwiseInt8
 from tensmith.backends.cpu.methods.depthwise import Depthwise
@@ -38,52 +39,30 @@ METHODS: tuple[Method, ...] = (
     Winograd(4, 1, narrow_for=("bf16", "int16")),
     Winograd(4, 2, narrow_for=("bf16",)),
 )
-# Costs are also compared at this multiple of the typical batch. Each method needs its own copy of the weights, so a
-# second one is kept only if it then takes at most this share of the first one's time.
-LARGE_BATCH, WORTH_A_COPY = 16, 0.8
-
-
-@dataclass(frozen=True)
-class Choice:
-    method: Method
-    cost: int
-    declined: Mapping[str, str]  # The reason of each other method.
-    at_large_batch: Method | None = None
+# Costs are also compared at this multiple of the typical batch. A second method needs its own copy of the weights.
+LARGE_BATCH = 16
 
 
 def choose(
     layer: Layer, isa: InstructionSet, typical: Callable[[Size], int], ruled_out: Mapping[str, str] | None = None
-) -> Choice:
+) -> Choice[Method]:
     """The cheapest method at the typical sizes. `ruled_out` gives the caller's own reasons against some."""
     usual = _cheapest(layer.at(typical), isa, ruled_out or {})
     if isinstance(layer.batch, int) or layer.weights is None:
         return usual
     larger = replace(layer, batch=layer.batch * LARGE_BATCH).at(typical)
     other = _cheapest(larger, isa, ruled_out or {})
-    pays = other.cost < WORTH_A_COPY * cast(int, usual.method.cost(larger, isa))
+    pays = other.cost < WORTH_ANOTHER * cast(int, usual.method.cost(larger, isa))
     return replace(usual, at_large_batch=other.method) if pays else usual
 
 
-def _cheapest(layer: Layer, isa: InstructionSet, ruled_out: Mapping[str, str]) -> Choice:
-    declined = {
-        method.name: reason
-        for method in METHODS
-        if (reason := method.declines(layer, isa) or (method not in PLAIN and ruled_out.get(method.name)))
-    }
-    costs = {method: cast(int, method.cost(layer, isa)) for method in METHODS if method.name not in declined}
-    best = None
-    for method in sorted(costs, key=costs.__getitem__):
-        if best:
-            declined[method.name] = f"it would take {costs[method] / max(costs[best], 1):.2f} times as long"
-        elif layer.weights and (reason := method.inaccurate(layer)):
-            declined[method.name] = reason
-        else:
-            best = method
-    assert best
-    return Choice(best, costs[best], declined)
+def _cheapest(layer: Layer, isa: InstructionSet, ruled_out: Mapping[str, str]) -> Choice[Method]:
+    plain = {method.name for method in PLAIN}
+    others = {name: reason for name, reason in ruled_out.items() if name not in plain}
+    return cheapest(METHODS, layer, isa, others, lambda method: method.inaccurate(layer) if layer.weights else None)
 
 
-def conditions(choice: Choice, layer: Layer, isa: InstructionSet) -> list[tuple[Method, Size]]:
+def conditions(choice: Choice[Method], layer: Layer, isa: InstructionSet) -> list[tuple[Method, Size]]:
     """The methods that the program holds, each with the condition on the sizes under which it runs."""
     if choice.at_large_batch is None:
         return [(choice.method, 1)]

@@ -1,8 +1,9 @@
 """What a method is. To add one, write its class and list it in `choice.py`."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
 
+from tensmith.backends.choice import BaseMethod
 from tensmith.backends.cpu.abi import Code, Target
 from tensmith.backends.cpu.emitter import Emitter
 from tensmith.backends.cpu.isa import InstructionSet
@@ -23,22 +24,14 @@ from tensmith.schedule.work import Loops
 FETCH_COST = 14
 
 
-class Method(ABC):
+class Method(BaseMethod[Layer, InstructionSet]):
     """One way to run a layer. Costs count the time of one multiply-add in the plain register tile."""
 
-    name: str
     runs_by_rows = False  # Whether it has `generate_rows`.
-
-    @abstractmethod
-    def declines(self, layer: Layer, isa: InstructionSet) -> str | None:
-        """Why it cannot run the layer, whose sizes are numbers here."""
 
     def inaccurate(self, layer: Layer) -> str | None:
         """Why it would be less accurate than plain sums. This may read every weight, so only a winner is asked."""
         return None
-
-    @abstractmethod
-    def cost(self, layer: Layer, isa: InstructionSet) -> Size: ...
 
     @abstractmethod
     def weights(self, layer: Layer, isa: InstructionSet) -> tuple[Buffer, ...]:
