@@ -9,8 +9,27 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 import llvmlite.binding as llvm
+
+AT_HWCAP, AT_HWCAP2 = 16, 26
+
+
+class ArmFeature(NamedTuple):
+    """Where each system says that the processor has it."""
+
+    hwcap: int  # Linux: what to ask `getauxval` for, and the bit of its answer.
+    bit: int
+    sysctl: str  # macOS, from version 12.
+
+
+# By LLVM's names. LLVM does not look for these itself.
+ARM_FEATURES = {
+    "dotprod": ArmFeature(AT_HWCAP, 20, "hw.optional.arm.FEAT_DotProd"),
+    "i8mm": ArmFeature(AT_HWCAP2, 13, "hw.optional.arm.FEAT_I8MM"),
+    "bf16": ArmFeature(AT_HWCAP2, 14, "hw.optional.arm.FEAT_BF16"),
+}
 
 
 def host_architecture() -> str:
@@ -20,21 +39,47 @@ def host_architecture() -> str:
 
 @cache
 def host_features() -> frozenset[str]:
-    features = {name for name, present in llvm.get_host_cpu_features().items() if present}
-    return frozenset(features | {"dotprod"} if host_architecture() == "aarch64" and _has_dot_products() else features)
+    if host_architecture() == "aarch64":
+        return frozenset(name for name, feature in ARM_FEATURES.items() if _has(feature))
+    return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
 
 
-def _has_dot_products() -> bool:
-    """LLVM does not look for them. Every Arm Mac has them, and Linux tells each process."""
-    at_hwcap, asimddp = 16, 1 << 20
-    return (
-        bool(ctypes.CDLL(None).getauxval(at_hwcap) & asimddp) if sys.platform == "linux" else sys.platform == "darwin"
-    )
+def _has(feature: ArmFeature) -> bool:
+    if sys.platform == "linux":
+        return bool(ctypes.CDLL(None).getauxval(ctypes.c_ulong(feature.hwcap)) >> feature.bit & 1)
+    return _sysctl_number(feature.sysctl) > 0
+
+
+def is_apple_silicon() -> bool:
+    """Under Linux too, as far as LLVM can tell."""
+    return host_architecture() == "aarch64" and (sys.platform == "darwin" or "apple" in llvm.get_host_cpu_name())
+
+
+def sysctl(name: str) -> bytes:
+    """What macOS says of the machine. Empty for a name that it does not know, and on other systems."""
+    if sys.platform != "darwin":
+        return b""
+    value, size = ctypes.create_string_buffer(256), ctypes.c_size_t(256)
+    failed = ctypes.CDLL(None).sysctlbyname(name.encode(), value, ctypes.byref(size), None, ctypes.c_size_t(0))
+    return b"" if failed else value.raw[: size.value].rstrip(b"\0")
+
+
+def _sysctl_number(name: str) -> int:
+    return int.from_bytes(sysctl(name), "little")
+
+
+def _performance_cores() -> int:
+    """Of a Mac, or 0. Every kernel would wait for the task that an efficiency core took last."""
+    levels = [f"hw.perflevel{n}" for n in range(_sysctl_number("hw.nperflevels"))]
+    # Some chips have two fast kinds and no slow one. Where the levels have no names, only the first counts.
+    fast = [level for level in levels[1:] if sysctl(f"{level}.name") not in (b"Efficiency", b"")]
+    return sum(_sysctl_number(f"{level}.logicalcpu") for level in (*levels[:1], *fast))
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """Those that the process may run on, or fewer if its control group, or one above it, has a quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The fast ones that the process may run on, or fewer if its control group, or one above it, has a quota."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = _performance_cores() or allowed
     for files in _quota_files(root):
         with suppress(OSError, ValueError):  # No such group, or the quota "max".
             quota, period = (int(word) for file in files for word in file.read_text().split())
