@@ -1,7 +1,7 @@
-"""Runs code for AVX-512 and VNNI on any processor with AVX2, slowly.
+"""Runs code for AVX-512, VNNI and Arm's matrix instructions on any processor with AVX2, slowly.
 
 LLVM splits wide vectors by itself. What is left are the instructions that a kernel names, as intrinsics or in assembly.
-They are spelled out here from Intel's manual.
+They are spelled out here from Intel's and Arm's manuals. `make test-arm` runs Arm's real instructions.
 """
 
 import itertools
@@ -78,6 +78,24 @@ class _Body(list):
     def cvtne2ps2bf16(self, high, low):
         return self.cvtneps2bf16(self.pick(low, range(2 * _lanes(low)), high))
 
+    usdot, bfdot = vpdpbusd, dpbf16ps
+
+    def by_blocks(self, dot, total, a, b):
+        """Lane 2i + j gets row i times column j. Each of those fills two lanes."""
+        element, rows, columns = _element(a), *(self.cast("bitcast", x, "i32", 4) for x in (a, b))
+        for d in 0, 1:
+            picked = self.pick(rows, [d, d, 2 + d, 2 + d]), self.pick(columns, [d, 2 + d, d, 2 + d])
+            total = dot(total, *(self.cast("bitcast", x, element, _lanes(a)) for x in picked))
+        return total
+
+    def usmmla(self, *operands):
+        return self.by_blocks(self.usdot, *operands)
+
+    def bfmmla(self, *operands):
+        return self.by_blocks(self.bfdot, *operands)
+
+    fptrunc = cvtneps2bf16
+
     def permvar(self, table, places):
         places, made = self.binary("and", places, _lanes(table) - 1), table
         for n in range(_lanes(table)):
@@ -147,7 +165,8 @@ def _assembly(match):
     return "\n".join([*body, f"{match['result']} = select i1 true, {last}, {last}"])
 
 
-_INTRINSIC = re.compile(r"(\S+) = call <[^>]*> @llvm\.x86\.avx512\w*\.([\w.]+)\((.*)\)")
+_INTRINSIC = re.compile(r"(\S+) = call <[^>]*> @llvm\.(?:x86\.avx512\w*|aarch64\.neon)\.([\w.]+)\((.*)\)")
+_ROUNDING = re.compile(r"(\S+) = (fptrunc) (.*) to <\d+ x bfloat>")
 _ASSEMBLY = re.compile(
     r'(?P<result>\S+) = call (?P<kind>.*) asm "(?P<lines>[^"]*)", "(?P<constraints>[^"]*)"\((?P<operands>.*)\)'
 )
@@ -159,6 +178,7 @@ def install(host=None):
 
     def compiled_for_avx2(text, isa, as_written=False):
         if isa.name.endswith(_SUFFIX) or (host and "avx512f" in isa.features):
+            text = _ROUNDING.sub(_intrinsic, text)
             text, isa = _ASSEMBLY.sub(_assembly, _INTRINSIC.sub(_intrinsic, text)), AVX2
         return compiled(text, isa, as_written)
 
@@ -169,6 +189,6 @@ def install(host=None):
 
 
 def here(*names):
-    """Those instruction sets, emulated where this processor lacks them."""
-    rows = [INSTRUCTION_SETS[name] for name in names if AVX2.runs_here()]
-    return [row if row.runs_here() else replace(row, name=row.name + _SUFFIX) for row in rows]
+    """Those instruction sets, emulated where this processor lacks them, or left out if it lacks AVX2 too."""
+    rows = [row for name in names if (row := INSTRUCTION_SETS[name]).runs_here() or AVX2.runs_here()]
+    return [row if row.runs_here() else replace(row, name=row.name + _SUFFIX, architecture="x86_64") for row in rows]

@@ -171,7 +171,7 @@ def test_other_ways_to_run(options):
     np.testing.assert_allclose(tensmith.compile(proto, **options).run({"x": x})["y"], x @ weights, atol=1e-3)
 
 
-@pytest.mark.parametrize("name", ["avx512vnni", "avx512", "neondot"])
+@pytest.mark.parametrize("name", ["avx512vnni", "avx512", "neondot", "neonmatrix"])
 def test_code_is_generated_for_other_processors(name):
     options = replace(Options(2), isa=INSTRUCTION_SETS[name])
     (program,) = programs_for_file(

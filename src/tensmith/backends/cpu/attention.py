@@ -262,7 +262,7 @@ class _NarrowAttention(_Attention):
 
     def __init__(self, work: Tuned, q: View, keys: View, values: View, target: Target) -> None:
         super().__init__(work, q, keys, values, target)
-        k, self.microkernel = self.k, narrow_microkernel(target.isa)
+        k, self.microkernel = self.k, narrow_microkernel(target.isa).lanewise
         self.key_unit, self.length = narrowing.BLOCK, cast(int, narrowing.lanes_for(self.microkernel, self.depth))
         self.height = narrowing.lanes_for(self.microkernel, self.count)
         self.narrow_keys = k.scratch(sizes.round_up(self.count, k.isa.lanes) * self.length)

@@ -10,7 +10,6 @@ from tensmith.backends.cpu.abi import CACHE_LINE, FETCHED_AHEAD, TASK_WORK, TASK
 from tensmith.backends.cpu.emitter import Emitter, Lanes
 from tensmith.backends.cpu.epilogue import finish_row, no_wishes, wish_for
 from tensmith.backends.cpu.halves import widening_function
-from tensmith.backends.cpu.isa import InstructionSet
 from tensmith.backends.cpu.language import WORD, Pointer, Register
 from tensmith.backends.cpu.microkernels import Microkernel
 from tensmith.backends.cpu.panels import LANE, Panels
@@ -66,10 +65,12 @@ class Packed:
     is_paired: bool = False  # The buffer then starts with the columns' terms.
 
 
-def pass_depth(taps: Size, depth: Size, panels: Panels, isa: InstructionSet) -> Size:
+def pass_depth(taps: Size, depth: Size, panels: Panels, microkernel: Microkernel) -> Size:
     """The steps of each tap in one pass. The panel in use and the next, being fetched, share half of the cache."""
-    most = sizes.maximum(isa.cache // 4 // (LANE * panels.width) // taps, 1)
-    return sizes.maximum(sizes.ceildiv(depth, sizes.maximum(sizes.ceildiv(depth, most), 1)), 1)
+    most = sizes.maximum(microkernel.isa.cache // 4 // (LANE * panels.width) // taps, 1)
+    each = sizes.ceildiv(depth, sizes.maximum(sizes.ceildiv(depth, most), 1))
+    # Steps that go two by two must not be parted.
+    return sizes.maximum(sizes.minimum(sizes.round_up(each, 2), depth) if microkernel.step.lanewise else each, 1)
 
 
 class Driver:
@@ -88,7 +89,7 @@ class Driver:
             fitting = k.isa.cache // 2 // (LANE * self.height * self.row_length)
             self.most_tiles = min(self.most_tiles, max(fitting, FEWEST_PREPARED_TILES))
         self.tiles, self.steps = sizes.ceildiv(self.rows, self.height), self.taps * self.depth
-        stretch = pass_depth(self.taps, self.depth, panels, k.isa)
+        stretch = pass_depth(self.taps, self.depth, panels, self.microkernel)
         self.stretch = (
             sizes.minimum(sizes.round_up(stretch, self.preparing.unit), self.depth) if self.preparing else stretch
         )

@@ -60,6 +60,9 @@ def rounded_to_bfloat16(x: Register, isa: InstructionSet) -> Register:
         while len(made) > 1:
             made = [a.shuffled(range(2 * a.lanes), b) for a, b in zip(made[::2], made[1::2], strict=True)]
         return made[0]
+    if "bf16" in isa.features and x.lanes >= isa.lanes:
+        rounded = x.f.temporary(f"fptrunc {x} to {(kind := f'<{x.lanes} x bfloat>')}")
+        return x.f.value(f"bitcast {kind} {rounded} to <{x.lanes} x i16>", BFLOAT16, x.lanes)
     bits = x.converted("bitcast", INT32)
     upper = (bits + 0x7FFF + (bits.binary("lshr", 16) & 1)).binary("lshr", 16)
     return x.equals(x).choose(upper, 0x7FC0).converted("trunc", BFLOAT16)

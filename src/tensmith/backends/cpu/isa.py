@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tensmith.errors import InputError, quoted
-from tensmith.runtime.system import host_architecture, host_features
+from tensmith.runtime.system import host_architecture, host_features, is_apple_silicon
 
 PRECISIONS = ("fp32", "bf16", "int16")
 
@@ -32,6 +32,7 @@ class InstructionSet:
     strassen_fetch: int = 0  # The multiply-adds, for each weight, that fetching Strassen's larger weights delays.
     paired_percent: int = 80  # The time of paired steps: two thirds on a core of its own, more if it is shared.
     narrow_steps: tuple[Narrow, ...] = ()
+    suits_apple: bool = True  # Apple's cores run Arm's matrix steps no faster than dot products, and bf16 slowly.
     precision: str = "fp32"  # What a compilation allows, and no property of the processor.
 
     @property
@@ -62,6 +63,9 @@ _VNNI = (*_AVX512, "avx512vnni")
 # Intel's processors multiply bfloat16 vectors no faster than float32, and those with AVX-512 but no VNNI int16 neither.
 _INT16_DOT, _INT16_PAIRS = Narrow("int16", "int16_dot", 50), Narrow("int16", "int16", 66)
 _BF16_DOT = Narrow("bf16", "bf16_dot", 50)
+_I8MM = ("dotprod", "i8mm")
+# Not measured. On a Neoverse V1 it peaks at four times float32's rate, and 3 in 27 instructions only join rows.
+_BF16_MATRIX = Narrow("bf16", "bfmmla", 30)
 _ZEN4 = InstructionSet(
     "zen4", "x86_64", (*_VNNI, "avx512bf16", "sse4a"), 16, 6, 4, 1 << 20, "vnni", pairs=True,
     narrow_steps=(Narrow("int16", "int16_paired", 38, in_assembly=True), _INT16_DOT, _BF16_DOT),
@@ -96,6 +100,19 @@ INSTRUCTION_SETS = {
         InstructionSet("avx512", "x86_64", _AVX512, 16, 6, 4, 1 << 20, "words", strassen_fetch=_WIDE_FETCH),
         InstructionSet("avxvnni", "x86_64", (*_AVX2, "avxvnni"), 8, 6, 2, 1 << 20, "vnni", narrow_steps=(_INT16_DOT,)),
         InstructionSet("avx2", "x86_64", _AVX2, 8, 6, 2, 1 << 18, "words", narrow_steps=(_INT16_PAIRS,)),
+        InstructionSet(
+            "neonmatrix",
+            "aarch64",
+            (*_I8MM, "bf16"),
+            4,
+            6,
+            4,
+            1 << 19,
+            "usmmla",
+            narrow_steps=(_BF16_MATRIX,),
+            suits_apple=False,
+        ),
+        InstructionSet("neoni8mm", "aarch64", _I8MM, 4, 6, 4, 1 << 19, "usdot"),
         InstructionSet("neondot", "aarch64", ("dotprod",), 4, 6, 4, 1 << 19, "sdot"),
         InstructionSet("neon", "aarch64", (), 4, 6, 4, 1 << 19, "shifts"),
         InstructionSet("plain", None, (), 4, 4, 2, 1 << 18, "shifts"),
@@ -104,7 +121,8 @@ INSTRUCTION_SETS = {
 
 
 def best_for_host() -> InstructionSet:
-    return next(row for row in INSTRUCTION_SETS.values() if row.runs_here())
+    runnable = (row for row in INSTRUCTION_SETS.values() if row.runs_here())
+    return next(row for row in runnable if row.suits_apple or not is_apple_silicon())
 
 
 def named(cpu: str) -> InstructionSet:

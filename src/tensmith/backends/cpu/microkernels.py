@@ -5,7 +5,8 @@ format, add a step.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -67,6 +68,11 @@ def _signed_dot(total: Register, a: Register, b: Register) -> Register:
     return total.f.call("llvm.aarch64.neon.sdot.v4i32.v16i8", INT32, total, centred, seen_as(b, INT8), lanes=4)
 
 
+def _mixed_signs(instruction: str, total: Register, a: Register, b: Register) -> Register:
+    name = f"llvm.aarch64.neon.{instruction}.v4i32.v16i8"
+    return total.f.call(name, INT32, total, seen_as(a, INT8), seen_as(b, INT8), lanes=4)
+
+
 def _shifts(total: Register, a: Register, b: Register) -> Register:
     for bit in range(0, 32, 8):
         total = total + (a.binary("lshr", bit) & 255) * b.binary("shl", 24 - bit).binary("ashr", 24)
@@ -78,12 +84,10 @@ def _short_dot(total: Register, a: Register, b: Register) -> Register:
     return total.f.call(name, INT32, total, seen_as(a, INT16), seen_as(b, INT16), lanes=total.lanes)
 
 
-def _bfloat_dot(total: Register, a: Register, b: Register) -> Register:
+def _of_bfloats(intrinsic: str, total: Register, a: Register, b: Register) -> Register:
     halves = f"<{2 * total.lanes} x bfloat>"
     operands = (f"{halves} {x.f.temporary(f'bitcast {x} to {halves}')}" for x in (a, b))
-    return total.f.call(
-        f"llvm.x86.avx512bf16.dpbf16ps.{32 * total.lanes}", FLOAT32, total, *operands, lanes=total.lanes
-    )
+    return total.f.call(f"llvm.{intrinsic}", FLOAT32, total, *operands, lanes=total.lanes)
 
 
 class Step(NamedTuple):
@@ -93,6 +97,7 @@ class Step(NamedTuple):
     activation_offset: int = 0  # What it takes off each activation.
     scaled: bool = False  # Whether its operands come in blocks with scales: see `narrowing.py`.
     paired: bool = False  # Whether two of every three such steps are paired.
+    lanewise: str | None = None  # If it goes by blocks (`two_by_two.py`), the step that does the same lane by lane.
 
     @property
     def leading(self) -> int:
@@ -108,8 +113,12 @@ STEPS = {
     "int16": Step(_shorts, per_lane=2, scaled=True),
     "int16_dot": Step(_short_dot, per_lane=2, scaled=True),
     "int16_paired": Step(_short_dot, per_lane=2, scaled=True, paired=True),
-    "bf16_dot": Step(_bfloat_dot, FLOAT32, per_lane=2),
+    "bf16_dot": Step(partial(_of_bfloats, "x86.avx512bf16.dpbf16ps.512"), FLOAT32, per_lane=2),
     "sdot": Step(_signed_dot, activation_offset=128),
+    "usdot": Step(partial(_mixed_signs, "usdot")),
+    "usmmla": Step(partial(_mixed_signs, "usmmla"), lanewise="usdot"),
+    "bfdot": Step(partial(_of_bfloats, "aarch64.neon.bfdot.v4f32.v8bf16"), FLOAT32, per_lane=2),
+    "bfmmla": Step(partial(_of_bfloats, "aarch64.neon.bfmmla"), FLOAT32, per_lane=2, lanewise="bfdot"),
     "shifts": Step(_shifts),
 }
 
@@ -126,6 +135,11 @@ class Microkernel:
     @property
     def rows(self) -> int:
         return self.isa.tile_rows
+
+    @property
+    def lanewise(self) -> "Microkernel":
+        """For operands that are not packed beforehand."""
+        return replace(self, name=self.step.lanewise or self.name)
 
     def panels(self, columns: Size) -> Panels:
         if not isinstance(columns, int) or columns == 0:

@@ -11,12 +11,12 @@ from tensmith.backends.cpu.coding import Coding
 from tensmith.backends.cpu.decoding import CodedPanel
 from tensmith.backends.cpu.isa import InstructionSet
 from tensmith.backends.cpu.language import Function, Pointer, Register, Variable
-from tensmith.backends.cpu.microkernels import INT16, STEPS, byte_pairs, seen_as, short_pairs
+from tensmith.backends.cpu.microkernels import INT16, Microkernel, Step, byte_pairs, seen_as, short_pairs
 from tensmith.backends.cpu.panels import LANE
 from tensmith.backends.cpu.primitives import across_lanes
 from tensmith.graph.dtypes import FLOAT32, INT8, INT32
 
-_DOT_PRODUCTS = ("vnni", "sdot")
+_DOT_PRODUCTS = ("vnni", "sdot", "usdot", "usmmla")
 
 
 def declines(coding: Coding, isa: InstructionSet) -> str | None:
@@ -41,9 +41,13 @@ def in_bytes(coding: Coding) -> Coding:
     return replace(coding, bits=8)
 
 
+def _step(isa: InstructionSet) -> Step:
+    return Microkernel(isa, isa.byte_step).lanewise.step
+
+
 def _offset(isa: InstructionSet) -> int:
     """What the step takes off each code."""
-    return STEPS[isa.byte_step].activation_offset
+    return _step(isa).activation_offset
 
 
 @cache
@@ -142,7 +146,7 @@ def _add_span(
             for (r, column), total in sums.items():
                 code, inputs = codes[column // isa.lanes], records[r][step // LANE + n].spread(isa.lanes)
                 if has_dot:
-                    total.set(STEPS[isa.byte_step].multiply_add(total.get(), code, inputs))
+                    total.set(_step(isa).multiply_add(total.get(), code, inputs))
                 else:
                     total.set(total.get() + byte_pairs(code, inputs))
     # Read before the first store, which LLVM cannot tell them from.

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import cache
 
-from tensmith.backends.cpu import pairing
+from tensmith.backends.cpu import pairing, two_by_two
 from tensmith.backends.cpu.abi import CACHE_LINE
 from tensmith.backends.cpu.emitter import Emitter
 from tensmith.backends.cpu.halves import widened
@@ -47,8 +47,9 @@ class Tile:
         isa, (multiply_add, dtype, *_) = self.microkernel.isa, self.microkernel.step
         vectors = self.width // isa.lanes
         weights, ahead = Variable(self.panel.address), Variable((self.stream[0] if self.stream else self.panel).address)
+        blocks = two_by_two.Blocks(sums, multiply_add) if self.microkernel.step.lanewise else None
         # A small tile does few multiply-adds a step, so the loop's own instructions would show.
-        unroll = 1 if self.width >= 48 else 2
+        unroll = 1 if vectors >= 3 and not blocks else 2
         pace = self.stream[1] * unroll if self.stream else 0
 
         def fetch(turn: Register, steps: int) -> None:
@@ -69,14 +70,21 @@ class Tile:
                 for total, weight in zip(row, b, strict=True):
                     total.set(multiply_add(total.get(), element, weight))
 
+        def steps(d: Register, count: int) -> None:
+            if blocks:
+                blocks.add([start + d for start in a], line := weights.get().pointer(dtype), count)
+                weights.set((line + count * self.width).address)
+            else:
+                for extra in range(count):
+                    step(d + extra)
+
         def plainly() -> None:
             whole = f.matched(self.depth)[0] & -unroll
             with f.loop(0, whole, unroll) as d:
                 fetch(d // unroll, unroll)
-                for extra in range(unroll):
-                    step(d + extra)
+                steps(d, unroll)
             with f.when(whole < self.depth):
-                step(whole)
+                steps(whole, 1)
 
         def in_triples() -> None:
             with f.loop(0, f.matched(self.depth)[0] // pairing.TRIPLE) as turn:
@@ -101,6 +109,8 @@ class Tile:
                     in_triples()
                 with f.when(~paired):
                     plainly()
+        if blocks:
+            blocks.finish()
 
     def correct(self, f: Function, sums: list[list[Variable]]) -> None:
         """Makes the sums of the last pass the product, if they are of paired steps."""

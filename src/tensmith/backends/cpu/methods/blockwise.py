@@ -129,7 +129,7 @@ class _InFloats(_Kernel):
     def __init__(self, p: Product, weights: Sequence[Buffer], target: Target) -> None:
         super().__init__(p, weights, target, p.microkernel.rows, MOST_TILES)
         k = self.k
-        self.stretch = self.coding.padded(cast(int, pass_depth(1, self.depth, p.panels, k.isa)))
+        self.stretch = self.coding.padded(cast(int, pass_depth(1, self.depth, p.panels, p.microkernel)))
         self.starts, self.floats = k.scratch(self.held, WORD), k.scratch(self.stretch * p.panels.width)
         # Plain arithmetic gives a row the same bits in any batch, so it has one way only.
         self.few = 0 if target.plain or sizes.bounds(self.rows)[0] > decoding.FEW_ROWS else decoding.FEW_ROWS

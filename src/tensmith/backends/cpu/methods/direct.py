@@ -1,6 +1,6 @@
 """The plain sums: on weights that are packed beforehand, or on a right side that each task packs for itself."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import cast
 
@@ -16,6 +16,7 @@ from tensmith.backends.cpu.methods.method import Method, tile_cost
 from tensmith.backends.cpu.microkernels import Microkernel
 from tensmith.backends.cpu.panels import Reader
 from tensmith.backends.cpu.product import Product
+from tensmith.backends.cpu.two_by_two import interleaved
 from tensmith.graph import expr, sizes
 from tensmith.graph.dtypes import FLOAT32, INT32, Array
 from tensmith.graph.sizes import Shape, Size
@@ -26,15 +27,14 @@ _NARROW = "its groups would leave most of the tile's lanes idle"
 
 
 def pass_order(layer: Layer, isa: InstructionSet) -> tuple[int, int]:
-    """The taps, and the steps of each that a pass reads. (1, 0) if the passes take the steps in their own order."""
-    taps = cast(int, layer.pieces)
-    steps = cast(int, layer.depth) // layer.microkernel(isa).step.per_lane // max(taps, 1)
-    block = cast(int, pass_depth(taps, steps, layer.panels(isa), isa)) if taps > 1 else steps
-    return (taps, block) if block < steps else (1, 0)
+    """The taps, and the steps of each that a pass reads. (1, 0) if packing can take all steps as those of one tap."""
+    taps, microkernel = cast(int, layer.pieces), layer.microkernel(isa)
+    steps = cast(int, layer.depth) // microkernel.step.per_lane // max(taps, 1)
+    block = cast(int, pass_depth(taps, steps, layer.panels(isa), microkernel)) if taps > 1 else steps
+    return (taps, block) if block < steps or (microkernel.step.lanewise and steps % 2) else (1, 0)
 
 
-def reordered(words: Array, taps: int, block: int) -> Array:
-    """A panel holds its steps in the order in which the passes read them."""
+def _reordered(words: Array, taps: int, block: int) -> Array:
     if taps == 1:
         return words
     by_tap = words.reshape(taps, -1, words.shape[1])
@@ -43,15 +43,26 @@ def reordered(words: Array, taps: int, block: int) -> Array:
     )
 
 
+def packed_for_passes(
+    microkernel: Microkernel, shape: tuple[int, int], words_of: Callable[[slice], Array], taps: int, block: int
+) -> Iterator[Array]:
+    """A panel holds its steps in the order in which the passes read them. `shape` is the steps and the columns."""
+    steps, columns = shape
+    panels = microkernel.panels(columns).pack(steps, lambda some: _reordered(words_of(some), taps, block))
+    if not microkernel.step.lanewise:
+        return panels
+    in_tap = _reordered(np.tile(np.arange(steps // taps), taps)[:, None], taps, block)
+    return (interleaved(some, np.flatnonzero(in_tap % 2)) for some in panels)
+
+
 def _in_passes(matrices: Array, microkernel: Microkernel, taps: int, block: int) -> Iterator[Array]:
     steps = matrices.shape[1] * matrices.shape[2] // microkernel.step.per_lane
 
-    def columns_of(some: slice) -> Array:
-        words = microkernel.words(matrix[..., some].reshape(steps * microkernel.step.per_lane, some.stop - some.start))
-        return reordered(words, taps, block)
+    def words_of(some: slice) -> Array:
+        return microkernel.words(matrix[..., some].reshape(steps * microkernel.step.per_lane, some.stop - some.start))
 
-    for matrix in matrices:  # noqa: B007  (`columns_of` reads it)
-        yield from microkernel.panels(matrices.shape[-1]).pack(steps, columns_of)
+    for matrix in matrices:  # noqa: B007  (`words_of` reads it)
+        yield from packed_for_passes(microkernel, (steps, matrices.shape[-1]), words_of, taps, block)
 
 
 def in_one_pass(layer: Layer, isa: InstructionSet) -> Buffer:

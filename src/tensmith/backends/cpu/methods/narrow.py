@@ -11,7 +11,7 @@ from tensmith.backends.cpu.emitter import Emitter
 from tensmith.backends.cpu.isa import InstructionSet
 from tensmith.backends.cpu.language import Pointer, Register
 from tensmith.backends.cpu.methods.balance import Balance, reciprocal
-from tensmith.backends.cpu.methods.direct import Direct, pass_order, reordered
+from tensmith.backends.cpu.methods.direct import Direct, packed_for_passes, pass_order
 from tensmith.backends.cpu.methods.layer import Layer
 from tensmith.backends.cpu.methods.method import needs_one_float_matrix, needs_trained_weights, tile_cost
 from tensmith.backends.cpu.microkernels import Microkernel, narrow_microkernel
@@ -45,11 +45,11 @@ def narrow_cost(rows: Size, depth: Size, columns: Size, isa: InstructionSet) -> 
 def _in_lanes(matrices: Array, microkernel: Microkernel, balance: Balance, order: tuple[int, int]) -> Iterator[Array]:
     depth, factors = len(balance.steps), reciprocal(balance.steps)[:, None] if microkernel.step.scaled else 1
 
-    def columns_of(some: slice) -> Array:
-        even = np.multiply(matrices[0, ..., some].reshape(depth, -1), factors)
-        return reordered(narrowing.narrowed(microkernel, even), *order)
+    def words_of(some: slice) -> Array:
+        return narrowing.narrowed(microkernel, np.multiply(matrices[0, ..., some].reshape(depth, -1), factors))
 
-    return microkernel.panels(matrices.shape[-1]).pack(cast(int, narrowing.lanes_for(microkernel, depth)), columns_of)
+    steps = cast(int, narrowing.lanes_for(microkernel, depth))
+    return packed_for_passes(microkernel, (steps, matrices.shape[-1]), words_of, *order)
 
 
 def _joined(k: Emitter, piece: Callable[[Register], Pointer], pieces: int, length: int) -> Pointer:

@@ -125,6 +125,8 @@ class Winograd(Method):
     def declines(self, layer: Layer, isa: InstructionSet) -> str | None:
         if self.narrow_for and (reason := needs_precision(isa, *self.narrow_for)):
             return reason
+        if self.narrow_for and not replace(isa, precision="int16").narrow:
+            return "this processor has no step for int16"
         along = list(zip(cast(tuple[int, ...], layer.window.kernel), layer.window.strides, strict=True))[::-1]
         if len(along) < self.axes or not all(taps >= 3 and stride == 1 for taps, stride in along[: self.axes]):
             return f"it needs 3 or more taps and stride 1 along {('the last axis', 'two axes')[self.axes - 1]}"
