@@ -14,7 +14,8 @@ from triton.backends.compiler import GPUTarget
 from tensmith.compiler.stages import build_program
 from tensmith.frontend.source import load_source
 from tensmith.options import Options
-from tensmith.runtime.device.kernels import CompiledKernel, KernelSource
+from tensmith.runtime.device.compiled import CompiledKernel
+from tensmith.runtime.device.kernels import KernelSource
 from tensmith.runtime.device.vendors import VENDORS, Hardware
 
 # For each architecture: the shared memory that a block may have, and the multiprocessors of a typical card.
@@ -43,7 +44,7 @@ def compile_kernel(encoded: bytes, architecture: int, wide: bool = False) -> Cub
         get_current_target=lambda: GPUTarget("cuda", architecture, 32),
     )
     with mock.patch("triton.runtime.jit.driver", SimpleNamespace(active=driver)):
-        kernel = CompiledKernel(KernelSource.decoded(encoded), wide).prepare()
+        kernel = CompiledKernel(KernelSource.decoded(encoded), wide).compile()
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         Path(file.name).write_bytes(kernel.asm["cubin"])
         tool = triton.knobs.nvidia.cuobjdump.path

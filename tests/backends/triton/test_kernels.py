@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks.gpu_check.checks import relative_error
 from benchmarks.gpu_check.kernels import CASES, Case, normal, whole
-from tensmith.runtime.device import segment
+from tensmith.runtime.device import table
 from tensmith.runtime.device.vendors import TOLERANCES
 from tests.backends.triton.harness import compiled, guarded_device, outputs
 from tests.support import assert_same, one_node, onnxruntime_outputs, parse, reference_outputs
@@ -43,7 +43,7 @@ def test_only_what_products_touch_is_kept_in_16_bits():
     case = Case(nodes, {"x": normal(2, 3, 32) + 5, "positions": positions}, weights)
     assert_close(case, 2e-3, precision="fp16")
     sources = b"".join(compiled(case.model(), guarded_device("fp16")[0])._programs[0].objects)
-    assert b".to(tl.float16)" in sources and b'"float16"' in sources
+    assert b".to(tl.float16)" in sources and b"tl.pointer_type(tl.float16)" in sources
 
 
 def test_every_number_of_rows_gets_exactly_one_tile():
@@ -55,15 +55,15 @@ def test_every_number_of_rows_gets_exactly_one_tile():
         x = normal(rows, 32)
         assert_same(model(x), x @ case.weights["w"])
         (plan,) = list(loaded._plans.values())[-1:]
-        assert len(plan.launches) == (rows > 0)
-        used.update(plan.launches)
+        assert np.count_nonzero(plan.rows.tasks) == (rows > 0)
+        used.update(np.flatnonzero(plan.rows.tasks))
     assert len(used) == len(loaded.segment.launches) > 1
     bands.assert_intact()
 
 
 @pytest.mark.parametrize("name", ["movement", "lookup", "softmax", "stem"])
 def test_large_tensors_take_64_bit_indices_and_several_launches(name, monkeypatch):
-    monkeypatch.setattr(segment, "NARROW_INDICES", 0)
+    monkeypatch.setattr(table, "NARROW_INDICES", 0)
     assert_close(CASES[name], grid=3)
 
 

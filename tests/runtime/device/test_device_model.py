@@ -1,6 +1,5 @@
 import copy
 import sys
-from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,12 +9,13 @@ import torch
 import tensmith
 from benchmarks.gpu_check import checks
 from benchmarks.gpu_check.kernels import CASES, Case, normal
-from tensmith.runtime.device import segment
+from tensmith.runtime.device import graphs
 from tensmith.runtime.device.device import open_device
 from tensmith.runtime.device.vendors import INTERPRETER
 from tensmith.tools.measure.profile import profile
 from tensmith.torch import InstanceNormDropout, norm_dropout
 from tests.backends.triton.harness import compiled, guarded_device
+from tests.runtime.device.recorder import Recorder
 from tests.support import assert_same, onnxruntime_outputs, parse
 
 TWO_KERNELS = Case("s = Softmax(x)  y = Softmax <axis = 0> (s)", {"x": normal(3, 20)}).model()
@@ -25,54 +25,9 @@ def expected(x):
     return torch.as_tensor(x).softmax(1).softmax(0).numpy()
 
 
-class Recorder:
-    """Stands in for `torch.cuda`. As in a real capture, launches do not run, and a replay repeats their arguments."""
-
-    def __init__(self, monkeypatch):
-        self.captured, self.replays, self.recording, self.waits = [], 0, None, []
-        self.current = self.Stream()
-        launch = segment._launch
-        recorder = self
-
-        class Graph:
-            def capture_begin(self, capture_error_mode):
-                recorder.recording = self.calls = []
-                recorder.captured.append(self)
-
-            def capture_end(self):
-                recorder.recording = None
-
-            def replay(self):
-                recorder.replays += 1
-                launch(self.calls)
-
-        self.Graph = Graph
-        monkeypatch.setattr(
-            segment, "_launch", lambda c: launch(c) if self.recording is None else self.recording.extend(c)
-        )
-
-    def Stream(self, priority=0):
-        return SimpleNamespace(name=object(), wait_stream=self.waits.append, synchronize=lambda: None)
-
-    @contextmanager
-    def stream(self, stream):
-        outer, self.current = self.current, stream
-        yield
-        self.current = outer
-
-    def current_stream(self, place=None):
-        return self.current
-
-    def is_current_stream_capturing(self):
-        return self.recording is not None
-
-    def device(self, place):
-        return nullcontext()
-
-
 def recorded(monkeypatch, **settings):
-    api = Recorder(monkeypatch)
-    return compiled(TWO_KERNELS, guarded_device(api=api, graph="Graph", **settings)[0]), api
+    api = Recorder.of_interpreter(monkeypatch)
+    return compiled(TWO_KERNELS, guarded_device(api=api, graph="CUDAGraph", **settings)[0]), api
 
 
 def test_a_replay_reads_new_inputs_and_overwrites_no_output(monkeypatch):
@@ -91,14 +46,33 @@ def test_graphs_can_be_turned_off(monkeypatch):
     assert not api.captured
 
 
-def test_no_graph_outlives_the_arena_or_its_place_in_the_cache(monkeypatch):
-    monkeypatch.setattr(segment, "KEPT_PLANS", 2)
-    model, api = recorded(monkeypatch)
-    counts = []
-    for rows in (2, 2, 9, 2, 2, 2, 3, 4, 2, 2):
-        assert_same(model(x := normal(rows, 20, seed=len(counts))), expected(x))
+def captures_after_each(monkeypatch, batches):
+    """And the grid of each graph's first kernel, which has a task for each row."""
+    api = Recorder.of_interpreter(monkeypatch)
+    device, bands = guarded_device(api=api, graph="CUDAGraph")
+    case = Case("s = Softmax(x)  y = ReduceMax(s, first)", {"x": normal(1, 600)}, {"first": [0]})
+    model, counts = compiled(case.model(), device), []
+    for rows in batches:
+        x = normal(rows, 600, seed=len(counts))
+        assert_same(model(x), torch.from_numpy(x).softmax(1).amax(0, True).numpy())
         counts.append(len(api.captured))
-    assert counts == [0, 1, 1, 1, 2, 2, 2, 2, 2, 3]
+    bands.assert_intact()
+    return counts, [graph.calls[0][1] for graph in api.captured]
+
+
+def test_a_graph_serves_a_range_of_sizes_and_outlives_the_arena(monkeypatch):
+    counts, grids = captures_after_each(monkeypatch, [2, 3, 4, 6, 2, 7, 14, 5, 1])
+    assert (counts, grids) == ([0, 1, 1, 1, 1, 2, 2, 2, 3], [6, 14, 4])
+
+
+def test_a_size_that_stays_gets_a_graph_with_no_spare_blocks(monkeypatch):
+    monkeypatch.setattr(graphs, "SETTLED", 2)
+    assert captures_after_each(monkeypatch, [1, 1, 1, 1, 2, 2, 2, 2]) == ([0, 1, 1, 1, 2, 2, 3, 3], [1, 4, 2])
+
+
+def test_only_so_many_graphs_are_kept(monkeypatch):
+    monkeypatch.setattr(graphs, "KEPT_GRAPHS", 1)
+    assert captures_after_each(monkeypatch, [1, 1, 5, 1])[0] == [0, 1, 2, 3]
 
 
 def test_another_stream_waits_for_the_arena(monkeypatch):
@@ -140,7 +114,7 @@ def test_tensors_on_the_device_are_read_where_they_are(model):
     x = torch.from_numpy(normal(3, 20)).clone()
     y = model.run({"x": x})["y"]
     (loaded,) = model._executors[0].segments.values()
-    assert loaded._addresses == [x.data_ptr(), y.data_ptr()]
+    assert loaded._filled_for[2] == [x.data_ptr(), y.data_ptr()]
     for awkward in (x.T.contiguous().T, torch.cat([x[0, :1], x.ravel()])[1:].view(3, 20)):
         assert_same(model(awkward).numpy(), expected(x))
 

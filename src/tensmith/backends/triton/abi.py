@@ -26,7 +26,7 @@ class Target(BaseTarget):
 class Code(BaseCode):
     """The body of a kernel. Each task is one Triton program.
 
-    The first argument is for the runtime: a bound on the kernel's indices. The others are the parameters a1, a2...
+    The first argument is for the runtime: a bound on the kernel's indices. The others are named a1, a2...
     """
 
     lines: tuple[str, ...]

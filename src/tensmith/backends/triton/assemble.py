@@ -10,8 +10,11 @@ from tensmith.backends.triton.attention import attention_kernels
 from tensmith.backends.triton.loops import loop_kernels
 from tensmith.backends.triton.operators import as_loops, convolution_kernels, matmul_kernels
 from tensmith.backends.triton.precision import narrowed_buffers
+from tensmith.backends.triton.primitives import type_name
 from tensmith.backends.triton.recurrent import recurrence_kernels
 from tensmith.backends.weight_store import WeightStore
+from tensmith.graph.dtypes import BOOL, INT64, UINT8
+from tensmith.graph.sizes import Size
 from tensmith.runtime.device.kernels import POINTER_ALIGNMENT, KernelSource
 from tensmith.runtime.program import Program
 from tensmith.schedule.storage import Buffer
@@ -27,6 +30,15 @@ _TUNED = {
 }
 
 
+def _word(place: int, argument: Size | Buffer) -> str:
+    """Reads an argument from the launch's row."""
+    word = f"tl.load(row + {place})"
+    if not isinstance(argument, Buffer):
+        return f"{word}.to(INDEX)"
+    pointer = f"{word}.to(tl.pointer_type({type_name(UINT8 if argument.dtype == BOOL else argument.dtype)}))"
+    return pointer if argument.inside else f"tl.multiple_of({pointer}, {POINTER_ALIGNMENT})"
+
+
 class _Assembler(Assembler[Code]):
     def __init__(self, target: Target, store: WeightStore) -> None:
         super().__init__(target.typical, store)
@@ -39,20 +51,15 @@ class _Assembler(Assembler[Code]):
         return _TUNED.get(work.node.op, as_loops)(work, self.target)
 
     def function(self, code: Code, passed: Container[Buffer]) -> str:
-        """A captured graph fixes its arguments, so the caller's arrays are found through a table in device memory."""
-        parameters = {"first": "", "places": "int64", "faults": "int64"}
-        lines = ["task = tl.program_id(0).to(INDEX) + first.to(INDEX)"]
-        for number, argument in enumerate(code.arguments[1:], 1):
-            name = f"a{number}"
-            parameters[name] = argument.dtype.name if isinstance(argument, Buffer) else ""
-            if isinstance(argument, Buffer) and argument in passed:
-                parameters[f"{name}_place"] = ""
-                lines.append(
-                    f"{name} += tl.load(places + {name}_place) * {POINTER_ALIGNMENT // argument.dtype.itemsize}"
-                )
+        vendor, own = self.target.hardware.vendor, code.arguments[1:]
+        lines = [f"a{n} = {_word(n + 1, argument)}" for n, argument in enumerate(own, 1)]
+        lines += [f"faults = {_word(1, Buffer(INT64, ()))}"] if code.blamed else []
+        # A graph's grid may have more blocks than there are tasks.
+        lines += [f"block = tl.program_id(0) + piece.to(tl.int64) * {vendor.grid}", "if block >= tl.load(row):"]
+        lines += ["    return", "task = block.to(INDEX)"]
         body = "".join(f"    {line}\n" for line in (*lines, *code.lines))
-        vendor = self.target.hardware.vendor
-        source = KernelSource("", parameters, body, min(vendor.warps, key=lambda n: abs(n - code.warps)), code.stages)
+        warps = min(vendor.warps, key=lambda n: abs(n - code.warps))
+        source = KernelSource("", [isinstance(argument, Buffer) for argument in own], body, warps, code.stages)
         name = "kernel_" + hashlib.blake2b(source.encoded(), digest_size=10).hexdigest()
         self.sources[name] = replace(source, name=name)
         return name

@@ -40,7 +40,7 @@ class Emitter(Indexer):
         self._blamed: list[str] = []
 
     def finish(self, tasks: Size, warps: int, stages: int = 1, detail: str = "") -> Code:
-        lines, arguments = (*self.w.entry, *self.w.lines), (self.reach, *self.parameters)
+        lines, arguments = tuple(self.w.lines), (self.reach, *self.parameters)
         return Code(arguments, tasks, tuple(self._blamed), detail, lines, warps, stages)
 
     def width_for(self, variables: Sequence[Size]) -> int:
@@ -141,7 +141,7 @@ class Emitter(Indexer):
         # A masked load that feeds a product directly can be fetched ahead.
         if _reads_zero_if_masked(e) and not any(part in self.known for part in expr.walk(e.args[0])):
             return side(e.args[0], "{}")
-        return self.w("tl.where({}, {}, {})", condition, side(e.args[0], "{}"), side(e.args[1], "~{}"))
+        return self.w("tl.where({}, {}, {})", condition, side(e.args[0], "{}"), side(e.args[1], "{} == 0"))
 
     def _checked(self, e: Expr) -> Term:
         given, extent = self.value(e.args[0]), self.w("{}.to(tl.int64)", self.typed(self.unwrapped(e.indices[0])))
@@ -213,9 +213,8 @@ class Emitter(Indexer):
         if dtype == INT8 and hardware.tensor_cores:
             return f"tl.dot({a}, {b}{onto}, out_dtype=tl.int32)"
         if dtype == FLOAT32 and hardware.interpreted and self.target.is_plain:
-            # The interpreter's BLAS orders a sum by the row's place in the tile. From float64 that rounds away.
-            a, b = (self.w("{}.to(tl.float64)", x) for x in (a, b))
-            return f'{start or 0} + tl.dot({a}, {b}, input_precision="ieee", out_dtype=tl.float64).to(tl.float32)'
+            zeros = f"tl.full(({a}.shape[0], {b}.shape[1]), 0, tl.float32)"
+            return f"orderless_dot({a}, {b}, {start or zeros})"
         if dtype == INT8 or (dtype == BFLOAT16 and hardware.interpreted):
             a, b = (self.w("{}.to(tl.float32)", x) for x in (a, b))
         if dtype == INT8:  # Exact, since a tile is too shallow for its sums to pass 2**24.

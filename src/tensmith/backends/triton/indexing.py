@@ -70,8 +70,6 @@ class Indexer(ABC):
             name = f"a{len(self.parameters) + 1}"
             if isinstance(argument, Buffer):
                 self._reached[_magnitude(sizes.product(argument.shape))] = None
-            else:
-                self.w.entry.append(f"{name} = {name}.to(INDEX)")
             self.parameters[argument] = Term(name)
         return self.parameters[argument]
 

@@ -24,7 +24,7 @@ _ANY_TYPE = {
 }
 _INTEGER = _ANY_TYPE | {
     "fma": "{} * {} + {}",
-    "neg": "0 - {}",
+    "neg": "(0 - {0}).to({0}.dtype)",
     "max": "tl.maximum({}, {})",
     "min": "tl.minimum({}, {})",
     **dict.fromkeys(("round", "floor", "ceil"), "{}"),
@@ -32,8 +32,8 @@ _INTEGER = _ANY_TYPE | {
 _BOOLEAN = _ANY_TYPE | {
     **dict.fromkeys(("add", "max"), "{} | {}"),
     **dict.fromkeys(("mul", "min"), "{} & {}"),
-    "lt": "~{} & {}",
-    "le": "~{} | {}",
+    "lt": "({} == 0) & {}",
+    "le": "({} == 0) | {}",
 }
 _FLOAT = _ANY_TYPE | {
     "div": "{} / {}",
@@ -66,7 +66,7 @@ def constant(w: Writer, e: Expr) -> Term:
 def truncated_division(w: Writer, op: str, a: Term, b: Term, signed: bool) -> Term:
     """Zero where `b` is. The two cases that processors leave undefined never reach them."""
     odd = w("({0} == 0) | ({0} == -1)" if signed else "{} == 0", b)
-    result = w("{} // {}" if op == "div" else "{} % {}", a, w("tl.where({0}, {1} * 0 + 1, {1})", odd, b))
+    result = w("{} // {}" if op == "div" else "{} % {}", a, w("tl.where({0}, 1, {1}).to({1}.dtype)", odd, b))
     return w("tl.where({}, {} * {}, {})", odd, a, b, result) if op == "div" else result
 
 

@@ -21,7 +21,6 @@ class Term:
 
 class Writer:
     def __init__(self) -> None:
-        self.entry: list[str] = []  # Lines that precede all others.
         self.lines: list[str] = []
         self._named: ChainMap[str, Term] = ChainMap()
         self._numbers = count()

@@ -1,53 +1,51 @@
-"""Runs a segment on a device: launch by launch the first time that a shape is seen, then as one captured graph."""
+"""Runs a segment on a device: fills its table, and then launches its kernels or replays a graph of them."""
 
 import threading
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from functools import lru_cache, partial
 from typing import Any
-from weakref import WeakSet
 
 import numpy as np
 
-from tensmith.errors import InputError, UnsupportedError, quoted
-from tensmith.runtime import call as layout
+from tensmith.errors import TensmithError, UnsupportedError, quoted
+from tensmith.graph.arrays import Array
+from tensmith.runtime.device.compiled import CompiledKernel, load_all
 from tensmith.runtime.device.device import Device, DeviceArray
-from tensmith.runtime.device.kernels import (
-    FAULT_WORDS,
-    NARROW_INDICES,
-    POINTER_ALIGNMENT,
-    CompiledKernel,
-    InterpretedKernel,
-    KernelSource,
-    load_kernel,
-    pointee,
-)
-from tensmith.runtime.program import ALIGNMENT, Launch, Program, Segment
-from tensmith.runtime.segment import TOO_LARGE, Arithmetic, Layouts, out_of_range
-from tensmith.runtime.table import MOST_BYTES
+from tensmith.runtime.device.graphs import Graphs
+from tensmith.runtime.device.interpreted import InterpretedKernel
+from tensmith.runtime.device.kernels import FAULT_WORDS, KernelSource
+from tensmith.runtime.device.table import IDLE, WIDE, Rows, Table
+from tensmith.runtime.program import ALIGNMENT, Program, Segment
+from tensmith.runtime.segment import Arithmetic, Layouts, out_of_range
 
-# For each segment. The one used longest ago goes first, and its graph with it.
+# For each segment. The one used longest ago goes first.
 KEPT_PLANS = 64
 # Weights go up in pieces, so that the pinned buffer stays small.
 UPLOAD_BYTES = 1 << 24
+KEPT_KERNELS = 4096
 
-# A process can capture only one graph at a time.
-_capturing = threading.Lock()
-
-Call = tuple[CompiledKernel | InterpretedKernel, int, list[Any]]
+Kernel = CompiledKernel | InterpretedKernel
+# A kernel, its blocks, which piece of the whole grid they are, and its row of the table.
+Call = tuple[Kernel, int, int, Any]
 
 
 @dataclass(eq=False)
 class Plan:
+    symbols: tuple[int, ...]
     registers: list[int]
     inputs: Layouts
     results: Layouts
     arena: int
-    launches: Sequence[int]
-    alone: bool = False  # One launch, for the profiler, which must wait for it.
-    calls: list[Call] | None = None
-    graph: Any = None
+    rows: Rows
+    alone: Callable[[], None] | None = None  # One launch, for the profiler, which must wait for it.
+
+
+@lru_cache(KEPT_KERNELS)
+def _kernel(encoded: bytes, wide: bool, place: str | None) -> Kernel:
+    """Each place, which names a device, has kernels of its own. None is the interpreter."""
+    return (CompiledKernel if place else InterpretedKernel)(KernelSource.decoded(encoded), wide)
 
 
 class Engine:
@@ -55,24 +53,33 @@ class Engine:
 
     def __init__(self, program: Program, device: Device) -> None:
         self.device, self.lock = device, threading.Lock()
-        self.sources = {(source := KernelSource.decoded(data)).name: (source, data) for data in program.objects}
-        try:
-            for name in self.sources:
-                self.kernel(name, wide=False).prepare()
-        except Exception as error:  # Such as the lack of a C compiler, with which Triton builds its launchers.
-            cause = quoted(" ".join(str(error).split())[-300:], limit=300)
-            raise UnsupportedError(f"Triton cannot compile for device {quoted(device.name)}: {cause}") from error
+        self._encoded = {KernelSource.decoded(data).name: data for data in program.objects}
+        self.sources = {name: KernelSource.decoded(data) for name, data in self._encoded.items()}
+        self._loaded: dict[tuple[str, bool], Kernel] = {}
+        self.kernels([(name, False) for name in self.sources])
         count = len(program.weights)
         self.weights, self.arena = device.bytes(count + ALIGNMENT), device.bytes(ALIGNMENT)
         for start in range(0, count, UPLOAD_BYTES):
             device.fill(self.weights[start : min(start + UPLOAD_BYTES, count)], program.weights[start:][:UPLOAD_BYTES])
             device.synchronize()
         self.tables: list[Any] = []
-        self.bound: WeakSet[Plan] = WeakSet()  # The plans that point into the arena.
         self._stream = device.api and device.api.current_stream()
 
-    def kernel(self, name: str, wide: bool) -> CompiledKernel | InterpretedKernel:
-        return load_kernel(self.sources[name][1], wide, self.device.hardware.interpreted)
+    def kernels(self, wanted: Sequence[tuple[str, bool]]) -> list[Kernel]:
+        """Ready to launch, by their names and whether they are wide."""
+        device, missing = self.device, [key for key in dict.fromkeys(wanted) if key not in self._loaded]
+        place = None if device.hardware.interpreted else str(device.place)
+        try:
+            made = {(name, wide): _kernel(self._encoded[name], wide, place) for name, wide in missing}
+            if compiled := [kernel for kernel in made.values() if isinstance(kernel, CompiledKernel)]:
+                load_all(compiled, device.active)
+        except TensmithError:
+            raise
+        except Exception as error:  # Such as the lack of a C compiler, with which Triton builds its launcher.
+            cause = quoted(" ".join(str(error).split())[-300:], limit=300)
+            raise UnsupportedError(f"Triton cannot compile for device {quoted(device.name)}: {cause}") from error
+        self._loaded |= made
+        return [self._loaded[key] for key in wanted]
 
     def take_turn(self, arena: int) -> None:
         """Puts the caller's stream behind the last user of the arena, and makes that large enough."""
@@ -85,9 +92,7 @@ class Engine:
                 # Otherwise the allocator could give this memory away, once it is freed, while that stream still works.
                 for tensor in (self.weights, self.arena, *self.tables):
                     tensor.record_stream(stream)
-        if len(self.arena) < arena + ALIGNMENT:
-            for plan in self.bound:
-                plan.calls = plan.graph = None
+        if self.arena.numel() < arena + ALIGNMENT:
             self.arena = self.device.bytes(0)  # The old arena goes first, so that the two never add up.
             self.arena = self.device.bytes(arena + ALIGNMENT)
 
@@ -95,13 +100,14 @@ class Engine:
 class LoadedSegment:
     def __init__(self, segment: Segment, engine: Engine) -> None:
         self.segment, self.engine, self._arithmetic = segment, engine, Arithmetic(segment)
+        device, self._table = engine.device, Table(segment, engine.sources)
         self._plans: OrderedDict[tuple[int, ...], Plan] = OrderedDict()
-        # Where each array of the caller's is, counted from this table itself, which stays put.
-        self._places = engine.device.upload(np.zeros(len(segment.inputs) + len(segment.results) + 1, np.int64)).tensor
-        self._addresses: list[int] = []
-        self._first_check = list(accumulate((len(launch.blamed) for launch in segment.launches), initial=0))
-        self._faults = engine.device.upload(np.zeros((self._first_check[-1] + 1, FAULT_WORDS), np.int64))
-        engine.tables += [self._places, self._faults.tensor]
+        self._words = device.empty((self._table.length,), np.dtype(np.int64)).tensor
+        self._rows = [self._words[start:] for start in self._table.starts]
+        self._filled_for: tuple[Rows, int, list[int]] | None = None
+        self._faults = device.upload(np.zeros((self._table.checks + 1, FAULT_WORDS), np.int64))
+        engine.tables += [self._words, self._faults.tensor]
+        self._graphs = Graphs(segment, device) if device.api and device.graphs and len(self._rows) > 1 else None
 
     def plan(self, symbols: tuple[int, ...]) -> Plan:
         with self.engine.lock:
@@ -114,89 +120,52 @@ class LoadedSegment:
 
     def new_plan(self, symbols: tuple[int, ...]) -> Plan:
         values, inputs, results = self._arithmetic(symbols)
-        if any(values[launch.bytes] > MOST_BYTES for launch in self.segment.launches):
-            raise InputError(TOO_LARGE)
-        busy = [n for n, launch in enumerate(self.segment.launches) if values[launch.tasks] > 0]
-        return Plan(values, inputs, results, values[self.segment.arena], busy)
+        return Plan(symbols, values, inputs, results, values[self.segment.arena], self._table.rows(values))
 
     def single_launches(self, plan: Plan) -> Iterator[Plan]:
-        for number in range(len(self.segment.launches)):
-            own = [number] if number in plan.launches else []
-            single = replace(plan, launches=own, alone=True, graph=None)
+        numbers = np.arange(len(self.segment.launches))
+        for number in numbers:
             with self.engine.lock:
                 self.engine.take_turn(plan.arena)
-                single.calls = self._calls(single, self.engine.arena)
-            yield single
+                launch = self._launcher(plan.rows.forms, plan.rows.tasks * (numbers == number))
+            yield replace(plan, alone=launch)
 
-    def _arguments(self, launch: Launch, words: list[int], arena: Any) -> list[Any]:
-        """For the kernel's own parameters. A buffer is two words: which memory, and the offset in it."""
-        engine, arguments, waiting = self.engine, [], iter(words)
-        kinds = iter(list(engine.sources[launch.function][0].parameters.values())[3:])
-        for dtype in kinds:
-            word = next(waiting)
-            if not dtype:  # An extreme step or bound, which kernels only multiply by 0, may wrap round.
-                arguments.append((word + 2**63) % 2**64 - 2**63)
-                continue
-            offset = next(waiting)
-            if word >= layout.FIRST_ARRAY:
-                arguments += [self._places.view(pointee(dtype)), word - layout.FIRST_ARRAY]
-                next(kinds)
-            else:
-                arguments.append((arena if word == layout.ARENA else engine.weights)[offset:].view(pointee(dtype)))
-        return arguments
-
-    def _calls(self, plan: Plan, arena: Any) -> list[Call]:
-        calls, grid = [], self.engine.device.hardware.vendor.grid
-        self.engine.bound.add(plan)
-        for number in plan.launches:
-            launch = self.segment.launches[number]
-            reach, *words = (plan.registers[n] for n in launch.arguments)
-            own, tasks = self._arguments(launch, words, arena), plan.registers[launch.tasks]
-            largest = max(reach, tasks, *(abs(a) for a in own if isinstance(a, int)))
-            kernel = self.engine.kernel(launch.function, wide=largest >= NARROW_INDICES)
-            shared = [self._places, self._faults.tensor[self._first_check[number] :]]
-            calls += [(kernel, min(grid, tasks - first), [first, *shared, *own]) for first in range(0, tasks, grid)]
-        return calls
-
-    def _captured(self, calls: list[Call]) -> Any:
-        """Nothing is allocated during the capture, so the graph owns no memory."""
-        device = self.engine.device
-        graph = getattr(device.api, str(device.hardware.vendor.graph))()
-        # PyTorch deals streams out of pools. One from the usual pool may be in use by another thread.
-        with _capturing, device.api.stream(device.api.Stream(priority=-1)):
-            graph.capture_begin(capture_error_mode="relaxed")  # Other threads, and the collector, may use the device.
-            try:
-                _launch(calls)
-            finally:
-                graph.capture_end()
-        return graph
+    def _launcher(self, forms: bytes, grids: Array) -> Callable[[], None]:
+        most, launches = self.engine.device.hardware.vendor.grid, self.segment.launches
+        busy = [(n, blocks) for n, blocks in enumerate(grids.tolist()) if blocks > 0]
+        kernels = self.engine.kernels([(launches[n].function, forms[n] == WIDE) for n, _ in busy])
+        calls = [
+            (kernel, min(most, blocks - first), piece, self._rows[n])
+            for kernel, (n, blocks) in zip(kernels, busy, strict=True)
+            for piece, first in enumerate(range(0, blocks, most))
+        ]
+        return partial(_launch, calls)
 
     def run(self, plan: Plan, arrays: Sequence[DeviceArray], workspace: Any = None) -> None:
         """`arrays` are the inputs and then the results: contiguous, aligned and as the plan describes them.
 
         A `workspace` stands in for the arena, for this call only.
         """
-        engine, device = self.engine, self.engine.device
+        engine, device, rows = self.engine, self.engine.device, plan.rows
+        busy = len(rows.forms) - rows.forms.count(IDLE)
         with engine.lock:
             engine.take_turn(plan.arena if workspace is None else 0)
-            if (addresses := [array.data_ptr() for array in arrays]) != self._addresses:
-                distances = np.array([*addresses, 0], np.int64) - self._places.data_ptr()
-                device.fill(self._places, distances // POINTER_ALIGNMENT)
-                self._addresses = addresses
-            if workspace is not None:
-                _launch(self._calls(plan, workspace))
-            elif plan.calls is None:
-                # The first run loads the kernels, which cannot happen during a capture.
-                _launch(calls := self._calls(plan, engine.arena))
-                plan.calls = calls
-            elif device.api and device.graphs and len(plan.calls) > 1:
-                plan.graph = plan.graph or self._captured(plan.calls)
-                plan.graph.replay()
-            else:
-                _launch(plan.calls)
+            arena = (engine.arena if workspace is None else workspace).data_ptr()
+            addresses = [array.data_ptr() for array in arrays]
+            if busy and (rows, arena, addresses) != self._filled_for:
+                self._filled_for = None
+                words = self._table.filled(rows, arena, engine.weights.data_ptr(), addresses, self._faults.data_ptr())
+                device.fill(self._words, words)
+                self._filled_for = rows, arena, addresses
+            graphs = self._graphs if workspace is None and busy > 1 else None
             if plan.alone:
+                plan.alone()
                 device.synchronize()
-            if self._first_check[-1] and (faults := device.download(self._faults))[:, 0].any():
+            elif graphs and (graph := graphs.graph_for(plan.symbols, rows, self._launcher)):
+                graph.replay()
+            else:
+                self._launcher(rows.forms, rows.tasks)()
+            if self._table.checks and (faults := device.download(self._faults))[:, 0].any():
                 self._faults.tensor.zero_()
                 check = int(np.flatnonzero(faults[:, 0])[0])
                 node = [node for launch in self.segment.launches for node in launch.blamed][check]
@@ -205,5 +174,5 @@ class LoadedSegment:
 
 
 def _launch(calls: Sequence[Call]) -> None:
-    for kernel, tasks, arguments in calls:
-        kernel.launch(tasks, arguments)
+    for kernel, blocks, piece, row in calls:
+        kernel.launch(blocks, piece, row)
