@@ -39,6 +39,7 @@ class Options:
     arithmetic: str = "fast"
     without_methods: tuple[str, ...] = ()  # By name.
     last_position: tuple[str, ...] = ()  # Outputs.
+    library_system: str | None = None  # If the programs are for a C library: where that runs, as in `sys.platform`.
 
     @staticmethod
     def of(

@@ -47,7 +47,9 @@ def build_program(
     """The weights are packed into `spool`. The arguments before it are those of `built.Recompile`."""
     progress("reading the model", 0, 1)
     with Workers() as meanwhile, gathering_unchecked() as unchecked:
-        if not options.device:  # The other cores have nothing else to do until there are kernels.
+        if not (
+            options.device or options.library_system
+        ):  # The other cores have nothing else to do until there are kernels.
             meanwhile.start(pool_code, architecture_of(options.isa))
         typical = typical_for(source, options)
         graph = import_graph(source, supplied, example, general=beside is not None, on_device=bool(options.device))
@@ -137,6 +139,10 @@ def generated(
 
             target = DeviceTarget(device.hardware, device.precision, options.is_plain, symbols=typical)
             return assemble_for_device(work, target, store)
+        if options.library_system:
+            from tensmith.backends.cpu.library.linking import assemble as assemble_for_library
+
+            return assemble_for_library(work, cpu_target(typical, options), store, workers, options.library_system)
         program = assemble(work, cpu_target(typical, options), store, workers)
     if meanwhile:
         meanwhile.wait()

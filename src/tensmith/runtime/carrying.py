@@ -2,18 +2,16 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
-
-import numpy as np
+from typing import TypeVar
 
 from tensmith.errors import InputError, quoted
-from tensmith.graph.arrays import Array
 from tensmith.runtime.feeds import check_names, shape_text
 from tensmith.runtime.program import Bind, HostCall, Passed, Port, Program, Segment, Tape
 
 _AFTER = frozenset(["new", "next", "updated", "out", "output", "n"])
 _BEFORE = frozenset(["old", "prev", "previous", "in", "input", "initial", "init"])
 _STATES = frozenset(["state", "cache", "memory", "h", "c"])
+T = TypeVar("T")  # A size, or whatever stands for one.
 
 
 def _words(name: str) -> list[str]:
@@ -94,7 +92,7 @@ def _may_feed(made: Port, taken: Port) -> bool:
     )
 
 
-def _sizes_made(program: Program, place: int, given: Mapping[str, Any]) -> tuple[list[int], dict[int, int]]:
+def _sizes_made(program: Program, place: int, given: Mapping[str, Sequence[T]]) -> tuple[list[int], dict[int, T]]:
     """The axes of an output whose size is worked out, as a window's is, and the sizes that it takes from `given`."""
     if not (found := _made(program, place)):
         return [], {}
@@ -102,7 +100,7 @@ def _sizes_made(program: Program, place: int, given: Mapping[str, Any]) -> tuple
     binds = (
         s for s in program.main.steps if isinstance(s, Bind) and not s.from_elements and inputs.get(s.slot) in given
     )
-    bound = {name: n for b in binds for name, n in zip(b.symbols, np.shape(given[inputs[b.slot]]), strict=False)}
+    bound = {name: n for b in binds for name, n in zip(b.symbols, given[inputs[b.slot]], strict=False)}
     known = {register: bound[name] for register, name in enumerate(tape.symbols) if name in bound}
     passed_on = set(range(len(tape.symbols) + len(tape.constants)))
     for register, (op, operands) in enumerate(tape.operations, len(passed_on)):
@@ -112,16 +110,16 @@ def _sizes_made(program: Program, place: int, given: Mapping[str, Any]) -> tuple
     return changing, {axis: known[n] for axis, n in enumerate(passed.shape) if n in known}
 
 
-def starting_value(
-    program: Program, port: Port, output: str, others: Sequence[Port], given: Mapping[str, Any]
-) -> Array:
-    """Zeros, for the input that an output feeds. No time has passed, and a batch is as large as the other inputs'."""
+def starting_shape(
+    program: Program, port: Port, output: str, others: Sequence[Port], given: Mapping[str, Sequence[T]]
+) -> list[T | int]:
+    """Of the input that an output feeds. No time has passed, and a batch is as large as in the `given` shapes."""
     if port.dtype is None or port.shape is None:
         raise InputError(f"the shape of input {quoted(port.name)} is not known, so the stream needs it in `initial`")
     changing, taken = _sizes_made(program, [each.name for each in program.outputs].index(output), given)
-    shapes = [(each.shape, np.shape(given[each.name])) for each in others if each.dtype is not None and each.shape]
+    shapes = [(each.shape, given[each.name]) for each in others if each.dtype is not None and each.shape]
     named = {name: n for declared, shape in shapes for name, n in zip(declared, shape, strict=True) if name}
-    start = [n if isinstance(n, int) else 0 for n in port.shape]
+    start: list[T | int] = [n if isinstance(n, int) else 0 for n in port.shape]
     is_text = port.dtype.kind == "O"
     timeless = [
         (axis, n)
@@ -132,4 +130,4 @@ def starting_value(
         start[axis] = taken.get(axis, shapes[0][1][0] if shapes else 1)
     for axis, name in timeless:
         start[axis] = named.get(name or "", start[axis])
-    return np.full(start, "" if is_text else 0, port.dtype)
+    return start

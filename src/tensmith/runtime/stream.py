@@ -13,7 +13,7 @@ import numpy as np
 
 from tensmith.errors import InputError, quoted
 from tensmith.graph.arrays import Array
-from tensmith.runtime.carrying import checked_pairs, may_withhold, starting_value
+from tensmith.runtime.carrying import checked_pairs, may_withhold, starting_shape
 from tensmith.runtime.executor import Executor
 from tensmith.runtime.feeds import check_names, conform
 from tensmith.runtime.in_place import Forecast, Shape, Storage, make_room
@@ -200,10 +200,10 @@ class Stream:
         ports, caches = executor.program.inputs, {cache.input: cache for cache in executor.program.main.caches}
         missing = [n for n, port in enumerate(ports) if port.name in self._carried - self._first.values.keys()]
         outputs, known = {name: output for output, name in self._carry.items()}, {**given, **self._first.values}
-        values = {
-            port.name: starting_value(executor.program, port, outputs[port.name], self._fed, known)
-            for port in map(ports.__getitem__, missing)
-        }
+        shapes, values = {name: _shape(value) for name, value in known.items()}, {}
+        for port in map(ports.__getitem__, missing):
+            start = starting_shape(executor.program, port, outputs[port.name], self._fed, shapes)
+            values[port.name] = np.full(start, "" if port.dtype == object else 0, port.dtype)
         # The graph may fix a size that the file leaves open, such as the width of a head.
         if caches and (forecast := Forecast(executor)).is_known:
             arrays = [(values if n in missing else known)[port.name] for n, port in enumerate(ports)]

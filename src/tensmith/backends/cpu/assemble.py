@@ -1,7 +1,7 @@
 """Puts a program for the CPU together."""
 
 import hashlib
-from collections.abc import Container
+from collections.abc import Callable, Container
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import cache, partial
@@ -23,10 +23,10 @@ from tensmith.schedule.storage import Buffer
 from tensmith.schedule.work import Loops, Procedure, Schedule, Tuned
 
 
-class _Assembler(Assembler[Code]):
-    def __init__(self, target: Target, store: WeightStore, workers: Workers) -> None:
+class KernelAssembler(Assembler[Code]):
+    def __init__(self, target: Target, store: WeightStore, workers: Workers, compiler: Callable[..., bytes]) -> None:
         super().__init__(target.typical, store)
-        self.target, self._workers = target, workers
+        self.target, self._workers, self._compiler = target, workers, compiler
         self.objects: dict[str, Future[bytes]] = {}
         self._names: dict[str, str] = {}
         self._reuse: dict[int, Reuse] = {}
@@ -38,7 +38,7 @@ class _Assembler(Assembler[Code]):
             name = self._names[code.text] = "kernel_" + hashlib.blake2b(code.text.encode(), digest_size=10).hexdigest()
             for function, text in {**code.callees, name: code.text.replace("@kernel(", f"@{name}(")}.items():
                 if function not in self.objects:
-                    self.objects[function] = self._workers.start(object_code, text, self.target.isa)
+                    self.objects[function] = self._workers.start(self._compiler, text, self.target.isa)
         return codes
 
     def function(self, code: Code, passed: Container[Buffer]) -> str:
@@ -54,7 +54,7 @@ def pool_code(architecture: str) -> bytes:
 
 def assemble(schedule: Schedule, target: Target, store: WeightStore, workers: Workers) -> Program:
     """The schedule has been through `planned`. The caller fills in the program's ports and its pool."""
-    assembler = _Assembler(target, store, workers)
+    assembler = KernelAssembler(target, store, workers, object_code)
     main, weights = scripted(assembler.routine(schedule), assembler.kinds), store.finish()
     objects = tuple(job.result() for job in assembler.objects.values())
     return Program((), (), main, objects, b"", weights, (), processor_of(target.isa), tuple(store.extents))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -424,3 +424,12 @@ class Function:
             self.leave_if(now >= end, after)
             yield now
             counter.set(now.binary("add nsw", step))
+
+
+def joined(texts: Iterable[str]) -> str:
+    """As one module, which declares each function once, and only if it does not define it."""
+    lines = "\n".join(texts).splitlines()
+    declarations = {line.split("@")[1].split("(")[0]: line for line in lines if line.startswith("declare")}
+    for line in (line for line in lines if line.startswith("define")):
+        declarations.pop(line.split("@")[1].split("(")[0], None)
+    return "\n".join([*declarations.values(), *(line for line in lines if not line.startswith("declare"))])

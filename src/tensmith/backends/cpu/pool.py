@@ -5,7 +5,7 @@ before. It takes them from the front, and then takes others' from the back. Only
 so a worker that is asleep or descheduled holds nobody up.
 """
 
-from tensmith.backends.cpu.language import WORD, Function, Pointer, Register, Variable
+from tensmith.backends.cpu.language import WORD, Function, Pointer, Register, Variable, joined
 from tensmith.backends.cpu.script.interpreter import interpreter_source
 from tensmith.graph.dtypes import BOOL
 from tensmith.runtime import call as layout
@@ -158,6 +158,4 @@ def _run() -> str:
 
 def pool_source(architecture: str) -> str:
     functions = [_take_tasks(), _work(architecture), _launch(architecture), _run_table(), _run(), interpreter_source()]
-    lines = "".join(functions).splitlines()
-    declarations = dict.fromkeys(line for line in lines if line.startswith("declare") and "@llvm." in line)
-    return "\n".join([*declarations, *(line for line in lines if not line.startswith("declare"))])
+    return joined(functions)

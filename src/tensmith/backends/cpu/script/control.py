@@ -15,7 +15,19 @@ from tensmith.backends.cpu.script.tensors import Tensor, Tensors
 from tensmith.backends.cpu.script.writer import Cell, NotScriptable, Number, Writer
 from tensmith.graph.arrays import Array
 from tensmith.runtime import call as layout
-from tensmith.runtime.program import THREADS, Bind, HostCall, Routine, Script, Segment, Step, Stop, slots_of, within
+from tensmith.runtime.program import (
+    THREADS,
+    Bind,
+    Guard,
+    HostCall,
+    Routine,
+    Script,
+    Segment,
+    Step,
+    Stop,
+    slots_of,
+    within,
+)
 
 # A launch, or a turn of a loop, takes about as long as this many FLOPs, however little it does.
 _OVERHEAD = 4096
@@ -25,7 +37,7 @@ Kinds = Mapping[int, Sequence[Kind | None]]  # Of each slot, by the `id` of the 
 
 
 @dataclass
-class _Frame:
+class Frame:
     """A routine while its steps are written. It holds a reference to each tensor that is `owned`."""
 
     routine: Routine
@@ -42,9 +54,9 @@ def script_of(routine: Routine, first: int, end: int, kinds: Kinds) -> Script:
     inputs = [slot for slot in read if slot not in made and slot not in routine.constants]
     exports = {slot: n for n, slot in enumerate((slot for slot in made if slot in later), len(inputs))}
 
-    s = _Scripting(steps, kinds)
+    s = Scripting(steps, kinds)
     given = {slot: s.t.given(n, s.kind(routine, slot)) for n, slot in enumerate(inputs)}
-    frame = _Frame(routine, given, exports, [])
+    frame = Frame(routine, given, exports, [])
     s.steps(frame, steps, exports.keys())
     s.t.exported([frame.tensors[slot] for slot in exports], list(exports.values()))
     s.t.release(frame.owned)
@@ -63,7 +75,7 @@ def script_of(routine: Routine, first: int, end: int, kinds: Kinds) -> Script:
     )
 
 
-class _Scripting:
+class Scripting:
     def __init__(self, steps: Sequence[Step], kinds: Kinds) -> None:
         every = list(within(steps))
         segments = [step for step in every if isinstance(step, Segment)]
@@ -83,41 +95,49 @@ class _Scripting:
             raise NotScriptable
         return kind
 
-    def _tensor(self, frame: _Frame, slot: int) -> Tensor:
+    def broken(self, guard: Guard, shown: Sequence[Number], refused: int) -> int:
+        """The stop for a guard that fails. `refused` leaves the wording to Python."""
+        return refused if guard.message is not None else self.t.stop(Stop("assumption", node=guard.node))
+
+    def raising(self, branch: Routine) -> int:
+        """The stop for a branch that `always_raises`."""
+        return layout.GAVE_UP
+
+    def tensor(self, frame: Frame, slot: int) -> Tensor:
         if slot not in frame.tensors:
             array = frame.routine.constants[slot]
             frame.tensors[slot] = Tensor(array.dtype, array.shape, self.w.cell())
             self.constants.append((frame.tensors[slot].cell.word, array))
         return frame.tensors[slot]
 
-    def steps(self, frame: _Frame, steps: Sequence[Step], kept: Iterable[int]) -> None:
+    def steps(self, frame: Frame, steps: Sequence[Step], kept: Iterable[int]) -> None:
         """Each tensor that is not `kept` is released after its last use."""
         last = {slot: place for place, step in enumerate(steps) for each in slots_of(step) for slot in each}
         last |= dict.fromkeys(kept, len(steps))
         for place, step in enumerate(steps):
             read, written = slots_of(step)
             if isinstance(step, Bind):
-                self._bind(step, self._tensor(frame, step.slot))
+                self._bind(step, self.tensor(frame, step.slot))
                 made = []
             elif isinstance(step, Segment):
                 exports = [frame.exports.get(slot) for slot in written]
-                made = self._segment(step, [self._tensor(frame, slot) for slot in read], exports)
+                made = self._segment(step, [self.tensor(frame, slot) for slot in read], exports)
             else:
-                made = self._control(frame, step)
+                made = self.control(frame, step)
             frame.tensors.update(zip(written, made, strict=True))
             frame.owned += [x for x in made if x.number is None]
             finished = [frame.tensors[slot] for slot in dict.fromkeys((*read, *written)) if last[slot] == place]
             self.t.release(x for x in finished if x in frame.owned)
             frame.owned = [x for x in frame.owned if x not in finished]
 
-    def _body(
+    def body(
         self, routine: Routine, arguments: Sequence[Tensor], exports: Sequence[int | None] = ()
     ) -> tuple[list[Tensor], list[Tensor]]:
         """Its outputs, and the tensors that are left to release. The arguments are only lent to it."""
         wanted = {slot: n for slot, n in zip(routine.outputs, exports, strict=False) if n is not None}
-        frame = _Frame(routine, dict(enumerate(arguments)), wanted, [])
+        frame = Frame(routine, dict(enumerate(arguments)), wanted, [])
         self.steps(frame, routine.steps, routine.outputs)
-        return [self._tensor(frame, slot) for slot in routine.outputs], frame.owned
+        return [self.tensor(frame, slot) for slot in routine.outputs], frame.owned
 
     def _bind(self, bind: Bind, x: Tensor) -> None:
         if bind.from_elements:
@@ -137,10 +157,6 @@ class _Scripting:
         about = Stop("refused", number, tuple(cell.word for cell in symbols))
         check = t.stop(about)
 
-        def broken(place: int) -> int:
-            guard = segment.guards[place]
-            return check if guard.message is not None else t.stop(Stop("assumption", node=guard.node))
-
         with w.joined() as unchanged:
             with w.joined() as changed:
                 for name, cell in seen.items():
@@ -148,7 +164,9 @@ class _Scripting:
                 w.leave(unchanged)
             for name, cell in seen.items():
                 w.do("move", cell, self.symbols[name])
-            sizes = write_sizes(w, segment, symbols, seen[THREADS], broken)
+            sizes = write_sizes(
+                w, segment, symbols, seen[THREADS], lambda n, shown: self.broken(segment.guards[n], shown, check)
+            )
             layouts = [(passed.dtype, tuple(sizes.registers[n] for n in passed.shape)) for passed in segment.results]
             counts = {each: t.bytes(*each) for each in dict.fromkeys(layouts)}
             memory = w.fold("add", (counts[each] for each in layouts), sizes.arena)
@@ -170,8 +188,8 @@ class _Scripting:
             w.do("spend", work)
         return results
 
-    def _control(self, frame: _Frame, call: HostCall) -> list[Tensor]:
-        given = [self._tensor(frame, slot) for slot in call.inputs if slot is not None]
+    def control(self, frame: Frame, call: HostCall) -> list[Tensor]:
+        given = [self.tensor(frame, slot) for slot in call.inputs if slot is not None]
         exports = [frame.exports.get(slot) for slot in call.outputs]
         if call.op == "If":
             return self._if(call, given, [self.kind(frame.routine, slot) for slot in call.outputs], exports)
@@ -188,9 +206,9 @@ class _Scripting:
 
         def branch(routine: Routine) -> None:
             if always_raises(routine):
-                w.emit("stop", layout.GAVE_UP)
+                w.emit("stop", self.raising(routine))
                 return
-            outputs, owned = self._body(routine, given[1:], exports)
+            outputs, owned = self.body(routine, given[1:], exports)
             t.assign(results, t.exported(outputs, exports), owned)
 
         with w.joined() as done:
@@ -225,7 +243,7 @@ class _Scripting:
             counters = [t.variable(self.kind(body, slot)) for slot in (0, 1)]
             for slot in sorted(used & {0, 1}):
                 t.hold(counters[slot], (turn, going)[slot])
-            (verdict, *outputs), owned = self._body(body, [*counters, *state, *rest[carried:]])
+            (verdict, *outputs), owned = self.body(body, [*counters, *state, *rest[carried:]])
             if verdict is not counters[1]:
                 w.do("move", going, t.single(verdict))
             for stack, x in zip(stacks, outputs[carried:], strict=True):
@@ -256,7 +274,7 @@ class _Scripting:
                 places[1] = w.fold("add", [w.compute("mul", turn, -1), length], -1)
             ways_in = zip(scanned, attrs["scan_input_directions"], strict=True)
             slices = [t.slice(x, places[bool(backward)]) for x, backward in ways_in]
-            outputs, owned = self._body(body, [*state, *slices, *given[end:]])
+            outputs, owned = self.body(body, [*state, *slices, *given[end:]])
             with w.when(turn, "==", 0):
                 for stack, x in zip(stacks, outputs[carried:], strict=True):
                     t.open(stack, x.shape)

@@ -1,5 +1,6 @@
 """Finds the runs of steps that need no Python, and gives each a script."""
 
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby
@@ -10,21 +11,24 @@ from tensmith.backends.cpu.script.writer import NotScriptable
 from tensmith.runtime.program import CONTROL_FLOW, Bind, HostCall, Routine, Script, Segment, Step, slots_of
 
 
-def is_native(step: Step, routine: Routine, kinds: Kinds) -> bool:
-    if any(kinds[id(routine)][slot] is None for each in slots_of(step) for slot in each):
-        return False
-    if not isinstance(step, HostCall):
-        return True
-    bodies = [body for body in step.bodies.values() if not (step.op == "If" and always_raises(body))]
-    return step.op in CONTROL_FLOW and all(
-        None not in kinds[id(body)] and all(is_native(inner, body, kinds) for inner in body.steps) for body in bodies
-    )
+def needing_python(step: Step, routine: Routine, kinds: Kinds, native: Container[str] = CONTROL_FLOW) -> Iterator[Step]:
+    """The step, or those inside it, that no script can do. `native` are the calls that it can."""
+    call = step if isinstance(step, HostCall) else None
+    bodies = [body for body in call.bodies.values() if not (call.op == "If" and always_raises(body))] if call else []
+    inner = [each for body in bodies for part in body.steps for each in needing_python(part, body, kinds, native)]
+    held = [kinds[id(routine)][slot] for each in slots_of(step) for slot in each]
+    held += [kind for body in bodies for kind in kinds[id(body)]]
+    if inner:
+        yield from inner
+    elif None in held or (call and call.op not in native):
+        yield step
 
 
 def scripted(routine: Routine, kinds: Kinds) -> Routine:
     """A segment on its own gets a planner instead, so that a known shape costs nothing but its launches."""
     scripts: list[Script] = []
-    for native, run in groupby(range(len(routine.steps)), lambda n: is_native(routine.steps[n], routine, kinds)):
+    is_native = [not any(needing_python(step, routine, kinds)) for step in routine.steps]
+    for native, run in groupby(range(len(routine.steps)), is_native.__getitem__):
         places = list(run)
         working = [routine.steps[n] for n in places if not isinstance(routine.steps[n], Bind)]
         if native and (len(working) > 1 or any(isinstance(step, HostCall) for step in working)):

@@ -18,14 +18,14 @@ class Sizes:
 
 
 def write_sizes(
-    w: Writer, segment: Segment, symbols: Sequence[Number], threads: Number, broken: Callable[[int], int]
+    w: Writer, segment: Segment, symbols: Sequence[Number], threads: Number, broken: Callable[[int, list[Number]], int]
 ) -> Sizes:
-    """`broken` gives the reason to stop for, if the guard of that number fails."""
+    """`broken` gives the reason to stop for, if the guard of that number fails with those sizes to show."""
     values = [*symbols, *segment.tape.constants]
     for op, operands in segment.tape.operations:
         values.append(w.compute(op, *[values[n] for n in operands]))
     for number, guard in enumerate(segment.guards):
-        w.stop_if(values[guard.register], "==", 0, broken(number))
+        w.stop_if(values[guard.register], "==", 0, broken(number, [values[n] for n in guard.shown]))
 
     own = w.compute("add", w.fold("max", (values[n] for n in segment.scratch), 0), ALIGNMENT)
     arena = w.compute("add", values[segment.arena], w.compute("mul", own, threads))
@@ -49,7 +49,7 @@ def planner_of(segment: Segment) -> Planner | None:
     given = w.words([0] * (len(segment.tape.symbols) + 1))
     threads, *symbols = (w.result("get", given + n) for n in range(len(segment.tape.symbols) + 1))
     try:
-        sizes = write_sizes(w, segment, symbols, threads, lambda guard: guard)
+        sizes = write_sizes(w, segment, symbols, threads, lambda guard, _: guard)
     except NotScriptable:
         return None
     found = w.words([sizes.arena, sizes.work, *(sizes.registers[n] for shape in segment.shapes for n in shape)])

@@ -38,6 +38,7 @@ class Writer:
         # Workers read the call, so nothing that changes more often shares its cache lines.
         self.words([0] * (-len(self._memory) % _CACHE_LINE_PAIR))
         self._constants: dict[int, Cell] = {}
+        self._giving_up = layout.GAVE_UP
 
     def finish(self) -> tuple[bytes, bytes]:
         """The instructions, and the memory as it is at first."""
@@ -126,7 +127,15 @@ class Writer:
             yield exits
             self.emit("jump", start)
 
-    def stop_if(self, a: Number, relation: str, b: Number, why: int = layout.GAVE_UP) -> None:
+    @contextmanager
+    def giving_up_with(self, why: int) -> Iterator[None]:
+        """For the stops inside that have no reason of their own."""
+        outer, self._giving_up = self._giving_up, why
+        yield
+        self._giving_up = outer
+
+    def stop_if(self, a: Number, relation: str, b: Number, why: int | None = None) -> None:
+        why = self._giving_up if why is None else why
         if isinstance(a, int) and isinstance(b, int):
             if {"==": a == b, "!=": a != b, "<": a < b}[relation]:
                 self.emit("stop", why)
