@@ -11,6 +11,7 @@ from benchmarks import (
     control_flow,
     cross,
     growth,
+    library,
     lone_nodes,
     optimized_files,
     photos,
@@ -22,6 +23,7 @@ from benchmarks import (
     suite,
     weights,
 )
+from tests.backends.cpu.library.harness import needs_cc
 from tests.tools.measure.models import parse
 
 
@@ -44,6 +46,7 @@ def models(tmp_path):
         (search, ["tiny", "--seconds", "0"], "tiny"),
         (weights, ["tiny", "--scale", "0.01"], "Peak memory up to the first answer, with 0 MB of inline weights"),
         (startup, ["tiny", "--repeats", "1"], "tiny"),
+        pytest.param(library, ["tiny", "--seconds", "0", "--starts", "1"], "tiny", marks=needs_cc),
         (growth, ["tiny", "--copies", "3"], "tiny x 3"),
         (cross, ["tiny", "--cpu", "plain", "--python", shlex.quote(sys.executable)], "tiny"),
         (serving, ["tiny", "--scale", "0.01"], "8 threads, 10 calls each, 8 batch sizes: answers unlike one thread's"),

@@ -114,6 +114,41 @@ def test_the_example_streams():
 
 
 @needs_cc
+@pytest.mark.skipif(sys.platform != "linux", reason="the options are those of GNU's linker")
+def test_each_allocation_may_fail_and_the_stream_goes_on():
+    folder = example(appending, "decoder")
+    (folder / "scarce.c").write_text("""
+        #include <stdlib.h>
+        #include <string.h>
+        #include "model.h"
+        static int left;
+        void *__real_malloc(size_t), *__real_calloc(size_t, size_t);
+        void *__wrap_malloc(size_t n) { return left-- ? __real_malloc(n) : NULL; }
+        void *__wrap_calloc(size_t n, size_t m) { return left-- ? __real_calloc(n, m) : NULL; }
+        #define PERSIST(call) do status = call; while (status == TENSMITH_NO_MEMORY); if (status) return status
+        int main(void) {
+            int64_t ids[60] = {3, 1, 4};
+            float first[60 * 50];
+            for (int failing = -1, status; failing < 0 || left < 0; failing++) {
+                left = failing < 0 ? -2 : failing;
+                decoder_handle *model, *stream, *copy;
+                tensmith_tensor in[3] = {{ids, sizeof ids, TENSMITH_INT64, 2, {1, 60}}}, out[3] = {{0}};
+                PERSIST(decoder_load("model.weights", 2, &model, NULL));
+                PERSIST(decoder_stream(model, &stream, NULL));
+                PERSIST(decoder_run(stream, in, out, NULL));
+                PERSIST(decoder_stream(stream, &copy, NULL));
+                PERSIST(decoder_run(copy, in, out, NULL));
+                if (failing < 0) memcpy(first, out->data, sizeof first);
+                if (memcmp(first, out->data, sizeof first) || (left >= 0 && failing < 15)) return 99;
+                free(out->data), decoder_free(model), decoder_free(stream), decoder_free(copy);
+            }
+        }""")
+    cc(folder, "-fsanitize=address", "-Wl,--wrap=malloc,--wrap=calloc", "scarce.c", "model.o", "-oscarce")
+    result = run(folder, program="./scarce")
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+@needs_cc
 @pytest.mark.parametrize("language", ["c", "c++"])
 def test_two_models_link_into_one_program(tmp_path, language):
     first, second = example(layers, "my-net.v2"), example(appending, "decoder")

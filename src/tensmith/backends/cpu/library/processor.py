@@ -5,6 +5,7 @@ from tensmith.backends.cpu.library.interface import Error, Status
 from tensmith.backends.cpu.library.module import Routine, literal, routine
 from tensmith.backends.cpu.library.systems import MacOS
 from tensmith.graph.dtypes import BOOL, INT32
+from tensmith.runtime.system import ARM_FEATURES
 
 _EAX, _EBX, _ECX, _EDX = range(4)
 # The leaf, subleaf, register and bit of CPUID, by LLVM's name.
@@ -27,7 +28,6 @@ CPUID = {
 _OSXSAVE = (1, 0, _ECX, 27)
 # The registers that the system must save for a feature's sake, as bits of XCR0.
 _YMM, _ZMM = 0x06, 0xE6
-ARM_FEATURES = {"dotprod": (16, 20, "hw.optional.arm.FEAT_DotProd")}
 
 # As bytes, because LLVM can read the assembly of its host alone. Each takes (leaf, subleaf, address for the results).
 _INSTRUCTIONS = {

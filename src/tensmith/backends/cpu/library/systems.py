@@ -160,7 +160,7 @@ class MacOS(_Posix):
         return value[0].to(WORD)
 
     def cores(self, f: Routine) -> Register:
-        """The performance cores, where there are others."""
+        """The fastest kind, where there are several."""
         fast = self.setting(f, "hw.perflevel0.logicalcpu")
         return fast.equals(0).choose(self.setting(f, "hw.logicalcpu"), fast)
 
