@@ -1,17 +1,30 @@
 """Small models and oracles for tests."""
 
+import _thread
 import cProfile
 import pstats
+import sys
+import threading
+import time
+from contextlib import contextmanager
+from importlib.util import find_spec
 
 import numpy as np
 import onnx
 import onnxruntime
+import pytest
 from onnx import helper, numpy_helper
 
 import tensmith
 
 # The newest that ONNX Runtime reads.
 IR_VERSION = 10
+
+needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed: it is made for Linux only")
+
+
+def not_on_windows(lacking):
+    return pytest.mark.skipif(sys.platform == "win32", reason=f"Windows has no {lacking}")
 
 
 def random(*shape, dtype=np.float32, seed=0):
@@ -94,3 +107,23 @@ def calls_made(function, *arguments):
     profile = cProfile.Profile()
     profile.runcall(function, *arguments)
     return pstats.Stats(profile).total_calls
+
+
+@contextmanager
+def stopped_by_ctrl_c(seconds):
+    """It is pressed after that much processor time, so that a busy machine changes nothing."""
+    end, left = time.process_time() + seconds, threading.Event()
+
+    def press():
+        while not left.wait(0.005):
+            if time.process_time() > end:
+                return _thread.interrupt_main()
+        return None
+
+    (thread := threading.Thread(target=press)).start()
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            yield
+    finally:
+        left.set()
+        thread.join()

@@ -1,7 +1,9 @@
 """Finding and recognising files, and writing them so that a reader never sees a part."""
 
+import functools
 import os
 import stat
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -55,6 +57,55 @@ def partial_file(folder: Path) -> Path:
     return folder / PARTIAL_PATTERN.replace("*", os.urandom(8).hex())
 
 
+if sys.platform != "win32":
+    open_shared, remove_file, replace_file = functools.partial(os.open, mode=0o666), Path.unlink, Path.replace
+else:
+    # Windows neither deletes nor replaces a file that is mapped. It does rename one, if all who opened it agreed.
+    import ctypes
+    import msvcrt
+    from ctypes.wintypes import DWORD, LPCWSTR, LPVOID
+
+    _READ, _WRITE, _SHARE_ALL, _CREATE_NEW, _OPEN_EXISTING = 1 << 31, 1 << 30, 7, 1, 3
+    _create_file = ctypes.WinDLL("kernel32", use_last_error=True).CreateFileW
+    _create_file.argtypes = LPCWSTR, DWORD, DWORD, LPVOID, DWORD, DWORD, LPVOID
+    _create_file.restype = ctypes.c_ssize_t
+    _MOST_RIVALS = 16
+
+    def open_shared(path: str | os.PathLike[str], flags: int) -> int:
+        """An opener for the modes "rb" and "x+b". The file can be replaced or removed while it is open or mapped."""
+        access, how = (_READ | _WRITE, _CREATE_NEW) if flags & os.O_CREAT else (_READ, _OPEN_EXISTING)
+        if (handle := _create_file(os.fspath(path), access, _SHARE_ALL, None, how, 0, None)) == -1:
+            raise ctypes.WinError(ctypes.get_last_error())
+        return msvcrt.open_osfhandle(handle, os.O_NOINHERIT)
+
+    def remove_file(path: Path) -> None:
+        """Its name is free at once, and it goes when its last user closes it."""
+        _delete_when_closed(path.rename(partial_file(path.parent)))
+
+    def _delete_when_closed(path: Path) -> None:
+        with suppress(OSError):
+            path.chmod(stat.S_IWRITE)
+            os.close(os.open(path, os.O_RDONLY | os.O_TEMPORARY))
+
+    def replace_file(source: Path, target: Path) -> None:
+        """A target that is in use is moved aside first, so for an instant there is none."""
+        moved: list[Path] = []
+        try:
+            for _ in range(_MOST_RIVALS):  # Another writer may fill the gap, and a reader open that file.
+                with suppress(PermissionError):
+                    return os.replace(source, target)
+                with suppress(FileNotFoundError):
+                    moved.append(target.rename(partial_file(target.parent)))
+            os.replace(source, target)
+        except BaseException:
+            if moved and not target.exists():
+                moved.pop().rename(target)
+            raise
+        finally:
+            for path in moved:
+                _delete_when_closed(path)
+
+
 @contextmanager
 def atomic_write(path: str | os.PathLike[str], durable: bool = True) -> Iterator[BinaryIO]:
     """A binary file that becomes `path` when the block ends. After any failure, `path` is as it was.
@@ -73,12 +124,12 @@ def atomic_write(path: str | os.PathLike[str], durable: bool = True) -> Iterator
             file.flush()
             if durable:
                 os.fsync(file.fileno())
-        partial.replace(target)
+        replace_file(partial, target)
     except OSError as error:
         raise InputError(f"cannot write {quoted_path(path)}: {error.strerror or error}") from error
     finally:
         with suppress(OSError):
-            partial.unlink()
+            remove_file(partial)
 
 
 def locate(model_path: Path, location: str) -> Path:

@@ -39,12 +39,12 @@ def optimized(model, feeds):
 @pytest.mark.parametrize("form", [as_written, with_dynamic_axes, with_inputs_as_constants, optimized])
 @pytest.mark.parametrize("name", sorted(path.stem for path in FOLDER.glob("*.onnxtxt")))
 def test_case_gives_its_expected_outputs(name, form):
-    data = json.loads((FOLDER / f"{name}.json").read_text())
+    data = json.loads((FOLDER / f"{name}.json").read_text("utf-8"))
     inputs, expected = (
         {key: np.array(t["values"], t["dtype"]).reshape(t["shape"]) for key, t in data[part].items()}
         for part in ("inputs", "expected")
     )
-    model, feeds = form(onnx.parser.parse_model((FOLDER / f"{name}.onnxtxt").read_text()), inputs)
+    model, feeds = form(onnx.parser.parse_model((FOLDER / f"{name}.onnxtxt").read_text("utf-8")), inputs)
     outputs = tensmith.compile(model, strict=True).run(feeds)
     assert outputs.keys() == expected.keys()
     for key, array in expected.items():

@@ -1,7 +1,6 @@
 import json
 import os
 import pickle
-import resource
 import signal
 from html.parser import HTMLParser
 from pathlib import Path
@@ -11,7 +10,9 @@ import onnx
 import pytest
 
 from tensmith.backends.cpu.peak import Peak
+from tensmith.runtime.system import host_architecture
 from tests.cli.test_commands import X, tensmith  # noqa: F401  (a fixture)
+from tests.support import not_on_windows
 from tests.tools.measure.models import WEIGHT, dense, parse
 
 # ruff: noqa: F811
@@ -38,7 +39,7 @@ def test_a_built_file_works_in_every_command_that_runs_a_model(tensmith):
 
 
 def test_a_file_for_another_processor_can_be_inspected_but_not_run(tensmith):
-    cpu, architecture = ("neon", "aarch64") if os.uname().machine == "x86_64" else ("avx2", "x86_64")
+    cpu, architecture = ("neon", "aarch64") if host_architecture() == "x86_64" else ("avx2", "x86_64")
     assert tensmith(f"build m.onnx -o m.tsm --cpu {cpu}").status == 0
     assert f"linux on {architecture}" in tensmith("inspect m.tsm").out
     result = tensmith("run m.tsm")
@@ -92,7 +93,10 @@ def test_a_bad_argument_exits_2(tensmith, line, cause):
     assert result.status == 2 and cause in result.err
 
 
+@not_on_windows("limit on the size of files")
 def test_a_write_that_fails_midway_keeps_the_old_file(tensmith):
+    import resource
+
     Path("m.tsm").write_text("old")
     limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))

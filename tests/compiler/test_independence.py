@@ -16,7 +16,7 @@ import tensmith
 from tensmith.compiler import stages
 from tensmith.runtime import spool
 from tests.runtime.models import broadcasting, dense, python
-from tests.support import assert_same, random
+from tests.support import assert_same, not_on_windows, random
 
 LARGE = random(600, 700) / 24  # Enough to be mapped.
 X = random(3, 600)
@@ -109,6 +109,7 @@ def test_compiling_needs_no_thread(monkeypatch):
     assert_same(tensmith.compile("m.onnx")(X)[:, :700], np.maximum(X @ LARGE, 0))
 
 
+@not_on_windows("limit on the size of files")
 @pytest.mark.parametrize("room", [0, 1 << 20, 3 << 20])
 def test_a_full_disk_is_done_without(entries, room):
     onnx.save(broadcasting(np.tile(LARGE, 3)), "m.onnx")

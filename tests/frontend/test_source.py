@@ -111,17 +111,34 @@ def test_missing_or_short_external_data_is_refused_on_loading(tmp_path):
         load_source(path)
 
 
+@pytest.fixture
+def links(tmp_path):
+    with suppress(OSError):
+        (tmp_path / "trial").symlink_to(__file__)
+    if not (tmp_path / "trial").is_symlink():
+        pytest.skip("symbolic links cannot be made: Wine has none, and Windows asks for a privilege")
+
+
 def test_external_data_stays_inside_the_folder(tmp_path):
+    (outside := tmp_path / "private.bin").write_bytes(WEIGHT.tobytes())
+    for location in ("../private.bin", os.path.join("..", "private.bin"), str(outside)):
+        with pytest.raises(ModelError, match="outside the model's folder"):
+            load_source(save_external(tmp_path / "model", location=location))
+
+
+@pytest.mark.usefixtures("links")
+def test_links_do_not_lead_out_of_the_folder(tmp_path):
     outside = tmp_path / "private.bin"
     outside.write_bytes(WEIGHT.tobytes())
     (tmp_path / "model").mkdir()
     (tmp_path / "model" / "link.bin").symlink_to(outside)
     (tmp_path / "model" / "up").symlink_to(tmp_path)
-    for location in ("../private.bin", str(outside), "link.bin", "up/private.bin"):
+    for location in ("link.bin", "up/private.bin"):
         with pytest.raises(ModelError, match="outside the model's folder"):
             load_source(save_external(tmp_path / "model", location=location))
 
 
+@pytest.mark.usefixtures("links")
 @pytest.mark.parametrize("store", ["models--owner--repo/blobs", "blobs/ab"])
 def test_a_hub_model_arrives_with_its_external_data(tmp_path, monkeypatch, store):
     save_external(tmp_path / "remote")

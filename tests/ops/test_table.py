@@ -10,7 +10,7 @@ from tensmith.ops.registry import OPERATORS
 
 
 def test_the_list_of_operators_is_current():
-    assert PAGE.read_text() == page(), "run `make docs`"
+    assert PAGE.read_text("utf-8") == page(), "run `make docs`"
 
 
 def test_an_operator_with_the_name_of_an_onnx_one_takes_its_attributes():

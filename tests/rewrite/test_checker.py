@@ -112,6 +112,6 @@ def test_a_rule_that_applies_to_its_near_miss_is_caught():
 
 
 def test_the_manual_lists_every_rule_with_its_rounding_and_identity():
-    page = (Path(__file__).parents[2] / "docs/rewriting.md").read_text().replace("\\*", "*")
+    page = (Path(__file__).parents[2] / "docs/rewriting.md").read_text("utf-8").replace("\\*", "*")
     listed = re.findall(r"^\| `(\w+)` \| .+? \| (.+?) \| (.+) \|$", page, re.MULTILINE)
     assert sorted(listed) == sorted((name, str(rule.rounding), rule.identity) for name, rule in RULES.items())

@@ -64,7 +64,9 @@ def test_files_of_format_1_still_work(architecture):
         model.run(many | {"rows": np.array([9, 0])})
 
 
-@pytest.mark.skipif((host_architecture(), sys.platform) != ("x86_64", "linux"), reason="they hold x86-64 code")
+@pytest.mark.skipif(
+    (host_architecture(), sys.platform) != ("x86_64", "linux"), reason="they hold code for x86-64 Linux"
+)
 def test_models_pickled_by_the_first_release_still_get_further_programs(tmp_path, monkeypatch):
     """Of `broadcasting`: one holds its source, and two its path. Never pickle them again."""
     source, models = pickle.loads((Path(__file__).parent / "data" / "pickled-x86_64.pickle").read_bytes())
@@ -163,13 +165,20 @@ def test_compile_sends_a_built_file_to_load(path):
         tensmith.compile(path)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_large_weights_are_mapped_and_outlive_their_file(path):
+def test_a_file_is_saved_over_while_it_is_loaded(path):
     weight, x = random(600, 500), random(2, 600)
-    model = saved(dense(weight), path)
+    models = [saved(dense(weight * sign), path) for sign in (1, -1)]
+    models[0].save(path)
+    for sign, model in zip((1, -1, 1), [*models, tensmith.load(path)], strict=True):
+        assert_same(model(x), np.maximum(x @ weight * sign, 0), atol=1e-4)
+    del models, model
+    assert os.listdir(path.parent) == [path.name]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_large_weights_are_mapped_until_the_model_is_dropped(path):
+    model = saved(dense(random(600, 500)), path)
     assert str(path) in Path("/proc/self/maps").read_text()
-    tensmith.compile(dense()).save(path)
-    assert_same(model(x), np.maximum(x @ weight, 0), atol=1e-4)
     del model
     assert str(path) not in Path("/proc/self/maps").read_text()
 

@@ -1,6 +1,5 @@
 import os
 import pickle
-import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +14,7 @@ from tensmith.compiler import stages as compiler
 from tensmith.frontend.snapshot import Snapshot
 from tensmith.runtime import cache
 from tests.runtime.models import WEIGHT, broadcasting, dense, python
-from tests.support import assert_same, random
+from tests.support import assert_same, not_on_windows, random
 
 X = random(3, 7)
 
@@ -125,6 +124,7 @@ def test_a_cache_that_cannot_be_written_is_done_without(monkeypatch, tmp_path):
     assert_works()
 
 
+@not_on_windows("numbers for users: there the folder's own permissions protect it")
 def test_another_users_entry_is_not_run(monkeypatch, entries):
     cache.store("key", "code")
     if os.geteuid() == 0:
@@ -155,21 +155,35 @@ def test_zero_turns_it_off_and_nonsense_is_refused(monkeypatch, entries):
         assert_works()
 
 
-def test_readers_among_writers_see_only_whole_entries():
+def test_readers_among_writers_see_only_whole_entries(entries):
     def write_and_read(n):
         cache.store("key", np.full(300_000, n, np.int32))
-        return len(np.unique(cache.fetch("key")[::1000]))
+        found = cache.fetch("key")
+        return None if found is None else len(np.unique(found[::1000]))
 
     with ThreadPoolExecutor(6) as writers:
-        assert set(writers.map(write_and_read, range(36))) == {1}
+        seen = set(writers.map(write_and_read, range(36)))
+    # Windows moves an entry that is in use aside, and a reader may miss it in that instant.
+    assert seen == {1} or (sys.platform == "win32" and seen == {1, None})
+    assert [path.name for path in entries.iterdir()] == ["key.entry"]
+
+
+def test_an_entry_is_replaced_and_evicted_while_it_is_read(monkeypatch):
+    held = []
+    for n in range(3):
+        cache.store("key", np.full(300_000, n, np.int32))
+        held.append(cache.fetch("key"))
+    monkeypatch.setenv("TENSMITH_CACHE_MB", "1")
+    cache.store("other", "small")
+    assert cache.fetch("key") is None and [np.unique(each).tolist() for each in held] == [[0], [1], [2]]
 
 
 def test_a_writer_that_is_killed_leaves_no_entry_and_is_cleaned_up_after(entries):
-    code = """import os, pathlib, signal
+    code = """import os
 from tensmith.runtime import cache
-pathlib.Path.replace = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+os.replace = lambda *_: os._exit(9)
 cache.store("key", bytes(100_000))"""
-    assert subprocess.run([sys.executable, "-c", code]).returncode == -signal.SIGKILL
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 9
     (partial,) = entries.iterdir()
     assert cache.fetch("key") is None
     os.utime(partial, (0, 0))

@@ -2,8 +2,6 @@
 
 import itertools
 import pickle
-import signal
-import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -18,7 +16,7 @@ from tensmith.runtime import call as layout
 from tensmith.runtime import executor, script, segment
 from tensmith.runtime.profiling import time_kernels
 from tests.backends.cpu.harness import Bands
-from tests.support import assert_same, calls_made, check, onnxruntime_outputs, parse, random
+from tests.support import assert_same, calls_made, check, onnxruntime_outputs, parse, random, stopped_by_ctrl_c
 
 YES, NO = np.array(True), np.array(False)
 INT64 = np.iinfo(np.int64)
@@ -260,20 +258,13 @@ def test_large_bodies_are_shared_among_threads_and_cut_into_pieces(native, monke
         model(np.array(3), random(211, 211), np.array([211]))
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="it has no interval timers")
 @pytest.mark.parametrize("body", ["w = Cos(v)", "w = Identity(v)"])
 def test_ctrl_c_stops_an_endless_loop_and_the_model_lives_on(body):
     text = f"""g (int64 n, float[3] x) => (y) {{
         y = Loop(n, "", x) <body = b (int64 i, bool c, float[3] v) => (bool d, w) {{ d = Identity(c) {body} }}> }}"""
     model = tensmith.compile(parse(text))
-    previous = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            signal.setitimer(signal.ITIMER_VIRTUAL, 0.05)
-            model(np.array(INT64.max), random(3))
-    finally:
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-        signal.signal(signal.SIGVTALRM, previous)
+    with stopped_by_ctrl_c(0.05):
+        model(np.array(INT64.max), random(3))
     feeds = {"n": np.array(3), "x": random(3)}
     assert_same(model.run(feeds)["y"], onnxruntime_outputs(parse(text), feeds)[0])
 

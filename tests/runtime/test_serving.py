@@ -2,7 +2,6 @@ import copy
 import gc
 import multiprocessing
 import os
-import signal
 import sys
 import threading
 import weakref
@@ -16,7 +15,7 @@ from benchmarks import serving
 from tensmith.runtime import segment
 from tensmith.runtime.system import usable_cores
 from tests.runtime.models import WEIGHT, broadcasting, dense, python
-from tests.support import assert_same, parse, random
+from tests.support import assert_same, parse, random, stopped_by_ctrl_c
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc, or forks")
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -121,19 +120,12 @@ def test_a_plan_in_pieces_gives_the_same_answer_and_errors(monkeypatch, threads)
         cut(x, [24])
 
 
-@linux
 def test_ctrl_c_stops_a_long_call_and_the_model_lives_on():
     steps = " ".join(f"p{n} = MatMul(c{n}, c0) c{n + 1} = Relu(p{n})" for n in range(100))
     model = tensmith.compile(parse(f"g (float[n, n] c0) => (float[n, n] c100) {{ {steps} }}"), threads=1)
     x, y = np.eye(2000, dtype=np.float32), np.full((2000, 2000), np.nan, np.float32)
-    previous = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            signal.setitimer(signal.ITIMER_VIRTUAL, 0.1)
-            model.run({"c0": x}, out={"c100": y})
-    finally:
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-        signal.signal(signal.SIGVTALRM, previous)
+    with stopped_by_ctrl_c(0.1):
+        model.run({"c0": x}, out={"c100": y})
     assert np.isnan(y).all()  # The last kernel never ran.
     assert_same(model(x[:5, :5]), x[:5, :5])
 

@@ -16,7 +16,7 @@ from tensmith.runtime.carrying import usual_pairs
 from tensmith.runtime.program import Port
 from tensmith.runtime.stopping import checkpoint
 from tests.backends.cpu.harness import kinds
-from tests.support import assert_same, onnxruntime_outputs, parse, random
+from tests.support import assert_same, needs_triton, onnxruntime_outputs, parse, random
 
 WEIGHTS = {
     name: random(*shape, seed=len(name)) / 3
@@ -218,14 +218,14 @@ def test_copies_and_threads_are_independent_and_reset_starts_again():
     assert stream.run(tokens(4, 2, 0))["logits"].shape == (4, 2, 50)
 
 
-def test_streams_of_built_files_pickles_and_other_ways_to_run(tmp_path):
+@pytest.mark.parametrize(
+    "how", [{"memory_limit": "9MB"}, pytest.param({"device": "triton-interpreter"}, marks=needs_triton)], ids=str
+)
+def test_streams_of_built_files_pickles_and_other_ways_to_run(tmp_path, how):
     model = compiled(appending, np.float32)
     model.save(tmp_path / "m.tsm")
     in_place = [tensmith.load(tmp_path / "m.tsm").stream(), pickle.loads(pickle.dumps(model)).stream()]
-    others = [
-        tensmith.compile(appending(), **how).stream()
-        for how in ({"memory_limit": "9MB"}, {"device": "triton-interpreter"})
-    ]
+    others = [tensmith.compile(appending(), **how).stream()]
     stream = model.stream()
     for step in range(3):
         expected = stream.run(tokens(2, 3 - step, step))["logits"]

@@ -1,4 +1,5 @@
 import itertools
+import sys
 import warnings
 
 import numpy as np
@@ -97,8 +98,9 @@ def test_no_pattern_takes_more_than_linear_time():
 
 
 def test_case_and_stop_words():
+    locale = {"win32": "en-US", "darwin": "en_US.UTF-8"}.get(sys.platform, "C.UTF-8")  # For ONNX Runtime.
     nodes = [
-        node("StringNormalizer", case_change_action=action, is_case_sensitive=flag, stopwords=stop, locale="C.UTF-8")
+        node("StringNormalizer", case_change_action=action, is_case_sensitive=flag, stopwords=stop, locale=locale)
         for action, flag, stop in itertools.product(["NONE", "LOWER", "UPPER"], [0, 1], [None, ["the", "É"]])
     ]
     compare(nodes, strings(*TEXTS, "The", "the", "é"), strings("the"))

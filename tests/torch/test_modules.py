@@ -130,6 +130,6 @@ def test_the_resnet_example(capsys):
 
 def test_an_export_that_crashes_onnxruntime_is_written_with_a_warning(tmp_path, monkeypatch):
     monkeypatch.setattr(Sessions, "run", crashes.die)
-    with pytest.warns(UserWarning, match="signal 9"):
+    with pytest.warns(UserWarning, match=crashes.KILLED):
         tensmith.export(torch.nn.Linear(3, 2), torch.randn(2, 3), tmp_path / "m.onnx", opset=13)
     assert (tmp_path / "m.onnx").exists()

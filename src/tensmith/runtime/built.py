@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Protocol
 
 from tensmith.errors import ModelError, UnsupportedError, quoted
-from tensmith.files import atomic_write, quoted_path, stamp_of
+from tensmith.files import atomic_write, open_shared, quoted_path, stamp_of
 from tensmith.graph.arrays import Array
 from tensmith.runtime.container import decoded, encoded
 from tensmith.runtime.memory import contents_of
@@ -54,7 +54,7 @@ def read(path: str | os.PathLike[str], anywhere: bool = False) -> tuple[Program,
     name = f"the built file {quoted_path(path)}"
     stamp_of(Path(path), name)
     try:
-        with open(path, "rb") as file:
+        with open(path, "rb", opener=open_shared) as file:
             data = contents_of(file)
     except OSError as error:
         raise ModelError(f"cannot read {name}: {error.strerror}") from error

@@ -24,7 +24,7 @@ import numpy as np
 import platformdirs
 
 from tensmith.errors import InputError, TensmithError, quoted
-from tensmith.files import PARTIAL_PATTERN, atomic_write
+from tensmith.files import PARTIAL_PATTERN, atomic_write, open_shared, remove_file, replace_file
 from tensmith.graph.arrays import Array
 from tensmith.runtime.container import checksum_of, decoded, encoded
 from tensmith.runtime.memory import SMALLEST_MAPPED, aligned_bytes, contents_of, same_bytes
@@ -78,7 +78,7 @@ def _path(key: str) -> Path:
 
 def fetch_array(key: str) -> Array | None:
     """The bytes of an entry, unchecked."""
-    with suppress(OSError), _path(key).open("rb") as file:
+    with suppress(OSError), open(_path(key), "rb", opener=open_shared) as file:
         # An entry is machine code, so one that another user could have put there is not run.
         if not hasattr(os, "geteuid") or os.fstat(file.fileno()).st_uid in (0, os.geteuid()):
             with suppress(OSError):
@@ -126,7 +126,7 @@ def spool(key: str | None = None) -> Spool:
             return theirs
         with suppress(OSError):
             if _has_room(len(ours)):
-                file.replace(_path(key))
+                replace_file(file, _path(key))
                 _evict()
         return ours
 
@@ -171,4 +171,4 @@ def _evict() -> None:
         room -= size
         if room < 0 or place >= MOST_ENTRIES:
             with suppress(OSError):
-                path.unlink()
+                remove_file(path)

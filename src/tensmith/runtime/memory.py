@@ -76,7 +76,10 @@ class _Map:
 
 
 def contents_of(file: BinaryIO) -> Array:
-    """A file's bytes, read-only and aligned. The file may then be closed, replaced or deleted, but not cut short."""
+    """A file's bytes, read-only and aligned. If `open_shared` opened it, it may then be replaced or removed.
+
+    It must not be cut short.
+    """
     size = os.fstat(file.fileno()).st_size
     if size < SMALLEST_MAPPED:
         file.seek(0)

@@ -13,7 +13,7 @@ from typing import BinaryIO, cast
 
 import numpy as np
 
-from tensmith.files import PARTIAL_PATTERN, partial_file
+from tensmith.files import PARTIAL_PATTERN, open_shared, partial_file, remove_file
 from tensmith.graph.arrays import Array
 from tensmith.runtime.memory import SMALLEST_MAPPED, aligned_bytes, contents_of
 
@@ -72,7 +72,7 @@ class Spool:
             if self._folder:
                 self._folder.mkdir(0o700, parents=True, exist_ok=True)
             if self._folder and self._keep:
-                self._file = partial_file(self._folder).open("x+b", buffering=0)
+                self._file = open(partial_file(self._folder), "x+b", buffering=0, opener=open_shared)  # noqa: SIM115
             else:
                 prefix, suffix = PARTIAL_PATTERN.split("*")
                 temporary = tempfile.NamedTemporaryFile(buffering=0, suffix=suffix, prefix=prefix, dir=self._folder)  # noqa: SIM115
@@ -112,4 +112,4 @@ class Spool:
         if self._file:
             with suppress(OSError):
                 self._file.close()
-                os.unlink(self._file.name)
+                remove_file(Path(self._file.name))

@@ -21,7 +21,7 @@ from tests.backends.cpu.harness import (
     without_pairing,
 )
 from tests.backends.cpu.test_convolution import convolve
-from tests.support import onnxruntime_outputs, parse, random
+from tests.support import needs_triton, onnxruntime_outputs, parse, random
 
 ROWS = [0, 1, 3, 4, 7, 11, 301]
 
@@ -164,7 +164,9 @@ def test_plain_arithmetic_rounds_nothing_and_ignores_the_batch():
     np.testing.assert_array_equal(model(x)[:1], model(x[:1]))
 
 
-@pytest.mark.parametrize("options", [{"device": "triton-interpreter"}, {"memory_limit": "2MB"}], ids=str)
+@pytest.mark.parametrize(
+    "options", [pytest.param({"device": "triton-interpreter"}, marks=needs_triton), {"memory_limit": "2MB"}], ids=str
+)
 def test_other_ways_to_run(options):
     proto, _, weights = n_bits(64, 40, zeros="packed")
     x = random(9000 if "memory_limit" in options else 5, 64)

@@ -1,11 +1,8 @@
-import signal
-import sys
-
 import numpy as np
 import pytest
 
 import tensmith
-from tests.support import check, one_node, random
+from tests.support import check, one_node, random, stopped_by_ctrl_c
 
 GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
 
@@ -50,16 +47,9 @@ def test_an_unknown_activation_is_named():
         tensmith.compile(layer("RNN", 2, activations=["Wobble"])[0])
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs a timer of processor time")
 def test_ctrl_c_stops_a_long_sequence():
     model = tensmith.compile(layer("RNN", 1024)[0], threads=1)
     y = np.full((20_000, 1, 1, 1024), np.nan, np.float32)
-    previous = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            signal.setitimer(signal.ITIMER_VIRTUAL, 0.15)
-            model.run({"x0": np.ones((20_000, 1, 5), np.float32)}, out={"y0": y})
-    finally:
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-        signal.signal(signal.SIGVTALRM, previous)
+    with stopped_by_ctrl_c(0.15):
+        model.run({"x0": np.ones((20_000, 1, 5), np.float32)}, out={"y0": y})
     assert np.isnan(y).all()

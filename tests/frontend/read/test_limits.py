@@ -1,8 +1,9 @@
+import sys
+
 import numpy as np
 import pytest
 
 import tensmith
-from benchmarks.mutations import models, running
 from tensmith.frontend.read import limits, validation
 from tests.support import assert_same, parse, random
 
@@ -49,7 +50,10 @@ def test_constants_cannot_double_for_ever(monkeypatch):
         tensmith.compile(parse(f"g (float[1] x) => (float[k] y) {{ {steps} y = Add(x, c35) }}", c0=np.float32([1])))
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can limit the child's memory")
 def test_mutated_models_give_a_result_or_a_clear_error():
+    from benchmarks.mutations import models, running
+
     assert {running.outcome(model) for model in models.originals()} == {("result", "")}
     outcomes = list(running.outcomes(list(range(150))))
     assert {kind for _, kind, _ in outcomes} == set(running.FINE), [o for o in outcomes if o[1] not in running.FINE]

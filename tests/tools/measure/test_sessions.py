@@ -15,6 +15,7 @@ import tensmith
 from tensmith.frontend.source import Source
 from tensmith.tools.measure import sessions
 from tensmith.tools.measure.oracle import Oracle, open_session
+from tests.support import not_on_windows
 from tests.tools.measure import crashes
 from tests.tools.measure.models import WEIGHT, dense, parse
 
@@ -56,7 +57,7 @@ def test_one_other_process_serves_all_models_and_frees_those_that_are_done_with(
 def test_a_death_between_calls_is_not_blamed_on_the_next_model():
     session = opened()
     process, _ = census(session)
-    os.kill(process, signal.SIGKILL)
+    os.kill(process, crashes.KILL)
     assert is_right(session) and census(session)[0] != process
 
 
@@ -65,6 +66,7 @@ def test_threads_get_their_own_answers():
         assert all(pool.map(lambda offset: is_right(opened(offset), offset), range(40)))
 
 
+@not_on_windows("fork")
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_fork_gets_a_process_of_its_own():
     session = opened()
@@ -77,6 +79,7 @@ def test_a_fork_gets_a_process_of_its_own():
     assert os.waitpid(fork, 0)[1] == 0 and census(session)[0] == process
 
 
+@not_on_windows("signal that interrupts the reading of a pipe")
 def test_an_interrupted_run_does_not_hold_up_the_next():
     session, stuck = opened(), open_session(Source(endless()), optimizing=False)
     before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
@@ -112,11 +115,11 @@ def test_a_busy_process_ends_when_its_parent_is_killed(tmp_path):
 def test_after_a_crash_the_reference_answers_for_a_small_model(monkeypatch, method):
     monkeypatch.setattr(sessions.Sessions, method, crashes.die)
     answer = Oracle(Source(dense())).ask({"x": X})
-    assert answer.engine == "onnx.reference" and "signal 9" in answer.crash
+    assert answer.engine == "onnx.reference" and crashes.KILLED in answer.crash
     np.testing.assert_allclose(answer.outputs["y"], np.maximum(X @ WEIGHT + 0.5, 0), atol=1e-6)
 
 
 def test_after_a_crash_a_large_model_is_unchecked(monkeypatch):
     monkeypatch.setattr(sessions.Sessions, "run", crashes.die)
     result = tensmith.verify(dense(), batch=20_000)
-    assert result.status == "unchecked" and "signal 9" in result.note and "made up" not in result.note
+    assert result.status == "unchecked" and crashes.KILLED in result.note and "made up" not in result.note

@@ -136,7 +136,7 @@ def test_an_original_that_crashes_onnxruntime(monkeypatch, size, status):
     monkeypatch.setattr(Sessions, "seconds", crashes.die)
     model = parse(f"g (float[{size}] x) => (float[{size}] y) {{ n = Neg(x) m = Neg(n) y = Relu(m) }}")
     report = tensmith.optimize(model, inputs={"x": random(size)}, seconds=0.01).report
-    assert report.check.status == status and "signal 9" in report.check.note
+    assert report.check.status == status and crashes.KILLED in report.check.note
     assert report.after.nodes == 1 and report.after.milliseconds is None
 
 

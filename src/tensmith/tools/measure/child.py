@@ -59,7 +59,7 @@ class Child(Generic[Server]):
             pickle.dump((method, args, kwargs), self._process.stdin, pickle.HIGHEST_PROTOCOL)
             self._process.stdin.flush()
             reply: Reply = pickle.load(self._process.stdout)
-        except (EOFError, BrokenPipeError, pickle.UnpicklingError):
+        except (EOFError, OSError, pickle.UnpicklingError):  # On Windows a broken pipe is a plain OSError.
             cause = self._cause_of_death()
             self.close()
             raise DiedError(f"{self.name}'s process ended with {cause}") from None
@@ -104,20 +104,24 @@ if hasattr(os, "register_at_fork"):
 
 def serve(name: str, server: object) -> None:
     """The child's end."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which ends this process
+    # Ctrl-C is for the parent, which ends this process. On Windows the parent sees it only once the pipe has closed.
+    signal.signal(signal.SIGINT, signal.SIG_DFL if sys.platform == "win32" else signal.SIG_IGN)
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever an engine prints stays out of the replies
+    incoming = os.dup(0)
+    # On Windows a library that is being loaded inspects stdin, and would wait for ever behind the listener's read.
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(requests,), daemon=True).start()
+    threading.Thread(target=_listen, args=(incoming, requests), daemon=True).start()
     while True:
         replies.write(_reply(name, server, *requests.get()))
         replies.flush()
 
 
-def _listen(requests: queue.SimpleQueue[Any]) -> None:
+def _listen(incoming: int, requests: queue.SimpleQueue[Any]) -> None:
     """In a thread of its own, so that the parent's end is noticed even during a call that never returns."""
     try:
-        with open(0, "rb") as pipe:
+        with open(incoming, "rb") as pipe:
             while True:
                 requests.put(pickle.load(pipe))
     except Exception:
