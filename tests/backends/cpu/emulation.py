@@ -50,9 +50,10 @@ class _Body(list):
         return self.binary("add", first, self.sum(*rest)) if rest else first
 
     def vpdpwssd(self, total, a, b):
-        return self.sum(total, self.pmaddw(a, b))
+        return self.sum(total, self.pmaddw(*(self.cast("bitcast", x, "i16", 2 * _lanes(total)) for x in (a, b))))
 
     def vpdpbusd(self, total, a, b):
+        a, b = (self.cast("bitcast", x, "i8", 4 * _lanes(total)) for x in (a, b))
         return self.sum(total, *self.products(a, b, "zext", "i32", 4))
 
     def pmaddw(self, a, b):

@@ -14,6 +14,8 @@ from tensmith.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT8, D
 
 # Addresses in memory are 64-bit integers.
 WORD = INT64
+# Intrinsics are written as LLVM 20 has them, such as masked ones with this operand. Later versions upgrade them.
+_ANY_ALIGNMENT = "i32 1"
 Number: TypeAlias = "Register | float"
 
 
@@ -229,11 +231,11 @@ class Pointer:
     def _masked_read(self, op: str, space: str, where: str, mask: Register) -> Register:
         name = f"llvm.masked.{op}.{_suffix(self._stored, mask.lanes)}.{space}"
         zeros = self.f.constant(0, self._stored, mask.lanes)
-        return self.f.call(name, self._stored, where, mask, zeros, lanes=mask.lanes).to(self.dtype)
+        return self.f.call(name, self._stored, where, _ANY_ALIGNMENT, mask, zeros, lanes=mask.lanes).to(self.dtype)
 
     def _masked_write(self, op: str, space: str, where: str, value: Register, mask: Register) -> None:
         name = f"llvm.masked.{op}.{_suffix(self._stored, mask.lanes)}.{space}"
-        self.f.run(name, value.to(self._stored), where, mask)
+        self.f.run(name, value.to(self._stored), where, _ANY_ALIGNMENT, mask)
 
     def acquire(self) -> Register:
         """An atomic load, which also makes visible what its writer had stored before."""

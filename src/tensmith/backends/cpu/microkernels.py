@@ -46,9 +46,9 @@ def _shorts(total: Register, a: Register, b: Register) -> Register:
     return total + short_pairs(a, b)
 
 
-def _vnni(total: Register, a: Register, b: Register) -> Register:
-    name = f"llvm.x86.avx512.vpdpbusd.{32 * total.lanes}"
-    return total.f.call(name, INT32, total, seen_as(a, INT8), seen_as(b, INT8), lanes=total.lanes)
+def _vnni(instruction: str, total: Register, a: Register, b: Register) -> Register:
+    name = f"llvm.x86.avx512.{instruction}.{32 * total.lanes}"
+    return total.f.call(name, INT32, total, seen_as(a, INT32), seen_as(b, INT32), lanes=total.lanes)
 
 
 def _pairs(total: Register, a: Register, b: Register) -> Register:
@@ -79,11 +79,6 @@ def _shifts(total: Register, a: Register, b: Register) -> Register:
     return total
 
 
-def _short_dot(total: Register, a: Register, b: Register) -> Register:
-    name = f"llvm.x86.avx512.vpdpwssd.{32 * total.lanes}"
-    return total.f.call(name, INT32, total, seen_as(a, INT16), seen_as(b, INT16), lanes=total.lanes)
-
-
 def _of_bfloats(intrinsic: str, total: Register, a: Register, b: Register) -> Register:
     halves = f"<{2 * total.lanes} x bfloat>"
     operands = (f"{halves} {x.f.temporary(f'bitcast {x} to {halves}')}" for x in (a, b))
@@ -107,12 +102,12 @@ class Step(NamedTuple):
 
 STEPS = {
     "float": Step(lambda total, a, b: a.fma(b, total), FLOAT32, per_lane=1),
-    "vnni": Step(_vnni),
+    "vnni": Step(partial(_vnni, "vpdpbusd")),
     "pairs": Step(_pairs),
     "words": Step(_words),
     "int16": Step(_shorts, per_lane=2, scaled=True),
-    "int16_dot": Step(_short_dot, per_lane=2, scaled=True),
-    "int16_paired": Step(_short_dot, per_lane=2, scaled=True, paired=True),
+    "int16_dot": Step(partial(_vnni, "vpdpwssd"), per_lane=2, scaled=True),
+    "int16_paired": Step(partial(_vnni, "vpdpwssd"), per_lane=2, scaled=True, paired=True),
     "bf16_dot": Step(partial(_of_bfloats, "x86.avx512bf16.dpbf16ps.512"), FLOAT32, per_lane=2),
     "sdot": Step(_signed_dot, activation_offset=128),
     "usdot": Step(partial(_mixed_signs, "usdot")),
