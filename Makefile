@@ -2,21 +2,39 @@
 PYTHON ?= python3
 DEV ?= .venv
 DEMO ?= .venv-demo
+LOWEST ?= .venv-lowest
+WINDOWS ?= .venv-windows
+ARM ?= .venv-arm
 MODELS ?= build/models
 ROWS ?=
+
+# These need no PyTorch, OpenVINO or scikit-learn.
+LOWEST_TESTS = tests/backends/cpu tests/cli tests/compiler tests/ops tests/platforms tests/runtime tests/test_files.py
+# An emulator is slow, so these are what differs on Arm.
+ARM_TESTS = tests/platforms tests/runtime/test_built.py $(addprefix tests/backends/cpu/test_,two_by_two.py narrow.py compressed.py)
 
 # The peers report usage over the network unless told not to.
 export ORT_DISABLE_TELEMETRY = 1
 export OPENVINO_TELEMETRY_OPTOUT = 1
 export HF_HUB_DISABLE_TELEMETRY = 1
 
-.PHONY: demo test lint bench gpu-check cubins conformance clients docs clean
+.PHONY: demo test test-lowest test-windows test-arm lint bench gpu-check cubins conformance clients docs clean
 
 demo: $(DEMO)/installed
 	$(DEMO)/bin/tensmith demo
 
 test: lint
 	$(DEV)/bin/pytest -n 2 -q
+
+# The next three take pytest's arguments in ARGS. See docs/platforms.md.
+test-lowest: $(LOWEST)/installed
+	$(LOWEST)/bin/pytest -q $(or $(ARGS),$(LOWEST_TESTS))
+
+test-windows: $(WINDOWS)/python
+	$(WINDOWS)/python -m pytest -q -rs $(ARGS)
+
+test-arm: $(ARM)/python
+	$(ARM)/python -m pytest -q -rs $(or $(ARGS),$(ARM_TESTS))
 
 lint: $(DEV)/installed
 	$(DEV)/bin/ruff check .
@@ -44,7 +62,7 @@ clients: $(DEV)/clients-installed
 	$(DEV)/bin/python -m benchmarks.clients $(ARGS)
 
 clean:
-	rm -rf .venv .venv-demo build dist
+	rm -rf .venv .venv-demo .venv-lowest .venv-windows .venv-arm build dist
 
 $(DEMO)/installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(DEMO)
@@ -55,6 +73,19 @@ $(DEV)/installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(DEV)
 	$(DEV)/bin/pip install -q --disable-pip-version-check -r requirements-dev.txt -e .
 	touch $@
+
+$(LOWEST)/installed: pyproject.toml requirements-dev.txt
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(LOWEST)/bin/pip install -q --disable-pip-version-check uv
+	$(LOWEST)/bin/uv pip install -q --python $(LOWEST) --resolution lowest-direct -e ".[photos,text]" \
+		$$(grep -E '^(onnxruntime|pytest)==' requirements-dev.txt)
+	touch $@
+
+$(WINDOWS)/python: tests/platforms/wine.sh pyproject.toml requirements-dev.txt
+	$< $(WINDOWS)
+
+$(ARM)/python: tests/platforms/qemu.sh pyproject.toml requirements-dev.txt
+	$< $(ARM)
 
 $(DEV)/clients-installed: $(DEV)/installed benchmarks/clients/requirements.txt
 	$(DEV)/bin/pip install -q --disable-pip-version-check -c requirements-dev.txt -r benchmarks/clients/requirements.txt
