@@ -1,3 +1,4 @@
+import io
 import json
 import os
 import pickle
@@ -10,6 +11,7 @@ import onnx
 import pytest
 
 from tensmith.backends.cpu.peak import Peak
+from tensmith.cli.main import main
 from tensmith.runtime.system import host_architecture
 from tests.cli.test_commands import X, tensmith  # noqa: F401  (a fixture)
 from tests.support import not_on_windows
@@ -36,6 +38,14 @@ def test_a_built_file_works_in_every_command_that_runs_a_model(tensmith):
     assert tensmith("verify 模型.tsm other.onnx").status == 1
     for line in "verify 模型.tsm", "bench 模型.tsm --against onnxruntime", "run 模型.tsm --device cuda":
         assert "ONNX model" in tensmith(line).err
+
+
+@pytest.mark.usefixtures("tensmith")
+def test_a_name_that_the_output_cannot_encode_is_escaped(monkeypatch):
+    monkeypatch.setattr("sys.stdout", pipe := io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True))
+    with pytest.raises(SystemExit, match="0"):
+        main(["build", "m.onnx", "-o", "模型.tsm"])
+    assert rb"\u6a21\u578b.tsm" in pipe.buffer.getvalue()
 
 
 def test_a_file_for_another_processor_can_be_inspected_but_not_run(tensmith):

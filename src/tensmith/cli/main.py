@@ -1,5 +1,6 @@
 """The `tensmith` command: its subcommands, and how errors become messages and exit codes."""
 
+import io
 import sys
 import traceback
 from typing import Annotated, NoReturn
@@ -43,6 +44,8 @@ def _root(
 
 def main(arguments: list[str] | None = None) -> NoReturn:
     session = options.Session()
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # A pipe on Windows has a narrow code page.
     try:
         status = app(arguments, prog_name="tensmith", standalone_mode=False, obj=session)
     except Exception as error:
