@@ -16,7 +16,7 @@ from tensmith.runtime.system import host_architecture
 from tensmith.runtime.workers import MOST_WORKERS
 
 # LLVM's generic AArch64 runs in order, and scheduling for that spills a tile's sums. This has no newer instructions.
-_TUNED_FOR = {"aarch64": "cortex-a72"}
+TUNED_FOR = {"aarch64": "cortex-a72"}
 
 
 def architecture_of(isa: InstructionSet) -> str:
@@ -45,7 +45,7 @@ def _machine(isa: InstructionSet) -> llvm.TargetMachine:
         triple = f"{architecture_of(isa)}-unknown-linux-gnu"
     features = ",".join(f"+{name}" for name in isa.features)
     return llvm.Target.from_triple(triple).create_target_machine(
-        _TUNED_FOR.get(architecture_of(isa), ""), features, opt=2, codemodel="jitdefault", jit=True
+        TUNED_FOR.get(architecture_of(isa), ""), features, opt=2, codemodel="jitdefault", jit=True
     )
 
 
