@@ -17,7 +17,7 @@ from tensmith.runtime.seeds import RANDOM_KEY
 _UINT64 = np.dtype(np.uint64)
 _WORD = 2**32 - 1
 # Philox2x32-10, from Salmon et al., "Parallel random numbers: as easy as 1, 2, 3". It has half the products of
-# Philox4x32, whose other three words an expression for one element could not use.
+# Philox4x32, and on the CPU each element makes its own call.
 _MULTIPLIER, _KEY_STEP, _ROUNDS = 0xD256D193, 0x9E3779B9, 10
 
 
@@ -35,18 +35,29 @@ def random_key(ratio: Value, seed: int | None) -> Value:
     return Node(RANDOM_KEY, [ratio], {"seed": seed}, [Type(INT64, (2,))], (current_origin(),)).outputs[0]
 
 
-def _words(key: Tensor, offset: Size) -> tuple[Expr, Expr]:
+def _words(key: Tensor, offset: Expr) -> tuple[Expr, Expr]:
     seed, number = key[0].to(_UINT64), key[1].to(_UINT64)
     # Half of the seed is Philox's key. The other half and the call choose where, among 2^64 counters, to start.
     low, high = philox(number, seed >> 32)
-    return philox((high << 32 | low) + of_size(offset, _UINT64), seed)
+    return philox((high << 32 | low) + offset, seed)
 
 
 @operator("DropoutMask", Kind.MAPPED)
 def dropout_mask(key: Tensor, ratio: Tensor, *, shape: Shape) -> Tensor:
-    """Whether each element is kept."""
+    """Whether each element is kept. Four neighbours share a call, which Triton makes once if one thread has them all.
+
+    Each turns the call's 64 bits by another 16, and takes 32. So the share that is kept is exact, and another element's
+    bits count only where its own upper 16 tie with the threshold's.
+    """
     threshold = (ratio[()] * 2.0**32).to(INT64)
-    return Tensor(shape, np.dtype(bool), lambda *i: _words(key, sizes.flatten(i, shape))[0].to(INT64) >= threshold)
+
+    def at(*i: Size) -> Expr:
+        index = of_size(sizes.flatten(i, shape), _UINT64)
+        low, high = _words(key, index / 4)
+        bits, turn = high << 32 | low, (index & 3) * 16
+        return ((bits >> turn | bits << (64 - turn & 63)) & _WORD).to(INT64) >= threshold
+
+    return Tensor(shape, np.dtype(bool), at)
 
 
 @operator("RandomNumbers", Kind.MAPPED)
@@ -57,7 +68,7 @@ def random_numbers(key: Tensor, *, shape: Shape, dtype: DType, normal: bool) -> 
         return (word >> 32 - bits).to(INT32).to(dtype) * 2.0**-bits
 
     def at(*i: Size) -> Expr:
-        first, second = _words(key, sizes.flatten(i, shape))
+        first, second = _words(key, of_size(sizes.flatten(i, shape), _UINT64))
         if normal:
             radius = sqrt(abs(2 * call("log", fraction(first, 31) + 2.0**-32)))
             return radius * call("cos", fraction(second, 24) * math.tau)
