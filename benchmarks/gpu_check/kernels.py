@@ -13,9 +13,10 @@ class Case:
     feeds: dict
     weights: dict = field(default_factory=dict)
     product: str | None = None  # "float" or "int8", if it should use tensor cores.
+    method: str = ""  # What a large card runs it by, as the kind of a launch says. Such cases are for that alone.
 
     def model(self) -> onnx.ModelProto:
-        text = f'<ir_version: 10, opset_import: ["": 21]> case () => (y) {{ {self.nodes} }}'
+        text = f'<ir_version: 10, opset_import: ["": 21, "com.microsoft": 1]> case () => (y) {{ {self.nodes} }}'
         model = onnx.parser.parse_model(text)
         for name, array in self.feeds.items():
             kind = helper.np_dtype_to_tensor_dtype(array.dtype)
@@ -38,6 +39,12 @@ def _attention(depth: int) -> Case:
                p = Softmax <axis = -1> (u)  y = MatMul(p, v)"""
     mask = np.where(normal(2, 1, 1, 75) > 1, np.finfo(np.float32).min, 0).astype(np.float32)
     return Case(nodes, {"q": q, "k": k, "v": v, "mask": mask}, {"scale": np.float32(depth**-0.5)}, "float")
+
+
+def _four_bits(rows: int, depth: int, columns: int, **kind) -> Case:
+    nodes = f"y = com.microsoft.MatMulNBits <K = {depth}, N = {columns}, block_size = 32> (x, codes, scales)"
+    codes, scales = whole(0, 256, columns, depth // 32, 16, dtype=np.uint8), normal(columns * depth // 32, scale=0.02)
+    return Case(nodes, {"x": normal(rows, depth)}, {"codes": codes, "scales": scales}, **kind)
 
 
 _SCALES = {"scale": np.abs(normal(72, scale=0.01)) + np.float32(0.001)}
@@ -107,9 +114,47 @@ CASES = {
         {"codes": whole(-128, 128, 144, 72, dtype=np.int8), **_SCALES},
         "float",
     ),
+    "4-bit weights": _four_bits(37, 96, 72, product="float"),
     "lstm": Case(
         "y = LSTM <hidden_size = 20> (x, w, r)",
         {"x": normal(4, 3, 9)},
         {"w": normal(1, 80, 9, scale=0.3), "r": normal(1, 80, 20, scale=0.3)},
     ),
+}
+
+
+def _scatter(reduction: str, method: str) -> Case:
+    feeds = {"x": normal(1, 37, 5), "places": whole(-37, 37, 1, 150, 5), "new": normal(1, 150, 5)}
+    nodes = f'y = ScatterElements <axis = 1, reduction = "{reduction}"> (x, places, new)'
+    return Case(nodes, feeds, method=method)
+
+
+_STEP = {"q": normal(1, 2, 1, 32), "k": normal(1, 2, 1001, 32), "v": normal(1, 2, 1001, 32, seed=1)}
+
+# Too little work for whole tiles or rows to fill a card.
+SPREAD_CASES = {
+    "deep matmul": Case(
+        "p = MatMul(x, w)  a = Add(p, b)  y = Relu(a)",
+        {"x": normal(1, 67, 2100)},
+        {"w": normal(2100, 72, scale=0.02), "b": normal(72)},
+        method="split",
+    ),
+    "deep convolution": Case(
+        f"{_LAST}  y = Conv <pads = [1, 1, 1, 1]> (x, w)",
+        {"image": normal(1, 5, 7, 448)},
+        {"w": normal(72, 448, 3, 3, scale=0.02)},
+        method="split",
+    ),
+    "one row": Case("y = MatMul(x, w)", {"x": normal(1, 300)}, {"w": normal(300, 73, scale=0.1)}, method="by rows"),
+    "4-bit weights, one row": _four_bits(1, 192, 72, method="by rows"),
+    "attention to many keys": Case(
+        "kt = Transpose <perm = [0, 1, 3, 2]> (k)  s = MatMul(q, kt)  p = Softmax(s)  y = MatMul(p, v)",
+        _STEP,
+        method="split",
+    ),
+    "long softmax": Case("y = Softmax(x)", {"x": normal(1, 40_001, scale=4)}, method="split"),
+    "long columns": Case("y = ReduceMean(x, axes)", {"x": normal(1, 1001, 40) + 3}, {"axes": [1]}, method="split"),
+    "long running sum": Case("y = CumSum(x, axis)", {"x": normal(1, 20_011) + 1}, {"axis": 1}, method="join"),
+    "scatter": _scatter("none", "by claims"),
+    "scatter of sums": _scatter("add", "by owners"),
 }

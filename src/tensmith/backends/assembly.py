@@ -180,7 +180,7 @@ class Assembler(ABC, Generic[Code]):
         numbers = [
             (
                 code.tasks,
-                0 if code.detail == "copy" else kernel.flops,
+                0 if code.detail in ("copy", "join") else kernel.flops,
                 sizes.total(b.bytes for b in code.buffers) + code.reread,
                 *(w for a in code.arguments for w in words(a, code)),
             )

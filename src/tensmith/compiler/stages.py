@@ -1,11 +1,13 @@
 """The stages of the compiler. `build_program` runs them in order, and `tensmith inspect --stage` shows each."""
 
 import gc
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING, Any
 
+from tensmith.backends.choice import BaseMethod
 from tensmith.backends.cpu.abi import Target
 from tensmith.backends.cpu.assemble import assemble, pool_code
 from tensmith.backends.cpu.bands import chained
@@ -31,6 +33,9 @@ from tensmith.runtime.trust import gathering_unchecked
 from tensmith.runtime.workers import Workers
 from tensmith.schedule.scheduler import schedule
 from tensmith.schedule.work import Schedule
+
+if TYPE_CHECKING:
+    from tensmith.backends.triton.abi import Target as DeviceTarget
 
 Typical = Mapping[str, int]
 
@@ -82,16 +87,21 @@ def typical_for(source: Source, options: Options) -> Typical:
 
 
 def rewritten(graph: Graph, typical: Typical, options: Options, progress: Progress = silently) -> Outcome:
-    price = KernelCosts(typical) if options.device else KernelCosts(typical, options.isa, _ruled_out(options))
+    if options.device:
+        from tensmith.rewrite.device_costs import DeviceCosts
+
+        price: KernelCosts = DeviceCosts(typical, device_target(typical, options))
+    else:
+        price = KernelCosts(typical, options.isa, _ruled_out(options, METHODS))
     settings = replace(options.search, exact=options.is_plain)
     return superoptimize(
         widened_graph(graph), settings, target="kernels", typical=typical, price=price, progress=progress
     )
 
 
-def _ruled_out(options: Options) -> dict[str, str]:
+def _ruled_out(options: Options, methods: Iterable[BaseMethod[Any, Any]]) -> dict[str, str]:
     if options.is_plain:
-        return {method.name: 'the arithmetic is "plain"' for method in METHODS}
+        return {method.name: 'the arithmetic is "plain"' for method in methods}
     return dict.fromkeys(options.without_methods, "it is switched off")
 
 
@@ -109,14 +119,25 @@ def scheduled(graph: Graph, typical: Typical, options: Options) -> tuple[Schedul
 
 
 def cpu_target(typical: Typical, options: Options) -> Target:
-    return Target(
-        options.isa, _ruled_out(options), options.is_plain, symbols={**typical, **APART, THREADS: options.threads}
-    )
+    symbols = {**typical, **APART, THREADS: options.threads}
+    return Target(options.isa, _ruled_out(options, METHODS), options.is_plain, symbols=symbols)
+
+
+def device_target(typical: Typical, options: Options) -> "DeviceTarget":
+    from tensmith.backends.triton.abi import Target as DeviceTarget
+    from tensmith.backends.triton.methods.choice import METHODS
+
+    device = options.device
+    assert device
+    ruled_out, symbols = _ruled_out(options, METHODS), {**typical, **APART}
+    return DeviceTarget(device.hardware, device.precision, options.is_plain, ruled_out=ruled_out, symbols=symbols)
 
 
 def with_methods(work: Schedule, typical: Typical, options: Options) -> Schedule:
     if options.device:
-        return work
+        from tensmith.backends.triton.plan import planned as planned_for_device
+
+        return planned_for_device(work, device_target(typical, options))
     target = cpu_target(typical, options)
     return with_narrow_buffers(planned(work, target), target).with_steps(partial(chained, target=target))
 
@@ -133,12 +154,10 @@ def generated(
     """Code and weights, without the ports. `meanwhile` may have begun the pool's code."""
     with closing(spool or Spool()) as spool, Workers(progress) as workers:
         store = WeightStore(spool, workers, beside)
-        if device := options.device:
-            from tensmith.backends.triton.abi import Target as DeviceTarget
+        if options.device:
             from tensmith.backends.triton.assemble import assemble as assemble_for_device
 
-            target = DeviceTarget(device.hardware, device.precision, options.is_plain, symbols=typical)
-            return assemble_for_device(work, target, store)
+            return assemble_for_device(work, device_target(typical, options), store)
         if options.library_system:
             from tensmith.backends.cpu.library.linking import assemble as assemble_for_library
 

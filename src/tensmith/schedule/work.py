@@ -39,10 +39,26 @@ def filling(view: View, tensor: Tensor, order: Order | None = None) -> Loops:
     return Loops(variables, (view.store(position, tensor[position]),))
 
 
+@dataclass(frozen=True, kw_only=True)
+class Updating(Loops):
+    """Ordered loops, with the positions in `view` that a step writes and reads."""
+
+    view: View
+    written: Shape
+    read: tuple[Shape, ...]
+
+
 def updating(view: View, update: Update) -> tuple[Loops, Loops]:
     """The loops that write its initial value, and those that then change it."""
-    step = loop_variables(update.steps)
-    return filling(view, update.initial), Loops(step, (view.store(*update.write(view.tensor, *step)),), ordered=True)
+    step, read = loop_variables(update.steps), list[Shape]()
+
+    def current(*position: Size) -> expr.Expr:
+        read.append(position)
+        return view.tensor[position]
+
+    written, value = update.write(replace(view.tensor, at=current), *step)
+    changes = Updating(step, (view.store(written, value),), ordered=True, view=view, written=written, read=tuple(read))
+    return filling(view, update.initial), changes
 
 
 @dataclass(frozen=True)

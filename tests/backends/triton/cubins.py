@@ -37,17 +37,29 @@ def program_for(model, architecture, precision="fp32", cores=None, shapes=None):
     return build_program(source, Options(1, True, shapes or {}, device=device))
 
 
+def dumped(cubin: bytes, option: str) -> str:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(cubin)
+        command = [Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump", option, file.name]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def usage_of(cubin: bytes) -> tuple[int, int]:
+    """The registers of a thread, and its bytes of stack and local memory."""
+    usage = dumped(cubin, "-res-usage")
+    registers, stack, local = (int(re.search(rf"{name}:(\d+)", usage)[1]) for name in ("REG", "STACK", "LOCAL"))
+    return registers, stack + local
+
+
 def compile_kernel(encoded: bytes, architecture: int, wide: bool = False) -> Cubin:
+    """As loading does, it compiles once more if there are spills."""
     driver = SimpleNamespace(
         get_current_device=lambda: 0,
         get_current_stream=lambda device: 0,
         get_current_target=lambda: GPUTarget("cuda", architecture, 32),
     )
     with mock.patch("triton.runtime.jit.driver", SimpleNamespace(active=driver)):
-        kernel = CompiledKernel(KernelSource.decoded(encoded), wide).compile()
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        Path(file.name).write_bytes(kernel.asm["cubin"])
-        tool = triton.knobs.nvidia.cuobjdump.path
-        usage = subprocess.run([tool, "-res-usage", file.name], capture_output=True, text=True, check=True).stdout
-    registers, stack, local = (int(re.search(rf"{name}:(\d+)", usage)[1]) for name in ("REG", "STACK", "LOCAL"))
-    return Cubin(kernel.metadata.shared, registers, stack + local, kernel.asm["ptx"])
+        kernel = CompiledKernel(KernelSource.decoded(encoded), wide)
+        if (usage := usage_of(kernel.compile().asm["cubin"]))[1]:
+            usage = usage_of(kernel.with_all_registers().asm["cubin"])
+    return Cubin(kernel.binary.metadata.shared, *usage, kernel.binary.asm["ptx"])

@@ -37,3 +37,19 @@ def outputs(model, feeds, **settings):
     found = list(compiled(model, device).run(feeds).values())
     bands.assert_intact()
     return found
+
+
+def launched(model):
+    """The kinds of the launches of its last call."""
+    plans = ((each.segment, each._filled_for) for e in model._executors for each in e.segments.values())
+    return [a.kind for s, last in plans if last for a, n in zip(s.launches, last[0].tasks, strict=True) if n > 0]
+
+
+def run_by(method, source, feeds, cores=8, **settings):
+    """The one output, of a call in which the kind of some launch has those words."""
+    device, bands = guarded_device(cores=cores, **settings)
+    model = compiled(source, device, shapes={name: x.shape for name, x in feeds.items()})
+    (found,) = model.run(feeds).values()
+    bands.assert_intact()
+    assert any(method in kind for kind in launched(model)), launched(model)
+    return found

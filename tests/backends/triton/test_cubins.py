@@ -5,11 +5,12 @@ import re
 
 import pytest
 
-from benchmarks.gpu_check.kernels import CASES
+from benchmarks.gpu_check.kernels import CASES, SPREAD_CASES
 from tensmith.backends.triton.abi import Target
 from tensmith.backends.triton.assemble import assemble
 from tensmith.backends.weight_store import WeightStore
 from tensmith.graph.dtypes import FLOAT32
+from tensmith.runtime.device.kernels import KernelSource
 from tensmith.runtime.device.vendors import PRECISIONS, VENDORS, Hardware
 from tensmith.runtime.program import Segment
 from tensmith.runtime.spool import Spool
@@ -56,6 +57,19 @@ def test_kernels_fit_the_card_and_products_use_its_tensor_cores(name, architectu
                 assert not products
 
 
+@pytest.mark.parametrize("name", SPREAD_CASES)
+def test_kernels_that_spread_little_work_fit_the_card(name):
+    case, builds = SPREAD_CASES[name], [(a, p) for a in (80, 90) for p in PRECISIONS] if EVERYTHING else [(90, "fp16")]
+    for architecture, precision in builds:
+        program = program_for(case.model(), architecture, precision)
+        sources = {KernelSource.decoded(source).name: source for source in program.objects}
+        (segment,) = (step for step in program.main.steps if isinstance(step, Segment))
+        own = [sources[launch.function] for launch in segment.launches if case.method in launch.kind]
+        assert own
+        for source in program.objects if EVERYTHING else own[:1]:
+            fitting(source, architecture)
+
+
 @pytest.mark.parametrize("name", ["matmul", "attention"])
 def test_float32_is_never_quietly_tf32(name):
     assert ".tf32" not in fitting(program_for(CASES[name].model(), 80, cores=1).objects[0], 80).ptx
@@ -73,4 +87,7 @@ def test_a_norm_with_dropout_is_one_kernel_of_wide_loads(architecture):
         program = assemble(schedule(graph), target, WeightStore(Spool(), workers))
     (segment,) = (step for step in program.main.steps if isinstance(step, Segment))
     assert [launch.kind for launch in segment.launches if launch.kind != "Reciprocal"] == ["Standardize"]
-    assert "ld.global.v4" in fitting(program.objects[-1], architecture).ptx
+    ptx = fitting(program.objects[-1], architecture).ptx
+    # A call of Philox has ten products. One call finds the first counter, and each other serves a store of four.
+    products = len(re.findall(r"mul\.\w+\.\w+\s.*(?:3528905107|-766062189)", ptx))
+    assert "ld.global.v4" in ptx and products == 10 * (1 + ptx.count("st.global.v4"))

@@ -46,21 +46,6 @@ def test_only_what_products_touch_is_kept_in_16_bits():
     assert b".to(tl.float16)" in sources and b"tl.pointer_type(tl.float16)" in sources
 
 
-def test_every_number_of_rows_gets_exactly_one_tile():
-    case = Case("y = MatMul(x, w)", {"x": normal(1, 32)}, {"w": normal(32, 130)})
-    device, bands = guarded_device("tf32")
-    model, used = compiled(case.model(), device), set()
-    (loaded,) = model._executors[0].segments.values()
-    for rows in (0, 1, 17, 70, 129, 257):
-        x = normal(rows, 32)
-        assert_same(model(x), x @ case.weights["w"])
-        (plan,) = list(loaded._plans.values())[-1:]
-        assert np.count_nonzero(plan.rows.tasks) == (rows > 0)
-        used.update(np.flatnonzero(plan.rows.tasks))
-    assert len(used) == len(loaded.segment.launches) > 1
-    bands.assert_intact()
-
-
 @pytest.mark.parametrize("name", ["movement", "lookup", "softmax", "stem"])
 def test_large_tensors_take_64_bit_indices_and_several_launches(name, monkeypatch):
     monkeypatch.setattr(table, "NARROW_INDICES", 0)

@@ -1,10 +1,12 @@
 """What every generator is given, and what it gives back."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 
 from tensmith.backends.abi import BaseCode, BaseTarget
+from tensmith.graph import sizes
 from tensmith.graph.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
+from tensmith.graph.sizes import Size
 from tensmith.runtime.device.vendors import Hardware
 from tensmith.schedule.storage import Buffer
 
@@ -15,6 +17,10 @@ class Target(BaseTarget):
     precision: str = "fp32"
     is_plain: bool = False  # Then no tile that sets the order of a sum is chosen by the number of rows.
     narrowed: Mapping[Buffer, Buffer] = field(default_factory=dict)  # Float32 buffers that are kept in 16 bits.
+    ruled_out: Mapping[str, str] = field(default_factory=dict)  # The reason against each of some methods.
+
+    def uses_tensor_cores(self, dtype: DType) -> bool:
+        return self.hardware.tensor_cores and (dtype != FLOAT32 or self.precision == "tf32")
 
     @property
     def factor_type(self) -> DType:
@@ -32,6 +38,11 @@ class Code(BaseCode):
     lines: tuple[str, ...]
     warps: int
     stages: int
+
+
+def only_if(condition: Size, codes: Iterable[Code]) -> list[Code]:
+    """They have no tasks for other shapes."""
+    return [replace(code, tasks=sizes.select(condition, code.tasks, 0)) for code in codes]
 
 
 def power_of_two(count: int, least: int, most: int) -> int:

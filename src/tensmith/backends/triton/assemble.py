@@ -9,24 +9,25 @@ from tensmith.backends.triton.abi import Code, Target
 from tensmith.backends.triton.attention import attention_kernels
 from tensmith.backends.triton.loops import loop_kernels
 from tensmith.backends.triton.operators import as_loops, convolution_kernels, matmul_kernels
+from tensmith.backends.triton.plan import Planned
 from tensmith.backends.triton.precision import narrowed_buffers
 from tensmith.backends.triton.primitives import type_name
 from tensmith.backends.triton.recurrent import recurrence_kernels
+from tensmith.backends.triton.updates import update_kernels
 from tensmith.backends.weight_store import WeightStore
 from tensmith.graph.dtypes import BOOL, INT64, UINT8
 from tensmith.graph.sizes import Size
 from tensmith.runtime.device.kernels import POINTER_ALIGNMENT, KernelSource
 from tensmith.runtime.program import Program
 from tensmith.schedule.storage import Buffer
-from tensmith.schedule.work import Loops, Schedule, Tuned
+from tensmith.schedule.work import Loops, Schedule, Tuned, Updating
 
-_TUNED = {
+_PLANNED = {
     "ByteConv": convolution_kernels,
     "ByteMatMul": matmul_kernels,
     "Conv": convolution_kernels,
     "FusedAttention": attention_kernels,
     "MatMul": matmul_kernels,
-    "Recurrence": recurrence_kernels,
 }
 
 
@@ -46,9 +47,13 @@ class _Assembler(Assembler[Code]):
         self.sources: dict[str, KernelSource] = {}
 
     def generate(self, work: Loops | Tuned) -> list[Code]:
+        if isinstance(work, Updating):
+            return update_kernels(work, self.target)
         if isinstance(work, Loops):
             return loop_kernels(work, self.target)
-        return _TUNED.get(work.node.op, as_loops)(work, self.target)
+        if isinstance(work, Planned):
+            return _PLANNED[work.node.op](work, self.target)
+        return (recurrence_kernels if work.node.op == "Recurrence" else as_loops)(work, self.target)
 
     def function(self, code: Code, passed: Container[Buffer]) -> str:
         vendor, own = self.target.hardware.vendor, code.arguments[1:]
@@ -66,7 +71,7 @@ class _Assembler(Assembler[Code]):
 
 
 def assemble(planned: Schedule, target: Target, store: WeightStore) -> Program:
-    """The schedule is of a graph that has been through `lower_for_device`."""
+    """The schedule is `planned`, and of a graph that has been through `lower_for_device`."""
     assembler = _Assembler(replace(target, narrowed=narrowed_buffers(planned, target.factor_type)), store)
     main = assembler.routine(planned)
     sources = tuple(source.encoded() for source in assembler.sources.values())

@@ -1,41 +1,70 @@
 """Attention, a block of queries at a time, with a running softmax. The scores never leave the registers."""
 
+from dataclasses import replace
 from typing import cast
 
-from tensmith.backends.triton.abi import Code, Target, power_of_two
+from tensmith.backends.triton.abi import Code, Target, only_if, power_of_two
 from tensmith.backends.triton.emitter import BOTH, Emitter
-from tensmith.backends.triton.product import uses_tensor_cores
+from tensmith.backends.triton.loops import joins_of
+from tensmith.backends.triton.methods.attention import stretches
+from tensmith.backends.triton.methods.choice import Variant
+from tensmith.backends.triton.plan import Planned, head_groups
 from tensmith.backends.triton.writer import COLUMNS, ROWS
 from tensmith.graph import expr, sizes
 from tensmith.graph.dtypes import FLOAT32
 from tensmith.graph.expr import Expr
-from tensmith.graph.sizes import Size
+from tensmith.graph.sizes import Shape, Size
 from tensmith.ops.attention import head_in
 from tensmith.ops.tensor import Tensor, loop_variables
-from tensmith.schedule.work import COMPUTED, Tuned
+from tensmith.schedule.storage import Buffer, View, allocate
+from tensmith.schedule.work import COMPUTED, Loops
 
 # A block of wider heads does not fit the registers. Those run as two products and a softmax.
 WIDEST_HEAD = 128
+# For each query: the greatest score, and the sum of the weights.
+_TOP, _WEIGHT = (expr.make(name, FLOAT32) for name in ("top", "weight"))
 
 
-def _blocks(widest: int, target: Target) -> tuple[int, int, int]:
-    """The queries and the keys in a block, and the warps."""
-    if target.hardware.wide_tiles:
-        return 256, 256, 1
-    if not uses_tensor_cores(target.factor_type, target):
-        return 16, 16, 4 if widest <= 64 else 8
-    return 64, 64 if widest * target.factor_type.itemsize <= 128 else 32, 4
+def _joining(work: Planned, position: Shape, partial: View, at: Shape) -> Loops:
+    """Weighs each stretch's sums by how far its greatest score is from the greatest of all."""
+    parts, width, column = partial.shape[-2], work.out.shape[-1], position[-1]
+    top = expr.reduce("max", (parts,), lambda part: partial.tensor[(*at, part, width)])
+    shift = expr.where(top.equals(float("-inf")), 0, top)
+
+    def total(place: Size) -> Expr:
+        def term(part: Size) -> Expr:
+            return expr.exp(partial.tensor[(*at, part, width)] - shift) * partial.tensor[(*at, part, place)]
+
+        return expr.reduce("add", (parts,), term)
+
+    store = work.store(*position)
+    value = expr.replaced(store.value, COMPUTED, _mean(work, total(column), total(width + 1)))
+    return Loops((*at, column), (replace(store, value=value),))
 
 
-def attention_kernels(work: Tuned, target: Target) -> list[Code]:
-    k, attrs, dtype = Emitter(target), work.node.attrs, target.factor_type
+def _mean(work: Planned, sums: Expr, weight: Expr) -> Expr:
+    if work.node.attrs["nan_to_zero"]:
+        return expr.where(weight > 0, sums / weight, 0)
+    keys = work.operands[1]
+    assert keys
+    return expr.when(sizes.less(0, keys.shape[-2]), sums / weight, 0)
+
+
+def attention_kernels(work: Planned, target: Target) -> list[Code]:
+    return [code for each in work.plan.variants for code in only_if(each.condition, _kernels(work, each, target))]
+
+
+def _kernels(work: Planned, variant: Variant, target: Target) -> list[Code]:
+    """Heads that share keys and values are rows of one block, which reads those once."""
+    k, attrs, dtype, tiling = Emitter(target), work.node.attrs, target.factor_type, variant.tiling
     q, keys, values, bias, keep = (*work.operands, None, None)[:5]
     assert q and keys and values
     stack, (queries, width), count = work.out.shape[:-2], work.out.shape[-2:], keys.shape[-2]
     deep, wide = (power_of_two(cast(int, n), 16, WIDEST_HEAD) for n in (q.shape[-1], width))
-    height, length, warps = _blocks(max(deep, wide), target)
-    head = loop_variables(stack, "head")
-    query, key, depth, column = loop_variables((queries, count, q.shape[-1], width), "a")
+    (groups, shared), height, length = head_groups(work), tiling.rows, tiling.columns
+    group, parts = loop_variables(groups, "head"), stretches(work.plan.layer, tiling, target)
+    member, query, key, depth, column, part = loop_variables((shared, queries, count, q.shape[-1], width, parts), "a")
+    head = (*group[:-1], *(last * shared + member for last in group[-1:]))
     key_block = sizes.index("key_block", sizes.ceildiv(count, length))
 
     def of_head(x: Tensor, *position: Size) -> Expr:
@@ -48,7 +77,7 @@ def attention_kernels(work: Tuned, target: Target) -> list[Code]:
     score = expr.where(at_score(keep), score, attrs["fill"]) if keep else score
     score = score + at_score(bias) if bias else score
 
-    tasks = k.place(head, (query,), height)
+    tasks = k.place((*group, part), (member, query), height)
     with k.scope():
         k.spread(COLUMNS, [depth], deep)
         left = k.factor(of_head(q, query, depth), dtype)
@@ -56,16 +85,14 @@ def attention_kernels(work: Tuned, target: Target) -> list[Code]:
     top = w.variable(f"tl.broadcast_to({lowest}, ({height},))")
     total = w.variable(f"tl.full(({height},), 0, tl.float32)")
     sums = w.variable(f"tl.full(({height}, {wide}), 0, tl.float32)", BOTH)
-    with k.loop([key_block]):
+    with k.loop([key_block], part):
         with k.scope():
             k.spread(COLUMNS, [key], length, key_block * length)
             with k.scope():
                 k.spread(ROWS, [depth], deep)
                 right = k.factor(of_head(keys, key, depth), dtype)
             k.known[COMPUTED] = w.variable(k.product(left, right, dtype), BOTH)
-            scores = k.value(score)
-            for mask in k.in_range([COLUMNS]):
-                scores = w("tl.where({}, {}, {})", mask, scores, lowest)
+            scores = k.within_columns(k.value(score), lowest)
         # A NaN need not win the maximum: it reaches the sum by itself.
         highest = w.variable(f"tl.maximum({top}, greatest({scores}, 1))")
         shift = w.variable(f"tl.where({highest} == {lowest}, 0.0, {highest})")
@@ -76,17 +103,21 @@ def attention_kernels(work: Tuned, target: Target) -> list[Code]:
             k.spread(COLUMNS, [column], wide)
             right = k.factor(of_head(values, key, column), dtype)
             k.known[COMPUTED] = weights
-            rounded = k.value(COMPUTED.to(dtype))
+            rounded = k.value(k.as_operand(COMPUTED, dtype))
         w.line(f"{sums} = {k.product(rounded, right, dtype, w.variable(f'{sums} * {faded}[:, None]'))}")
         w.line(f"{total} = {total} * {faded} + total({weights}, 1)")
         w.line(f"{top} = {highest}")
-    total = w("{}[:, None]", total, axes=rows)
-    result = w("tl.div_rn({}, {})", sums, total)
-    if attrs["nan_to_zero"]:
-        result = w("tl.where({} > 0, {}, 0.0)", total, result)
-    elif (any_keys := sizes.less(0, count)) != 1:
-        result = w("tl.where({}, {}, 0.0)", k.holds(any_keys), result)
+    k.known[_TOP], k.known[_WEIGHT] = (w("{}[:, None]", each, axes=rows) for each in (top, total))
     k.spread(COLUMNS, [column], wide)
-    k.known[COMPUTED] = result
-    k.store(work.store(*head, query, column))
-    return [k.finish(tasks, warps, 2)]
+    k.known[COMPUTED], position, joins = sums, (*head, query, column), []
+    if tiling.parts == 1:
+        store = work.store(*position)
+        k.store(replace(store, value=expr.replaced(store.value, COMPUTED, _mean(work, COMPUTED, _WEIGHT))))
+    else:  # For each query and stretch: the sums, then those two. A row of them starts on 16 bytes.
+        partial = allocate(FLOAT32, (*groups, shared, queries, parts, sizes.round_up(width + 2, 4)))
+        partial = replace(partial, buffer=Buffer(FLOAT32, (variant.condition, *partial.shape)))
+        at = (*group, member, query)
+        for place, value in (column, COMPUTED), (width, _TOP), (width + 1, _WEIGHT):
+            k.store(partial.store((*at, part, place), value))
+        joins = joins_of(_joining(work, position, partial, at), target)
+    return [k.finish(tasks, tiling.warps, tiling.stages, variant.method.name), *joins]

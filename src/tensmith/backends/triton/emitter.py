@@ -1,9 +1,11 @@
 """Writes a kernel: turns expressions and stores into operations on tiles."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from tensmith.backends.cpu.approximations import spelled_out
 from tensmith.backends.loop_nests import hoistable
+from tensmith.backends.triton import tf32
 from tensmith.backends.triton.abi import Code, Target, power_of_two
 from tensmith.backends.triton.indexing import Indexer, count_of
 from tensmith.backends.triton.primitives import across_columns, constant, primitive, template, type_name
@@ -32,6 +34,16 @@ def _reads_zero_if_masked(e: Expr) -> bool:
     return e.op == "load" or (e.op == "cast" and _reads_zero_if_masked(e.args[0]))
 
 
+def if_only(condition: Expr, value: Expr) -> Expr:
+    """As the value of a store, which leaves the element alone where the condition fails."""
+    return expr.make("if_only", value.dtype, (condition, value))
+
+
+def raised_to(value: Expr) -> Expr:
+    """As the value of a store of integers, which keeps the greatest that any block gives."""
+    return expr.make("raised_to", value.dtype, (value,))
+
+
 class Emitter(Indexer):
     def __init__(self, target: Target, widest: int = 1) -> None:
         """Reductions take up to `widest` terms at a time along the columns, if those are free."""
@@ -46,13 +58,15 @@ class Emitter(Indexer):
     def width_for(self, variables: Sequence[Size]) -> int:
         return power_of_two(self.target.typical(count_of(variables)), 16, self.widest)
 
-    def hoist(self, roots: Iterable[Expr]) -> None:
-        """Computes, ahead of a loop, the reductions that it does not change. Triton moves everything else itself."""
+    def hoist(self, roots: Iterable[Expr], everything: bool = False) -> None:
+        """Computes, ahead of a loop, the reductions that it does not change, or `everything` if it is sure to run.
+
+        Triton moves the rest itself, but moves no load out of a loop that stores.
+        """
 
         def ready(e: Expr) -> bool:
-            return e in self.known or (
-                e.op == "reduce" and all(v.op != "index" or v in self.known for v in e.variables)
-            )
+            is_wanted = everything or e.op == "reduce"
+            return e in self.known or (is_wanted and all(v.op != "index" or v in self.known for v in e.variables))
 
         for e in hoistable(roots, ready):
             self.value(e)
@@ -97,6 +111,9 @@ class Emitter(Indexer):
     def in_range(self, axes: Iterable[int]) -> list[Term]:
         return [mask for axis in sorted(axes) if (mask := self.spans[axis][1])]
 
+    def within_columns(self, term: Term, beyond: Term) -> Term:
+        return next((self.w("tl.where({}, {}, {})", mask, term, beyond) for mask in self.in_range([COLUMNS])), term)
+
     def filled(self, term: Term, axes: frozenset[int]) -> Term:
         """Spanning at least these axes."""
         if axes <= term.axes:
@@ -123,10 +140,17 @@ class Emitter(Indexer):
         return self.w("{} != 0", loaded) if e.dtype == BOOL else loaded
 
     def store(self, store: Store) -> None:
+        if store.value.op == "if_only":
+            with self.scope():
+                self.known[_CHOSEN] = self.value(store.value.args[0])
+                return self.store(replace(store, value=store.value.args[1]))
+        is_atomic = store.value.op == "raised_to"
         place = self._as_stored(expr.load(store.buffer, store.buffer.dtype, store.offset))
-        value = self.value(store.value.to(place.dtype))
+        value = self.value(store.value.args[0] if is_atomic else store.value.to(place.dtype))
         pointer, mask = self._address(place, value.axes)
-        self.w.line(f"tl.store({pointer}, {value}{'.to(tl.uint8)' if place.dtype == BOOL else ''}{mask})")
+        if is_atomic:
+            return self.w.line(f'tl.atomic_max({pointer}, {self.filled(value, pointer.axes)}{mask}, sem="relaxed")')
+        return self.w.line(f"tl.store({pointer}, {value}{'.to(tl.uint8)' if place.dtype == BOOL else ''}{mask})")
 
     def _choose(self, e: Expr) -> Term:
         condition = self.holds(e.indices[0])
@@ -167,8 +191,7 @@ class Emitter(Indexer):
         width, axes = self.width_for(e.indices), axes | {COLUMNS}
 
         def terms() -> Term:
-            part = self.filled(self.value(body), axes)
-            return next((self.w("tl.where({}, {}, {})", mask, part, start) for mask in self.in_range([COLUMNS])), part)
+            return self.within_columns(self.filled(self.value(body), axes), start)
 
         if isinstance(count, int) and count <= width:
             with self.sweep(COLUMNS, e.indices, width):
@@ -199,10 +222,13 @@ class Emitter(Indexer):
             return expr.when(e.indices[0], *(self._converted(side, dtype) for side in e.args))
         return (self._as_stored(e) if e.op == "load" else e).to(dtype)
 
+    def as_operand(self, element: Expr, dtype: DType) -> Expr:
+        return tf32.rounded(element) if dtype == FLOAT32 and self.target.precision == "tf32" else element.to(dtype)
+
     def factor(self, element: Expr, dtype: DType) -> Term:
         """A whole tile of one side of a product, with zeros out of range."""
         element = self._converted(element, dtype)
-        tile = self.value(element)
+        tile = self.value(self.as_operand(element, dtype))
         if (tile.axes != BOTH or not _reads_zero_if_masked(element)) and (masks := self.in_range(BOTH)):
             tile = self.w("tl.where({}, {}, {})", self.joined("&", masks), tile, self.value(expr.const(0, dtype)))
         return self.filled(tile, BOTH)

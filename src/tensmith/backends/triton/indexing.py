@@ -25,6 +25,10 @@ def count_of(variables: Sequence[Size]) -> Size:
     return sizes.product(map(extent_of, loops_of(variables)))
 
 
+def offset_of(variables: Sequence[Size]) -> Size:
+    return sizes.flatten(variables, (count_of([v]) for v in variables))
+
+
 def _magnitude(size: Size) -> Size:
     """A bound on the absolute value, in terms of symbols alone."""
 
@@ -122,9 +126,12 @@ class Indexer(ABC):
         return count_of([*stack, row, column])
 
     @contextmanager
-    def loop(self, variables: Sequence[Size]) -> Iterator[None]:
-        """Runs what is written inside at each position in turn."""
-        with self.w.loop(self.unwrapped(count_of(variables))) as offset, self.scope():
+    def loop(self, variables: Sequence[Size], part: Size = 0) -> Iterator[None]:
+        """Runs what is written inside at each position in turn, or at those of one `part`, which is a variable."""
+        count = count_of(variables)
+        each = sizes.ceildiv(count, count_of([part]))
+        end = count if isinstance(part, int) else sizes.minimum(part * each + each, count)
+        with self.w.loop(self.unwrapped(end), start=self.unwrapped(part * each)) as offset, self.scope():
             self.bind(variables, offset)
             yield
 

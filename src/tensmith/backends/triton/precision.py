@@ -6,7 +6,7 @@ outputs. Whatever is stored, kernels compute in float32.
 
 from collections.abc import Iterator
 
-from tensmith.backends.triton.operators import is_tiled
+from tensmith.backends.triton.plan import Planned
 from tensmith.graph.dtypes import FLOAT32, DType
 from tensmith.ops.tensor import loop_variables
 from tensmith.schedule.storage import Buffer
@@ -34,7 +34,7 @@ def narrowed_buffers(main: Schedule, dtype: DType) -> dict[Buffer, Buffer]:
         for step in schedule.steps:
             if not isinstance(step, Kernel):
                 exposed.update([step.source] if isinstance(step, Binding) else (*step.inputs, *step.outputs))
-            elif isinstance(step.work, Tuned) and is_tiled(step.work.node):
+            elif isinstance(step.work, Planned) and not step.work.plan.layer.untiled:
                 touched.update(_factors(step.work), [step.work.out.buffer])
     return {
         b: Buffer(dtype, b.shape) for b in touched if b.dtype == FLOAT32 and b.contents is None and b not in exposed

@@ -1,40 +1,24 @@
-"""The one generator for products on tensor cores: MatMul, and convolution as an implicit one."""
+"""The generators for products: MatMul, and convolution as an implicit one."""
 
 from dataclasses import dataclass, replace
+from functools import reduce
+from operator import add
 
-from tensmith.backends.loop_nests import loads_under, loops_of
-from tensmith.backends.triton.abi import Code, Target, power_of_two, snug
+from tensmith.backends.loop_nests import atom_of, loads_under, loops_of
+from tensmith.backends.triton.abi import Code, Target, only_if, power_of_two, snug
 from tensmith.backends.triton.emitter import BOTH, Emitter
-from tensmith.backends.triton.indexing import count_of
+from tensmith.backends.triton.indexing import count_of, offset_of
+from tensmith.backends.triton.loops import joins_of
+from tensmith.backends.triton.methods.choice import LayerPlan, Variant
+from tensmith.backends.triton.methods.method import Codes, Tiling
+from tensmith.backends.triton.primitives import across_columns
 from tensmith.backends.triton.writer import COLUMNS, ROWS
-from tensmith.graph import sizes
+from tensmith.graph import expr, sizes
 from tensmith.graph.dtypes import FLOAT32, INT8, INT32, DType
 from tensmith.graph.expr import Expr
 from tensmith.graph.sizes import Shape, Size
-from tensmith.schedule.storage import Store
-from tensmith.schedule.work import computed
-
-# Tiles are chosen for these multiples of the typical number of rows, and each shape picks among them.
-MORE_ROWS = (1, 32, 1024)
-# The height of every tile under plain arithmetic.
-PLAIN_ROWS = 64
-
-
-@dataclass(frozen=True)
-class Tile:
-    rows: int
-    columns: int
-    depth: int  # In bytes of the widest type that is read.
-    warps: int
-    stages: int
-
-
-# From the largest down. A thread holds at most 64 sums. The stages fit the 99 KB of shared memory of the smaller
-# cards since sm_80, and without tensor cores the 48 KB of older ones.
-TENSOR_CORE_TILES = (Tile(128, 128, 128, 8, 3), Tile(64, 64, 128, 4, 4), Tile(32, 32, 256, 4, 4))
-# Plain multiply-adds also keep their rows and columns of both operands in registers, hence the shallow tiles.
-PLAIN_TILES = (Tile(64, 64, 64, 8, 2), Tile(32, 32, 64, 4, 2))
-INTERPRETED_TILES = (Tile(1024, 512, 2048, 1, 1),)
+from tensmith.schedule.storage import Buffer, Store
+from tensmith.schedule.work import Loops, computed
 
 
 @dataclass(frozen=True)
@@ -44,42 +28,25 @@ class Product:
     stack: Shape
     rows: Shape  # Only `left` depends on these,
     columns: Shape  # and only `right` on these.
-    depth: Shape  # The last runs along memory.
+    depth: Shape  # The last runs along memory. For codes in blocks, they are the block and the place in it.
     left: Expr
     right: Expr
     dtype: DType  # What both are converted to.
     store: Store  # In terms of the computed sum.
+    part: Size = 0  # The variable, among the stack, that says which part of the depth is summed.
+
+    @property
+    def summed(self) -> Expr:
+        return computed(INT32 if self.dtype == INT8 else FLOAT32)
 
 
-def uses_tensor_cores(dtype: DType, target: Target) -> bool:
-    return target.hardware.tensor_cores and (dtype != FLOAT32 or target.precision == "tf32")
-
-
-def _tasks(p: Product, tile: Tile, more_rows: int = 1) -> Size:
-    down = sizes.ceildiv(count_of(p.rows) * more_rows, tile.rows)
-    return count_of(p.stack) * down * sizes.ceildiv(count_of(p.columns), tile.columns)
-
-
-def _choose_tile(p: Product, more_rows: int, target: Target) -> Tile:
-    """The largest that gives every core work."""
-    tiles = TENSOR_CORE_TILES if uses_tensor_cores(p.dtype, target) else PLAIN_TILES
-    rows, columns = target.typical(count_of(p.rows)) * more_rows, target.typical(count_of(p.columns))
-    if target.is_plain:  # One tile serves every batch. It is of the middle size, which suits none badly.
-        tile = (INTERPRETED_TILES if target.hardware.wide_tiles else tiles[-2:])[0]
-        return replace(tile, rows=PLAIN_ROWS, columns=power_of_two(columns, 16, tile.columns))
-    fitted = [
-        replace(t, rows=power_of_two(rows, 16, t.rows), columns=power_of_two(columns, 16, t.columns))
-        for t in (INTERPRETED_TILES if target.hardware.wide_tiles else tiles)
-    ]
-    return next((t for t in fitted if target.typical(_tasks(p, t, more_rows)) >= target.hardware.cores), fitted[-1])
-
-
-def _depth_tiles(p: Product, tile: Tile, target: Target) -> tuple[Shape, Shape, int]:
+def _depth_tiles(p: Product, tiling: Tiling, target: Target) -> tuple[Shape, Shape, int]:
     """The variables that are constant in a step, those that a step spreads over a tile, and that tile's length."""
     read = (target.narrowed.get(load.label, load.label).dtype for load in loads_under(p.left, p.right))
-    widest = max(dtype.itemsize for dtype in (*read, p.dtype if uses_tensor_cores(p.dtype, target) else FLOAT32))
+    # Wider operands than the tiling expects take more shared memory and registers.
+    widest = max(dtype.itemsize for dtype in (*read, p.dtype))
     least = 32 if p.dtype == INT8 else 16
-    most = max(tile.depth // widest, least)
+    most = max(tiling.depth * p.dtype.itemsize // widest if tiling.depth > 32 else tiling.depth, least)
     taps, run = loops_of(p.depth[:-1]), target.typical(count_of(p.depth[-1:]))
     # Given enough channels, a step stays within one tap of a window, whose bounds are then tested once a row.
     if not taps or (run >= least and not target.hardware.wide_tiles):
@@ -89,37 +56,72 @@ def _depth_tiles(p: Product, tile: Tile, target: Target) -> tuple[Shape, Shape, 
     return (), p.depth, length
 
 
-def _kernel(p: Product, tile: Tile, target: Target) -> Code:
+def _in_tiles(p: Product, tiling: Tiling, target: Target) -> Code:
     k = Emitter(target)
-    tasks = k.place(p.stack, p.rows, tile.rows, p.columns, tile.columns)
-    taps, along, length = _depth_tiles(p, tile, target)
+    tasks = k.place(p.stack, p.rows, tiling.rows, p.columns, tiling.columns)
+    taps, along, length = _depth_tiles(p, tiling, target)
     step = sizes.index("depth_tile", sizes.ceildiv(count_of(along), length))
-    summed = computed(INT32 if p.dtype == INT8 else FLOAT32)
-    sums = k.w.variable(f"tl.full({k.shape(BOTH)}, 0, tl.{summed.dtype})", BOTH)
-    with k.loop([*taps, step]):
+    sums = k.w.variable(f"tl.full({k.shape(BOTH)}, 0, tl.{p.summed.dtype})", BOTH)
+    with k.loop([*taps, step], p.part):
         factors = []
         for element, axis in ((p.left, COLUMNS), (p.right, ROWS)):
             with k.scope():
                 k.spread(axis, along, length, step * length)
                 factors.append(k.factor(element, p.dtype))
         k.w.line(f"{sums} = {k.product(factors[0], factors[1], p.dtype, sums)}")
-    k.known[summed] = sums
+    k.known[p.summed] = sums
     k.store(p.store)
-    warps = power_of_two(tile.rows * tile.columns // 128, 1, tile.warps)
-    return k.finish(tasks, warps, tile.stages, f"{tile.rows}x{tile.columns}x{length}")
+    return k.finish(tasks, tiling.warps, tiling.stages)
 
 
-def product_kernels(p: Product, target: Target) -> list[Code]:
+def _by_rows(p: Product, tiling: Tiling, codes: Codes | None, target: Target) -> Code:
+    """The result's columns lie down the tile, and the depth across it."""
+    k, term = Emitter(target), p.left.widened() * p.right.widened()
+    tasks = k.place((*p.stack, *p.rows), p.columns, tiling.columns)
+    step = sizes.index("depth_tile", sizes.ceildiv(count_of(p.depth), tiling.depth))
+    along, length, first = p.depth, tiling.depth, step * tiling.depth
+    if codes and codes.block:  # A lane takes a byte of each block. So each byte and each scale is loaded once.
+        per_byte, blocks, (block, place) = 8 // codes.bits, tiling.depth // codes.block, p.depth
+        length, first = codes.block // per_byte, 0
+        along = (byte := sizes.index("byte", length),)
+        positions = (
+            {atom_of(place): byte * per_byte + field} | {atom_of(v): step * blocks + n for v in loops_of([block])}
+            for n in range(blocks)
+            for field in range(per_byte)
+        )
+        term = reduce(add, (expr.substitute(term, position) for position in positions))
+    with k.scope():
+        k.spans[COLUMNS] = length, None
+        zero = k.value(expr.const(0, FLOAT32))
+        sums = k.w.variable(k.filled(zero, frozenset(k.spans)).text, frozenset(k.spans))
+    with k.loop([step], p.part):
+        k.spread(COLUMNS, along, length, first)
+        k.w.line(f"{sums} = {sums} + {k.within_columns(k.value(term), zero)}")
+    k.known[p.summed] = across_columns(k.w, "add", FLOAT32, sums)
+    k.store(p.store)
+    return k.finish(tasks, tiling.warps)
+
+
+def _in_parts(p: Product, parts: int, condition: Size) -> tuple[Product, Loops]:
+    """The product that stores the sum of each part of the depth, and the loops that add those up in order."""
+    position, part = loops_of((*p.stack, *p.rows, *p.columns)), sizes.index("part", parts)
+    count, offset = count_of(position), offset_of(position)
+    partial = Buffer(p.summed.dtype, (parts * condition, count))
+    total = reduce(add, (expr.load(partial, partial.dtype, n * count + offset) for n in range(parts)))
+    joining = Loops(position, (replace(p.store, value=expr.replaced(p.store.value, p.summed, total)),))
+    return replace(p, stack=(part, *p.stack), store=Store(partial, part * count + offset, p.summed), part=part), joining
+
+
+def _kernels(p: Product, variant: Variant, codes: Codes | None, target: Target) -> list[Code]:
+    tiling, detail, joins = variant.tiling, variant.method.name, []
+    if tiling.parts > 1:
+        p, joining = _in_parts(p, tiling.parts, variant.condition)
+        detail, joins = f"{detail} in {tiling.parts}", joins_of(joining, target)
+    code = _by_rows(p, tiling, codes, target) if tiling.rows == 1 else _in_tiles(p, tiling, target)
+    return only_if(variant.condition, [replace(code, detail=detail), *joins])
+
+
+def product_kernels(p: Product, plan: LayerPlan, target: Target) -> list[Code]:
     if count_of((*p.stack, *p.rows, *p.columns)) == 0:
         return []
-    multiples = (1,) if isinstance(count_of(p.rows), int) or target.hardware.wide_tiles else MORE_ROWS
-    *larger, smallest = dict.fromkeys(_choose_tile(p, more_rows, target) for more_rows in reversed(multiples))
-    codes: list[Code] = []
-    waiting: Size = 1
-    for tile in (*larger, smallest):
-        code = _kernel(p, tile, target)
-        fills = sizes.at_least(code.tasks, target.hardware.cores), sizes.less(tile.rows // 2, count_of(p.rows))
-        chosen = waiting if tile is smallest else sizes.all_of(waiting, sizes.all_of(*fills))
-        codes.append(replace(code, tasks=code.tasks * chosen))
-        waiting -= chosen
-    return codes
+    return [code for variant in plan.variants for code in _kernels(p, variant, plan.layer.codes, target)]

@@ -43,9 +43,9 @@ class Writer:
         return self._named[text]
 
     @contextmanager
-    def loop(self, end: Term, step: int = 1) -> Iterator[Term]:
+    def loop(self, end: Term, step: int = 1, start: Term | int = 0) -> Iterator[Term]:
         counter = f"n{next(self._numbers)}"
-        self.line(f"for {counter} in range(0, {end}, {step}):")
+        self.line(f"for {counter} in range({start}, {end}, {step}):")
         self._named = self._named.new_child()
         yield self.variable(f"{counter} + tl.full((), 0, INDEX)")
         self._named = self._named.parents

@@ -8,6 +8,8 @@ from tensmith.errors import UnsupportedError, quoted
 from tensmith.runtime.device.kernels import LIBRARY, KernelSource, pointee, triton_in_use
 from tensmith.runtime.workers import Workers
 
+_CORE_REGISTERS, _THREAD_REGISTERS = 1 << 16, 255
+
 
 class CompiledKernel:
     """For the device that is current whenever it is used."""
@@ -28,6 +30,12 @@ class CompiledKernel:
             self.binary = self._function.warmup(0, pointee("int64"), grid=(1,), **self._options)
         return self.binary
 
+    def with_all_registers(self) -> Any:
+        """Left to itself, NVIDIA's assembler may spill a few values so that one more block fits in a core."""
+        threads = 32 * self._options["num_warps"]
+        self.binary, self._options["maxnreg"] = None, min(_CORE_REGISTERS // threads, _THREAD_REGISTERS)
+        return self.compile()
+
     def load(self) -> None:
         try:
             self.compile()[1, 1, 1]  # Triton loads a kernel when it is first given a grid.
@@ -35,6 +43,9 @@ class CompiledKernel:
             if self._options["num_stages"] == 1:
                 raise UnsupportedError(f"a kernel does not fit this device: {quoted(str(error))}") from None
             self.binary, self._options["num_stages"] = None, 1  # Fetching ahead is what takes the shared memory.
+            self.load()
+        if self.binary.n_spills and hasattr(self.binary.metadata, "maxnreg") and "maxnreg" not in self._options:
+            self.with_all_registers()
             self.load()
 
     def launch(self, blocks: int, piece: int, row: Any) -> None:
