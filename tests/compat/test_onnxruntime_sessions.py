@@ -26,7 +26,7 @@ from tests.compat.onnxruntime_calls import (
     in_a_folder,  # noqa: F401  (a fixture)
     state,
 )
-from tests.support import assert_same, parse, random
+from tests.support import assert_same, needs_triton, parse, random
 
 
 @pytest.mark.parametrize(
@@ -133,7 +133,7 @@ def trace_of(session, feeds):
     return results, json.loads(Path(name).read_text())
 
 
-@pytest.mark.parametrize("device", ["cpu", INTERPRETER])
+@pytest.mark.parametrize("device", ["cpu", pytest.param(INTERPRETER, marks=needs_triton)])
 def test_a_trace_has_the_events_that_onnx_runtimes_has(device, monkeypatch):
     monkeypatch.setattr("tensmith.compat.onnxruntime._session.compile_options", lambda _: {"device": device})
     feeds = [MODELS["affine"][1], MODELS["affine"][1] | {"bias": W}]  # The second needs another program.

@@ -104,7 +104,7 @@ def rounded(x, span):
     return (whole * (top.astype(float) / 127)).reshape(len(x), padded.shape[1] * span)[:, : x.shape[1]]
 
 
-@pytest.mark.parametrize("isa", RUNNABLE[:-1], ids=lambda row: row.name)
+@pytest.mark.parametrize("isa", [row for row in RUNNABLE if row.byte_step != "shifts"], ids=lambda row: row.name)
 @pytest.mark.parametrize(
     ("depth", "bits", "block", "zeros"),
     [(600, 4, 32, None), (77, 4, 16, "packed"), (256, 2, 128, None), (70, 8, 32, "packed")],
@@ -112,7 +112,7 @@ def rounded(x, span):
 def test_activations_are_rounded_where_the_file_allows(isa, depth, bits, block, zeros):
     proto, _, weights = n_bits(depth, 83, bits, block, zeros, level=4)
     model = compiled(proto, isa)
-    rounds = bits < 8 or isa.byte_step in ("vnni", "sdot")
+    rounds = bits < 8 or isa.byte_step != "words"
     assert kinds(model) == ["MatMul blockwise" + " int8" * rounds]
     for rows in ROWS:
         x = random(rows, depth)
