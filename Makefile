@@ -47,7 +47,7 @@ bench: $(DEV)/installed
 
 # It installs nothing: a machine with a GPU has its own build of PyTorch, and often no network.
 gpu-check:
-	PYTHONPATH=src:.$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m benchmarks.gpu_check $(ARGS)
+	$(PYTHON) -m benchmarks.gpu_check $(ARGS)
 
 cubins: $(DEV)/installed
 	TENSMITH_ALL_CUBINS=1 $(DEV)/bin/pytest -n 2 -q tests/backends/triton/test_cubins.py

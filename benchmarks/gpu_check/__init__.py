@@ -1,1 +1,1 @@
-"""`make gpu-check`: checks the device back end against the CPU, then times it beside PyTorch."""
+"""Checks the device back end against ONNX's reference and PyTorch, then times it beside PyTorch."""

@@ -8,15 +8,17 @@ import numpy as np
 import torch
 
 import tensmith
-from benchmarks.gpu_check.kernels import CASES, Case, normal
-from benchmarks.gpu_check.networks import NETWORKS, build
+from benchmarks.gpu_check.kernels import CASES, SPREAD_CASES, Case, normal, reference, whole
+from benchmarks.gpu_check.networks import NETWORKS, build, decoder
+from benchmarks.gpu_check.plans import PROMPT, STEPS
 from tensmith.runtime.device.device import open_device
 from tensmith.runtime.device.vendors import PRECISIONS, TOLERANCES
 from tensmith.torch import InstanceNormDropout
 
 FLOAT32_TOLERANCE = 1e-4
-# Each kernel also runs on this many copies of its batch, which is enough to reach its largest tile.
+# Each kernel also runs on a batch this many times as large, which is enough to reach its largest tile.
 LARGE = 512
+MOST_CAPTURES = 4
 
 
 def relative_error(found, expected, tolerance):
@@ -27,28 +29,61 @@ def relative_error(found, expected, tolerance):
     return error
 
 
-def against_cpu(source, feed_sets, device, precision):
-    """Each set runs three times: launch by launch, while it is captured, and replayed."""
-    shapes, errors = {name: x.shape for name, x in feed_sets[0].items()}, []
+def launched(model):
+    """The kinds of the launches of its last call."""
+    filled = ((each.segment, each._filled_for) for e in model._executors for each in e.segments.values())
+    return [a.kind for s, last in filled if last for a, n in zip(s.launches, last[0].tasks, strict=True) if n > 0]
+
+
+def compared(source, examples, device, precision):
+    """Each example runs three times, launch by launch and then as a graph, and must give the same bits each time."""
+    shapes, errors, kinds = {name: x.shape for name, x in examples[0][0].items()}, [], []
     ours = tensmith.compile(source, device, precision=precision, strict=True, shapes=shapes)
-    cpu = tensmith.compile(source, threads=2)
-    for feeds in feed_sets:
-        (expected,) = cpu.run(feeds).values()
-        for _ in range(3 if ours._device.api else 1):
-            (found,) = ours.run(feeds).values()
-            errors.append(relative_error(found, expected, TOLERANCES.get(precision, FLOAT32_TOLERANCE)))
-    return f"error {max(errors):.1e}"
+    for feeds, expected in examples:
+        first, *again = (next(iter(ours.run(feeds).values())) for _ in range(3 if ours._device.api else 1))
+        errors.append(relative_error(first, expected, TOLERANCES.get(precision, FLOAT32_TOLERANCE)))
+        assert all(np.array_equal(y, first) for y in again), "the same inputs gave other bits"
+        kinds += launched(ours)
+    return f"error {max(errors):.1e}", list(dict.fromkeys(kinds))
 
 
-def kernel(name, precision, device, small):
-    case = CASES[name]
-    large = {key: np.concatenate([x] * LARGE) for key, x in case.feeds.items() if not small}
-    return against_cpu(case.model(), [case.feeds] if small else [case.feeds, large], device, precision)
+def kernel(case, precision, device, small):
+    (expected,) = reference(case.model(), case.feeds)
+    examples = [(case.feeds, expected)]
+    if case.has_batch and not small:
+        rows = whole(0, len(expected), LARGE * len(expected))
+        examples.append(({name: x[rows] for name, x in case.feeds.items()}, expected[rows]))
+    error, kinds = compared(case.model(), examples, device, precision)
+    return f"{error}; {', '.join(kinds)}"
 
 
+@torch.no_grad()
 def network(name, precision, device, small):
-    _, feeds, source = build(name, 2, small)
-    return against_cpu(source, [{key: x.numpy() for key, x in feeds.items()}], device, precision)
+    module, feeds, source = build(name, 2, small)
+    example = {key: x.numpy() for key, x in feeds.items()}, module(*feeds.values()).numpy()
+    return compared(source, [example], device, precision)[0]
+
+
+def tf32_bias(device, small):
+    """Were the operands truncated, every product of positive numbers would be 7e-4 too small."""
+    x, w = np.abs(normal(256, 512)), np.abs(normal(512, 256))
+    found = tensmith.compile(Case("y = MatMul(x, w)", {"x": x}, {"w": w}).model(), device, precision="tf32")(x)
+    bias = (found / (x.astype(float) @ w)).mean() - 1
+    assert abs(bias) < 5e-5, f"the mean error is {bias:.1e}"
+    return f"mean error {bias:.1e}"
+
+
+def decoding(precision, device, small):
+    """Token by token, against the whole text in one pass."""
+    (source, empty), steps = decoder(small), 3 if small else STEPS
+    ids = whole(0, 50, 1, PROMPT + steps)
+    expected = reference(source, {"input_ids": ids, **empty})[0]
+    stream = (model := tensmith.compile(source, device, precision=precision, strict=True)).stream()
+    found = [stream.run({"input_ids": part})["logits"] for part in np.split(ids, range(PROMPT, PROMPT + steps), 1)]
+    error = relative_error(np.concatenate(found, 1), expected, TOLERANCES.get(precision, FLOAT32_TOLERANCE))
+    captures = sum(each.graphs.captures for e in model._executors for each in e.segments.values() if each.graphs)
+    assert captures <= MOST_CAPTURES, f"{steps} steps took {captures} captures"
+    return f"error {error:.1e}; {captures} capture(s) in {steps} steps"
 
 
 def norm_with_dropout(device, small):
@@ -125,16 +160,24 @@ def wide_indices(device, small):
     return "exact"
 
 
+def _rounds(case):
+    return case.product != "int8" and any(op in case.nodes for op in ("MatMul", "Conv"))
+
+
 def groups(device):
     """The checks by title, in groups that each take a process."""
     target = open_device(device)
     precisions = PRECISIONS if target.hardware.tensor_cores else PRECISIONS[:1]
     found = [
-        {f"{name}, {p}": partial(kernel, name, p) for name, c in CASES.items() if p == "fp32" or c.product == "float"}
+        {f"{name}, {p}": partial(kernel, c, p) for name, c in cases.items() if p == "fp32" or _rounds(c)}
+        for cases in (CASES, SPREAD_CASES)
         for p in precisions
     ]
     found += [{f"{name}, fp32": partial(network, name, "fp32")} for name in NETWORKS]
+    found += [{f"decoder, {p}": partial(decoding, p)} for p in precisions if p in ("fp32", "fp16")]
     runtime = {"graphs, streams and threads": replays, "bad index": bad_index}
+    if target.hardware.tensor_cores:
+        runtime |= {"tf32 is rounded": tf32_bias}
     if target.api:
         runtime |= {"InstanceNormDropout": norm_with_dropout, "out of memory": out_of_memory}
         runtime |= {"64-bit indices": wide_indices}

@@ -5,6 +5,22 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
+from onnx.reference.op_run import OpRun
+
+
+class MatMulNBits(OpRun):
+    """For ONNX's reference, which lacks it. Only 4 bits, without zero points."""
+
+    op_domain = "com.microsoft"
+
+    def _run(self, x, codes, scales, K, N, block_size):
+        numbers = np.stack([codes & 15, codes >> 4], -1).reshape(N, -1, block_size) - np.float32(8)
+        return (x @ (numbers * scales.reshape(N, -1, 1)).reshape(N, K).T,)
+
+
+def reference(model: onnx.ModelProto, feeds: dict) -> list:
+    return ReferenceEvaluator(model, new_ops=[MatMulNBits]).run(None, feeds)
 
 
 @dataclass(frozen=True)
@@ -14,6 +30,7 @@ class Case:
     weights: dict = field(default_factory=dict)
     product: str | None = None  # "float" or "int8", if it should use tensor cores.
     method: str = ""  # What a large card runs it by, as the kind of a launch says. Such cases are for that alone.
+    has_batch: bool = True  # Whether rows along the first axis are independent.
 
     def model(self) -> onnx.ModelProto:
         text = f'<ir_version: 10, opset_import: ["": 21, "com.microsoft": 1]> case () => (y) {{ {self.nodes} }}'
@@ -119,6 +136,7 @@ CASES = {
         "y = LSTM <hidden_size = 20> (x, w, r)",
         {"x": normal(4, 3, 9)},
         {"w": normal(1, 80, 9, scale=0.3), "r": normal(1, 80, 20, scale=0.3)},
+        has_batch=False,
     ),
 }
 

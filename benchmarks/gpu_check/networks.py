@@ -1,10 +1,14 @@
-"""ResNet-50 and a BERT-base encoder with seeded weights, written out so that they need only PyTorch."""
+"""ResNet-50, a BERT-base encoder and a decoder with seeded weights, written out so that they need no other package."""
 
 import io
 import warnings
 
+import numpy as np
+import onnx
 import torch
 from torch import nn
+
+from benchmarks.gpu_check.kernels import normal, whole
 
 
 def _conv_norm(before, after, size, stride=1, gain=1.0):
@@ -85,3 +89,37 @@ def build(name, batch, small=False):
             network.eval(), examples, file, input_names=list(feeds), dynamic_axes=axes, opset_version=17, dynamo=False
         )
     return network, feeds, file.getvalue()
+
+
+def decoder(small=False):
+    """With 4-bit weights and shared heads, as an ONNX model; and its empty caches."""
+    words, heads, shared, layers = (50, 2, 1, 1) if small else (4096, 9, 3, 8)
+    width, nodes, weights = 64 * heads, ["h0 = Gather(words, input_ids)"], {"words": normal(words, 64 * heads)}
+
+    def dense(y, x, depth, columns):
+        weights[f"{y}_codes"] = np.roll(whole(1, 256, columns, depth // 32, 16, dtype=np.uint8), len(weights))
+        weights[f"{y}_scales"] = normal(columns * depth // 32, scale=0.15 * depth**-0.5, seed=len(weights))
+        form = f"K = {depth}, N = {columns}, block_size = 32"
+        nodes.append(f"{y} = com.microsoft.MatMulNBits <{form}> ({x}, {y}_codes, {y}_scales)")
+
+    weights["gain"], caches = np.ones(width, np.float32), [f"{part}{n}" for n in range(layers) for part in "kv"]
+    for n in range(layers):
+        nodes.append(f"a{n} = RMSNormalization(h{n}, gain)")
+        for part, count in ("q", heads), ("k", shared), ("v", shared):
+            dense(f"{part}{n}", f"a{n}", width, 64 * count)
+        form = f"q_num_heads = {heads}, kv_num_heads = {shared}, is_causal = 1"
+        given = f'q{n}, k{n}, v{n}, "", past_k{n}, past_v{n}'
+        nodes.append(f"b{n}, present_k{n}, present_v{n} = Attention <{form}> ({given})")
+        dense(f"c{n}", f"b{n}", width, 3 * width)
+        nodes.append(f"d{n} = Gelu(c{n})")
+        dense(f"e{n}", f"d{n}", 3 * width, width)
+        nodes.append(f"h{n + 1} = Add(h{n}, e{n})")
+    dense("logits", f"h{layers}", width, words)
+    pasts = ", ".join(f"float[batch, {shared}, past, 64] past_{name}" for name in caches)
+    presents = ", ".join(f"present_{name}" for name in caches)
+    model = onnx.parser.parse_model(
+        '<ir_version: 10, opset_import: ["": 23, "com.microsoft": 1]>'
+        f"decoder (int64[batch, count] input_ids, {pasts}) => (logits, {presents}) {{ {' '.join(nodes)} }}"
+    )
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in weights.items())
+    return model, {f"past_{name}": np.zeros((1, shared, 0, 64), np.float32) for name in caches}

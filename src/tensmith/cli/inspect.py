@@ -26,6 +26,7 @@ def inspect(
     stage: Annotated[Stage | None, typer.Option(help="Show the model after this stage of the compiler.")] = None,
     why: o.Why = False,
     cpu: o.Cpu = "native",
+    device: o.Device = "cpu",
     precision: o.Precision = "fp32",
     arithmetic: o.Arithmetic = "fast",
     as_json: o.Json = False,
@@ -35,8 +36,8 @@ def inspect(
 
     source = open_model(model)
     if isinstance(source, Built):
-        if stage or why or arithmetic != "fast" or precision != "fp32":
-            flags = "--precision, --arithmetic, --stage and --why"
+        if stage or why or arithmetic != "fast" or precision != "fp32" or device != "cpu":
+            flags = "--device, --precision, --arithmetic, --stage and --why"
             raise InputError(f"{flags} need the ONNX model; {quoted_path(model)} is already built")
         _inspect_built(source, as_json)
         return
@@ -47,7 +48,7 @@ def inspect(
 
     shapes = o.parse_shapes(shape, source)
     hinted = choose_shapes(input_ports(source), shapes, batch) if shapes or batch else None
-    options = Options.of(shapes=hinted, precision=precision, arithmetic=arithmetic).for_processor(named(cpu))
+    options = Options.of(device, shapes=hinted, precision=precision, arithmetic=arithmetic).for_processor(named(cpu))
     if stage:
         lines = list(listings.STAGES[stage](listings.Listing(source, options, why)))
         print_json({"stage": stage, "lines": lines}) if as_json else say_each(lines)

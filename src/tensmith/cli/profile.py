@@ -27,8 +27,8 @@ def profile(
 
     o.check_destination(html, model, *inputs.files or ())
     source = open_model(model)
-    if why and (isinstance(source, Built) or target.device != "cpu"):
-        raise InputError("--why needs an ONNX model that runs on the CPU")
+    if why and isinstance(source, Built):
+        raise InputError("--why needs an ONNX model")
     feeds = inputs.feeds(source)
     compiled = compile_with_bar(source, **vars(target))
     result = profiling.profile(compiled, feeds, runs, target.precision)

@@ -115,7 +115,7 @@ def scheduled(graph: Graph, typical: Typical, options: Options) -> tuple[Schedul
         from tensmith.tiling.compile.calls import tiled_schedule
 
         return tiled_schedule(graph, typical)
-    return schedule(graph, in_place=not options.device), typical
+    return schedule(graph, in_place=True), typical
 
 
 def cpu_target(typical: Typical, options: Options) -> Target:

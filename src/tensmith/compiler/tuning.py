@@ -14,8 +14,10 @@ import numpy as np
 
 from tensmith.backends.cpu.methods.choice import METHODS, PLAIN
 from tensmith.backends.cpu.plan import Planned, planned
+from tensmith.backends.triton.methods import choice as device_choice
+from tensmith.backends.triton.plan import Planned as PlannedForDevice
 from tensmith.compiler.entry import compile_model
-from tensmith.compiler.stages import cpu_target, rewritten
+from tensmith.compiler.stages import cpu_target, rewritten, scheduled, with_methods
 from tensmith.errors import TensmithError
 from tensmith.frontend.read.model import import_graph, ports
 from tensmith.frontend.snapshot import Snapshot
@@ -63,7 +65,7 @@ TILE_VARIANTS: dict[str, Variant] = {
 
 
 def _occupying(factor: float, options: Options) -> Options:
-    """A device's tiles are the largest that give each core a task, so other numbers of cores give other tiles."""
+    """A device's tiles and splits are chosen to give each core work, so other numbers of cores give others."""
     assert options.device
     hardware = options.device.hardware
     changed = replace(hardware, cores=max(int(hardware.cores * factor), 1))
@@ -76,6 +78,7 @@ VARIANTS: dict[str, Variant] = (
     {f"without {rule}": partial(_without, rule) for rule in _MOVES}
     | {f"favouring {rule}": partial(_favouring, rule) for rule in _MOVES}
     | {f"without {method.name}": partial(_without_method, method.name) for method in METHODS}
+    | {f"without {method.name}": partial(_without_method, method.name) for method in device_choice.METHODS}
     | TILE_VARIANTS
     | DEVICE_VARIANTS
 )
@@ -118,7 +121,10 @@ def _finalists(graph: Graph, first: Options, typical: Mapping[str, int]) -> list
     for name in names:
         distinct.setdefault(frozenset(rewritten(graph, typical, VARIANTS[name](first)).fired.items()), name)
     if first.device:
-        tiles, methods = DEVICE_VARIANTS, []
+        work = with_methods(*scheduled(usual.graph, typical, first), first)
+        used = work.each_kernel(lambda k: isinstance(k.work, PlannedForDevice) and k.work.plan.choice.method)
+        optional = (m for m in device_choice.METHODS if m in used and m.name not in device_choice.PLAIN)
+        tiles, methods = DEVICE_VARIANTS, [f"without {method.name}" for method in optional]
     else:
         work = planned(schedule(usual.graph), cpu_target(typical, first))
         chosen = work.each_kernel(lambda kernel: isinstance(kernel.work, Planned) and kernel.work.plan.choice.method)

@@ -65,6 +65,11 @@ def _run_segment(loaded: LoadedSegment, plan: Plan, arrays: Sequence[Array]) -> 
 
 
 class Executor:
+    # For the quick ways through a call: what they take as arrays, and how they get one ready or make one.
+    array_types: tuple[type, ...] = (np.ndarray,)
+    ready: Callable[[Any], Any] = staticmethod(kernel_ready)
+    empty: Callable[..., Any] = staticmethod(np.empty)
+
     def __init__(self, program: Program, threads: int) -> None:
         self.program, self.threads = program, threads
         steps = list(program.main.all_steps())
@@ -98,7 +103,11 @@ class Executor:
         loaded = [self.segments[id(step)] for step in steps if isinstance(step, Segment)]
         return LoadedScript(script, loaded, self._engine, self.program.memory_limit)
 
-    # A device does these four in its own way.
+    def _leaving(self, shape: tuple[int, ...], dtype: DType, offered: Any) -> Any:
+        fits = offered is not None and (offered.shape, offered.dtype) == (shape, dtype)
+        return offered if fits else self.empty(shape, dtype)
+
+    # A device does these three in its own way.
 
     def _loaded(self, segments: Sequence[Segment]) -> list[LoadedSegment]:
         program, most_arrays = self.program, max((len(s.inputs) + len(s.results) for s in segments), default=0)
@@ -108,10 +117,6 @@ class Executor:
 
     def _entering(self, value: Any) -> Any:
         return kernel_ready(np.asarray(value))
-
-    def _leaving(self, shape: tuple[int, ...], dtype: DType, offered: Any) -> Any:
-        fits = offered is not None and (offered.shape, offered.dtype) == (shape, dtype)
-        return offered if fits else np.empty(shape, dtype)
 
     def _for_python(self, call: HostCall, value: Any) -> Any:
         return value

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,12 +13,13 @@ from tensmith.errors import InputError
 from tensmith.graph.arithmetic import OPERATIONS
 from tensmith.graph.arrays import Array
 from tensmith.runtime.executor import Executor
-from tensmith.runtime.memory import kernel_ready, reserved_bytes
+from tensmith.runtime.memory import kernel_ready
 from tensmith.runtime.program import ALIGNMENT, Bind, Cache
 from tensmith.runtime.segment import TOO_LARGE
 from tensmith.runtime.table import MOST_BYTES
 
 Shape = tuple[int, ...]
+Reserve = Callable[[int], Array]  # Gives that many bytes, which are zeros.
 LEAST_ROOM = 64
 _PLACE = np.dtype(np.int64)
 
@@ -62,7 +63,8 @@ class Storage:
     Without room it only holds on to its first contents, which are not its own to change.
     """
 
-    def __init__(self, cache: Cache, contents: Array, room: int = 0, notes: int = 0) -> None:
+    def __init__(self, cache: Cache, contents: Array, reserve: Reserve, room: int = 0, notes: int = 0) -> None:
+        self.reserve = reserve
         self.cache, self.room, self.notes, self.array = cache, room, notes, contents
         if not room:
             return
@@ -71,7 +73,7 @@ class Storage:
         start = size + -size % ALIGNMENT
         if (total := start + notes * (_PLACE.itemsize + contents.itemsize)) > MOST_BYTES:
             raise InputError(TOO_LARGE)
-        memory = reserved_bytes(total)
+        memory = reserve(total)
         self.array, self._noted = memory[:size].view(contents.dtype).reshape(shape), memory[start:]
         self.contents(contents.shape)[...] = contents
 
@@ -90,7 +92,7 @@ class Storage:
         self._noted[: count * _PLACE.itemsize].view(_PLACE)[:] = -1
 
     def undo(self, count: int) -> None:
-        places = self._noted[: count * _PLACE.itemsize].view(_PLACE)
+        places = np.asarray(self._noted[: count * _PLACE.itemsize].view(_PLACE))
         values = self._noted[places.nbytes :][: count * self.array.itemsize].view(self.array.dtype)
         self.array.reshape(-1)[places[places >= 0]] = values[places >= 0]
 
@@ -109,7 +111,8 @@ def make_room(
         # A power of two, with some to spare: the step after a prompt would otherwise move it all again.
         room = first.room if first.room >= max(longest, 1) else max(1 << longest.bit_length(), LEAST_ROOM)
         for n, shape in enumerate(before):
-            storages[n] = Storage(storages[n].cache, storages[n].contents(shape), room, max(notes, first.notes))
+            held = storages[n]
+            storages[n] = Storage(held.cache, held.contents(shape), held.reserve, room, max(notes, first.notes))
     return True
 
 

@@ -9,12 +9,9 @@ from itertools import accumulate
 from operator import itemgetter
 from typing import Any
 
-import numpy as np
-
 from tensmith.graph.arrays import Array
 from tensmith.runtime.executor import Executor
 from tensmith.runtime.in_place import Shape, Storage
-from tensmith.runtime.memory import kernel_ready
 from tensmith.runtime.program import ROOM, THREADS, UNDO, Bind, Segment
 from tensmith.runtime.segment import BrokenAssumption, Plan
 
@@ -25,6 +22,7 @@ class QuickStep:
     def __init__(self, executor: Executor, segment: Segment, storages: Sequence[Storage]) -> None:
         program, main = executor.program, executor.program.main
         self._loaded, self.storages = executor.segments[id(segment)], tuple(storages)
+        self._types, self._ready, self._empty = executor.array_types, executor.ready, executor.empty
         reads = {passed.slot: n for n, passed in enumerate(segment.inputs)}
         writes = {passed.slot: n for n, passed in enumerate(segment.results)}
         held = {each.cache.input: each for each in storages}
@@ -59,12 +57,12 @@ class QuickStep:
             return None
         arrays, dimensions = self._arrays.copy(), list[int]()
         for name, dtype, rank, place in self._given:
-            array = given.get(name)
-            if type(array) is not np.ndarray or array.dtype != dtype or array.ndim != rank:
+            array: Any = given.get(name)
+            if type(array) not in self._types or array.dtype != dtype or array.ndim != rank:
                 return None
             dimensions += array.shape
             if place is not None:
-                arrays[place] = kernel_ready(array)
+                arrays[place] = self._ready(array)
         for place, size in self._fixed:
             if dimensions[place] != size:
                 return None
@@ -89,7 +87,7 @@ class QuickStep:
         """The outputs that are not caches."""
         outputs = {}
         for name, place in self._results:
-            outputs[name] = arrays[len(plan.inputs) + place] = np.empty(*plan.results[place])
+            outputs[name] = arrays[len(plan.inputs) + place] = self._empty(*plan.results[place])
         plan.arena = 1 << plan.arena.bit_length()  # Or a longer cache would need a new arena at every step.
         self._loaded.run(plan, arrays)
         return outputs

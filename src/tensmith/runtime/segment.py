@@ -58,15 +58,18 @@ class Arithmetic:
     def _operations(self) -> list[tuple[Callable[..., int], tuple[int, ...]]]:
         return [(OPERATIONS[op], operands) for op, operands in self._segment.tape.operations]
 
-    def __call__(self, symbols: tuple[int, ...]) -> tuple[list[int], Layouts, Layouts]:
-        """The registers, then the shapes and types of the inputs and of the results."""
-        segment = self._segment
-        values = [*symbols, *segment.tape.constants]
+    def registers(self, symbols: tuple[int, ...]) -> list[int]:
+        values = [*symbols, *self._segment.tape.constants]
         for operation, operands in self._operations:
             if len(operands) == 2:
                 values.append(operation(values[operands[0]], values[operands[1]]))
             else:
                 values.append(operation(*[values[n] for n in operands]))
+        return values
+
+    def __call__(self, symbols: tuple[int, ...]) -> tuple[list[int], Layouts, Layouts]:
+        """The registers, then the shapes and types of the inputs and of the results."""
+        segment, values = self._segment, self.registers(symbols)
         for guard in segment.guards:
             if not values[guard.register]:
                 if guard.message is None:

@@ -10,12 +10,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
-import numpy as np
-
 from tensmith.graph.arrays import Array
 from tensmith.runtime.executor import Executor
 from tensmith.runtime.host import run_fallback
-from tensmith.runtime.memory import kernel_ready
 from tensmith.runtime.program import APART, THREADS, Bind, HostCall, Program, Segment
 from tensmith.runtime.segment import KEPT_PLANS, BrokenAssumption, Plan
 
@@ -39,12 +36,12 @@ class Shortcut(ABC):
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Array] | None:
         if type(feeds) is not dict or len(feeds) != len(self._inputs):
             return None
-        given, shapes = [], []
+        given, shapes, types, ready = [], [], self.executor.array_types, self.executor.ready
         for name, dtype in self._inputs:
-            array = feeds.get(name)
-            if type(array) is not np.ndarray or array.dtype != dtype:
+            array: Any = feeds.get(name)
+            if type(array) not in types or array.dtype != dtype:
                 return None
-            given.append(kernel_ready(array))
+            given.append(ready(array))
             shapes.append(array.shape)
         try:
             return self._run(given, key := tuple(shapes))
@@ -104,7 +101,7 @@ class _OfSegment(Shortcut):
             return None
         arrays = [given[slot] for slot in self._read]
         for shape, dtype in plan.results:
-            arrays.append(np.empty(shape, dtype))
+            arrays.append(self.executor.empty(shape, dtype))
         self._loaded.run(plan, arrays)
         return {name: arrays[place] for name, place in self._outputs}
 

@@ -16,8 +16,8 @@ from tensmith.graph.arrays import Array
 from tensmith.runtime.carrying import checked_pairs, may_withhold, starting_shape
 from tensmith.runtime.executor import Executor
 from tensmith.runtime.feeds import check_names, conform
-from tensmith.runtime.in_place import Forecast, Shape, Storage, make_room
-from tensmith.runtime.memory import kernel_ready
+from tensmith.runtime.in_place import Forecast, Reserve, Shape, Storage, make_room
+from tensmith.runtime.memory import kernel_ready, reserved_bytes
 from tensmith.runtime.program import ROOM, UNDO
 from tensmith.runtime.quick_step import QuickStep
 
@@ -75,6 +75,8 @@ def _is_empty_batch(value: Any) -> bool:
 class Stream:
     """Made by `Model.stream`. Streams are independent of each other, and each takes one step at a time."""
 
+    _reserve: Reserve = staticmethod(reserved_bytes)
+
     def __init__(self, model: Model, carry: Mapping[str, str] | None, initial: Mapping[str, Any] | None) -> None:
         if not isinstance(initial, Mapping | None):
             raise InputError('initial must give an array for each input\'s name, as in {"state": zeros}')
@@ -110,7 +112,7 @@ class Stream:
         """Another stream that goes on from here, on its own."""
         with self._lock:
             self._state.restore()
-            other, state = object.__new__(Stream), self._state
+            other, state = object.__new__(type(self)), self._state
             vars(other).update(vars(self), _lock=threading.Lock())
             if state.in_place:
                 other._state = _State({n: x if n in state.values else x.copy() for n, x in state.contents().items()})
@@ -153,6 +155,9 @@ class Stream:
             shapes = [(*shape[:axis], length, *shape[axis + 1 :]) for shape in state.shapes]
             self._state = replace(state, values=values, shapes=shapes)
 
+    def _whole_call(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        return self._model.run(feeds)
+
     def _quickly(self, feeds: Mapping[str, Any]) -> tuple[dict[str, Any], _State] | None:
         state = self._state
         if not (state.quick and state.in_place) or type(feeds) is not dict or not self._carried.isdisjoint(feeds):
@@ -187,8 +192,8 @@ class Stream:
         model, state = self._model, self._state
         if state is self._first:
             state = _State(self._starting_values(given) | dict(state.values))
-        if not model._executors[0].program.main.caches and (model._shortcut or model.device != "cpu" or model._blended):
-            return self._split(model.run({**given, **state.values}), state.values)
+        if not model._executors[0].program.main.caches and (model._shortcut or model._blended):
+            return self._split(self._whole_call({**given, **state.values}), state.values)
         names = given.keys() | self._carried if state.in_place else given.keys() | state.values.keys()
         supplied = frozenset(port.name for port in model._defaults if port.name in names)
         attempt = partial(self._attempt, given, state)
@@ -236,8 +241,8 @@ class Stream:
             return None
         if not (forecast := Forecast(executor)).is_known:
             return None
-        arrays = [np.asarray(conform(port, values)) for port in pairs.values()]
-        storages = [Storage(cache, x) for cache, x in zip(program.main.caches, arrays, strict=True)]
+        arrays = [conform(port, values) for port in pairs.values()]
+        storages = [Storage(cache, x, self._reserve) for cache, x in zip(program.main.caches, arrays, strict=True)]
         names = tuple(port.name for port in pairs.values())
         rest = {name: value for name, value in values.items() if name not in names}
         return _State(rest, _InPlace(executor, forecast, storages, names), [x.shape for x in arrays])

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from tensmith.graph import expr, sizes
 from tensmith.graph.dtypes import INT64
 from tensmith.graph.nodes import Graph, Value
+from tensmith.graph.sizes import Shape
 from tensmith.ops.registry import Update, kind_of
 from tensmith.ops.tensor import Tensor, loop_variables, replaced
 from tensmith.runtime.program import ALIGNMENT, ROOM, UNDO
@@ -20,6 +21,10 @@ _SCATTERS = ("TensorScatter", "ScatterND", "ScatterElements")
 _room, _undo = sizes.symbol(ROOM), sizes.symbol(UNDO)
 
 
+def with_room(shape: Shape, axis: int | None) -> Shape:
+    return shape if axis is None else replaced(shape, axis, sizes.maximum(shape[axis], _room))
+
+
 @dataclass(frozen=True)
 class Extension:
     past: Value
@@ -27,8 +32,7 @@ class Extension:
 
     def view_of(self, value: Value) -> View:
         """For the input or the output."""
-        shape = value.shape
-        roomy = shape if self.axis is None else replaced(shape, self.axis, sizes.maximum(shape[self.axis], _room))
+        shape, roomy = value.shape, with_room(value.shape, self.axis)
         return replace(whole(Buffer(value.dtype, roomy)), buffer=Buffer(value.dtype, shape), shape=shape)
 
     def beginning(self, view: View, tensor: Tensor) -> Loops:

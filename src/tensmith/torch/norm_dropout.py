@@ -42,6 +42,13 @@ def _compiled(direction: Callable[[Variant], Graph], variant: Variant, device: s
     return compile_graph(direction(variant), TYPICAL_SIZES, Options.of(device, threads=threads))
 
 
+@lru_cache(maxsize=256)
+def _scalar(value: float, dtype: Any, device: Any) -> Tensor:
+    """Kept, so that a call need not send it to the device."""
+    with torch.inference_mode(False):
+        return torch.tensor(value, dtype=dtype, device=device)
+
+
 def _device_of(x: Tensor) -> str:
     return str(x.device)
 
@@ -67,6 +74,8 @@ def _run(direction: Callable[[Variant], Graph], variant: Variant, given: Mapping
         tensor = tensor.contiguous()
         if model.device == "cpu":
             tensor = tensor.reshape(-1).view(torch.uint8).numpy().view(port.dtype).reshape(tensor.shape)
+        elif tensor.device != x.device:  # The key.
+            tensor = tensor.numpy()
         feeds[port.name] = tensor
     image, *vectors = model.run(feeds).values()
     if model.device == "cpu":
@@ -168,7 +177,7 @@ class InstanceNormDropout(nn.InstanceNorm2d):  # type: ignore[misc]
         if variant.dropping:
             # Drawn from PyTorch's generator, the key follows manual_seed, and checkpointing replays it.
             key = torch.empty(2, dtype=torch.int64, device="cpu").random_() ^ _salts.get(torch.initial_seed(), 0)
-            rest |= {"key": key, "ratio": torch.tensor(ratio, dtype=like["dtype"], device="cpu")}
+            rest |= {"key": key, "ratio": _scalar(ratio, like["dtype"], x.device)}
         if not variant.own_statistics:
             rest["mean"] = self.running_mean.to(**like, copy=True)
             rest["variance"] = self.running_var.to(**like, copy=True)

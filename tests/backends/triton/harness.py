@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from benchmarks.gpu_check.checks import launched
 from tensmith.compiler.entry import compile_model
 from tensmith.options import Options
 from tensmith.runtime.device.device import Device, DeviceArray
@@ -37,12 +38,6 @@ def outputs(model, feeds, **settings):
     found = list(compiled(model, device).run(feeds).values())
     bands.assert_intact()
     return found
-
-
-def launched(model):
-    """The kinds of the launches of its last call."""
-    plans = ((each.segment, each._filled_for) for e in model._executors for each in e.segments.values())
-    return [a.kind for s, last in plans if last for a, n in zip(s.launches, last[0].tasks, strict=True) if n > 0]
 
 
 def run_by(method, source, feeds, cores=8, **settings):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
-from benchmarks.gpu_check.checks import relative_error
+from benchmarks.gpu_check.checks import launched, relative_error
 from benchmarks.gpu_check.kernels import SPREAD_CASES, Case, normal, whole
 from tensmith.backends.triton.abi import Target
 from tensmith.backends.triton.methods.choice import PRODUCT_METHODS, plan_layer
@@ -13,7 +13,7 @@ from tensmith.graph import sizes
 from tensmith.graph.dtypes import FLOAT16
 from tensmith.runtime.device.vendors import VENDORS, Hardware
 from tests.backends.cpu.test_blockwise import n_bits
-from tests.backends.triton.harness import compiled, guarded_device, launched, outputs, run_by
+from tests.backends.triton.harness import compiled, guarded_device, outputs, run_by
 from tests.support import assert_same, one_node, onnxruntime_outputs
 
 F = np.float32

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import tensmith
+from benchmarks.gpu_check.checks import launched
 from benchmarks.gpu_check.kernels import normal, whole
-from tests.backends.triton.harness import compiled, guarded_device, launched, run_by
+from tests.backends.triton.harness import compiled, guarded_device, run_by
 from tests.support import assert_same, one_node
 
 F = np.float32

@@ -9,13 +9,13 @@ import torch
 import tensmith
 from benchmarks.gpu_check import checks
 from benchmarks.gpu_check.kernels import CASES, Case, normal
+from benchmarks.gpu_check.recorder import Recorder
 from tensmith.runtime.device import graphs
 from tensmith.runtime.device.device import open_device
 from tensmith.runtime.device.vendors import INTERPRETER
 from tensmith.tools.measure.profile import profile
 from tensmith.torch import InstanceNormDropout, norm_dropout
 from tests.backends.triton.harness import compiled, guarded_device
-from tests.runtime.device.recorder import Recorder
 from tests.support import assert_same, onnxruntime_outputs, parse
 
 TWO_KERNELS = Case("s = Softmax(x)  y = Softmax <axis = 0> (s)", {"x": normal(3, 20)}).model()

@@ -1,20 +1,30 @@
-"""Devices through the command line, the ONNX Runtime face and `make gpu-check`."""
+"""Devices through the command line, the ONNX Runtime face and the GPU check."""
 
+import subprocess
 import sys
 import time
+import zipfile
 from contextlib import nullcontext
 
+import onnx
 import pytest
 
 import tensmith
-from benchmarks.gpu_check import __main__ as gpu_check
-from benchmarks.gpu_check import timings
-from benchmarks.gpu_check.kernels import CASES
+from benchmarks.gpu_check import bare, checks, plans, timings
+from benchmarks.gpu_check import report as gpu_check
+from benchmarks.gpu_check.kernels import CASES, SPREAD_CASES
 from tensmith.cli.bench import print_benchmark
+from tensmith.cli.main import main
 from tensmith.compat import onnxruntime
 from tensmith.compat.onnxruntime import _providers
+from tensmith.compiler import tuning
+from tensmith.frontend.read.model import import_graph
+from tensmith.frontend.source import load_source
+from tensmith.options import Options
 from tensmith.runtime.device.device import open_device
 from tensmith.runtime.device.vendors import INTERPRETER
+from tensmith.tools.measure.resnet import resnet50
+from tests.backends.triton.harness import guarded_device
 from tests.support import assert_same, onnxruntime_outputs
 
 CASE = CASES["int8 weights"]
@@ -68,3 +78,53 @@ def test_the_gpu_check_carries_on_past_a_failure_and_a_crash():
 def test_the_gpu_check_times_a_network_whose_answer_it_has_checked():
     row = timings.network("bert", 2, INTERPRETER, True, nullcontext)
     assert row["result"] == "ok" and set(row["ms"]) == {"tensmith", "eager"} and "fp16, error" in row["note"]
+
+
+def test_a_peer_that_did_not_run_is_no_target_met():
+    times = [{"tensmith": 1, "eager": 3}] * 2
+    assert timings._row(times, {"eager": 0.5, "torch.compile": 1.05}, "")["result"] == "no peer"
+    assert timings._row(times, {"eager": 0.3}, "")["result"] == "slow"
+
+
+def test_the_gpu_checks_decoder_is_right_token_by_token():
+    assert checks.decoding("fp16", INTERPRETER, small=True).startswith("error")
+
+
+def test_a_bare_python_is_told_which_wheels_to_bring_and_then_uses_them(tmp_path):
+    program = f"""
+from pathlib import Path
+from benchmarks.gpu_check import bare
+bare.prepare(Path({str(tmp_path / "scratch")!r}), Path({str(tmp_path)!r}))
+import llvmlite, tensmith
+print(llvmlite.origin)"""
+
+    def attempt():
+        command = [sys.executable, "-S", "-E", "-c", program]
+        return subprocess.run(command, cwd=bare.ROOT, capture_output=True, text=True, check=False)
+
+    assert "lacks platformdirs and llvmlite" in (refusal := attempt().stderr) and "pip download" in refusal
+    for name in bare.NEEDED:
+        with zipfile.ZipFile(tmp_path / f"{name}-1-py3-none-any.whl", "w") as wheel:
+            wheel.writestr(f"{name}/__init__.py", "origin = 'a wheel'")
+    assert attempt().stdout == "a wheel\n"
+
+
+def test_one_image_fills_a_large_card():
+    assert plans.share_in_many_blocks(resnet50(), {"input": (1, 3, 224, 224)}) >= 0.9
+
+
+@pytest.mark.parametrize("command", [["inspect", "--stage", "methods"], ["profile", "--runs", "1"]], ids=lambda c: c[0])
+def test_the_commands_say_why_a_device_takes_its_method(command, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("tensmith.runtime.device.device.open_device", lambda *_: guarded_device("fp16", 20)[0])
+    onnx.save(SPREAD_CASES["one row"].model(), path := tmp_path / "model.onnx")
+    with pytest.raises(SystemExit, match="0"):
+        main([*command, str(path), "--device", INTERPRETER, "--why"])
+    shown = capsys.readouterr().out
+    assert ": by rows, or " in shown and "not 64x64: it would take" in shown
+
+
+def test_the_tuner_tries_a_device_without_its_splits():
+    graph = import_graph(load_source(SPREAD_CASES["deep matmul"].model()))
+    names = tuning._finalists(graph, Options(1, device=guarded_device("fp16", 132)[0]), {"x[0]": 1})
+    assert any(name.startswith("without") and name.endswith("split") for name in names) and "more tasks" in names
+    assert set(names) <= set(tuning.VARIANTS)

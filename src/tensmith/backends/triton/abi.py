@@ -17,6 +17,7 @@ class Target(BaseTarget):
     precision: str = "fp32"
     is_plain: bool = False  # Then no tile that sets the order of a sum is chosen by the number of rows.
     narrowed: Mapping[Buffer, Buffer] = field(default_factory=dict)  # Float32 buffers that are kept in 16 bits.
+    roomy: Mapping[Buffer, Size] = field(default_factory=dict)  # The elements that a stream's cache may span.
     ruled_out: Mapping[str, str] = field(default_factory=dict)  # The reason against each of some methods.
 
     def uses_tensor_cores(self, dtype: DType) -> bool:

@@ -15,10 +15,12 @@ from tensmith.backends.triton.primitives import type_name
 from tensmith.backends.triton.recurrent import recurrence_kernels
 from tensmith.backends.triton.updates import update_kernels
 from tensmith.backends.weight_store import WeightStore
+from tensmith.graph import sizes
 from tensmith.graph.dtypes import BOOL, INT64, UINT8
 from tensmith.graph.sizes import Size
 from tensmith.runtime.device.kernels import POINTER_ALIGNMENT, KernelSource
 from tensmith.runtime.program import Program
+from tensmith.schedule.caches import with_room
 from tensmith.schedule.storage import Buffer
 from tensmith.schedule.work import Loops, Schedule, Tuned, Updating
 
@@ -72,7 +74,12 @@ class _Assembler(Assembler[Code]):
 
 def assemble(planned: Schedule, target: Target, store: WeightStore) -> Program:
     """The schedule is `planned`, and of a graph that has been through `lower_for_device`."""
-    assembler = _Assembler(replace(target, narrowed=narrowed_buffers(planned, target.factor_type)), store)
+    roomy = {
+        buffer: sizes.product(with_room(buffer.shape, cache.axis))
+        for cache in planned.caches
+        for buffer in (cache.past, cache.present)
+    }
+    assembler = _Assembler(replace(target, narrowed=narrowed_buffers(planned, target.factor_type), roomy=roomy), store)
     main = assembler.routine(planned)
     sources = tuple(source.encoded() for source in assembler.sources.values())
     return Program((), (), main, sources, b"", store.finish())

@@ -120,4 +120,4 @@ def _kernels(work: Planned, variant: Variant, target: Target) -> list[Code]:
         for place, value in (column, COMPUTED), (width, _TOP), (width + 1, _WEIGHT):
             k.store(partial.store((*at, part, place), value))
         joins = joins_of(_joining(work, position, partial, at), target)
-    return [k.finish(tasks, tiling.warps, tiling.stages, variant.method.name), *joins]
+    return [k.finish(tasks, tiling.warps, tiling.stages, variant.name), *joins]

@@ -47,8 +47,8 @@ def raised_to(value: Expr) -> Expr:
 class Emitter(Indexer):
     def __init__(self, target: Target, widest: int = 1) -> None:
         """Reductions take up to `widest` terms at a time along the columns, if those are free."""
-        super().__init__()
-        self.target, self.widest = target, widest
+        super().__init__(target)
+        self.widest = widest
         self._blamed: list[str] = []
 
     def finish(self, tasks: Size, warps: int, stages: int = 1, detail: str = "") -> Code:

@@ -9,6 +9,7 @@ from functools import reduce
 from typing import Any
 
 from tensmith.backends.loop_nests import atom_of, extent_of, grouped_terms, loops_of
+from tensmith.backends.triton.abi import Target
 from tensmith.backends.triton.primitives import truncated_division
 from tensmith.backends.triton.writer import COLUMNS, ROWS, Term, Writer
 from tensmith.graph import sizes
@@ -46,8 +47,8 @@ def _magnitude(size: Size) -> Size:
 
 
 class Indexer(ABC):
-    def __init__(self) -> None:
-        self.w = Writer()
+    def __init__(self, target: Target) -> None:
+        self.w, self.target = Writer(), target
         self.task = Term("task")
         self.parameters: dict[Size | Buffer, Term] = {}
         self.known: ChainMap[Any, Term] = ChainMap()
@@ -73,7 +74,7 @@ class Indexer(ABC):
         if argument not in self.parameters:
             name = f"a{len(self.parameters) + 1}"
             if isinstance(argument, Buffer):
-                self._reached[_magnitude(sizes.product(argument.shape))] = None
+                self._reached[_magnitude(self.target.roomy.get(argument, sizes.product(argument.shape)))] = None
             self.parameters[argument] = Term(name)
         return self.parameters[argument]
 

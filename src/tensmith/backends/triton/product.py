@@ -113,12 +113,12 @@ def _in_parts(p: Product, parts: int, condition: Size) -> tuple[Product, Loops]:
 
 
 def _kernels(p: Product, variant: Variant, codes: Codes | None, target: Target) -> list[Code]:
-    tiling, detail, joins = variant.tiling, variant.method.name, []
+    tiling, joins = variant.tiling, []
     if tiling.parts > 1:
         p, joining = _in_parts(p, tiling.parts, variant.condition)
-        detail, joins = f"{detail} in {tiling.parts}", joins_of(joining, target)
+        joins = joins_of(joining, target)
     code = _by_rows(p, tiling, codes, target) if tiling.rows == 1 else _in_tiles(p, tiling, target)
-    return only_if(variant.condition, [replace(code, detail=detail), *joins])
+    return only_if(variant.condition, [replace(code, detail=variant.name), *joins])
 
 
 def product_kernels(p: Product, plan: LayerPlan, target: Target) -> list[Code]:

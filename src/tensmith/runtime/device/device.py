@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cache
 from importlib import import_module
 from typing import Any
 
@@ -19,6 +20,12 @@ from tensmith.runtime.device.vendors import PRECISIONS, VENDORS, Hardware
 _DTYPES = {f"torch.{dtype}": dtype for dtype in NATIVE}
 # In DLPack's numbering, the memory that the host can read: its own, and pinned.
 _DLPACK_HOST = (1, 3)
+
+
+@cache
+def _torch_type(dtype: DType) -> Any:
+    """NumPy takes microseconds to work out a type's name."""
+    return getattr(import_module("torch"), dtype.name)
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,13 +57,16 @@ class Device:
     def bytes(self, count: int) -> Any:
         return self.torch.empty(count, dtype=self.torch.uint8, device=self.place)
 
+    def zeros(self, count: int) -> Any:
+        return DeviceArray(self.bytes(count).zero_(), self)
+
     def empty(self, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
-        return DeviceArray(self.torch.empty(shape, dtype=getattr(self.torch, dtype.name), device=self.place), self)
+        return DeviceArray(self.torch.empty(shape, dtype=_torch_type(dtype), device=self.place), self)
 
     def _staging(self, shape: tuple[int, ...], dtype: DType) -> tuple[Any, Array]:
         """Host memory, as a tensor and as an array. PyTorch reuses pinned memory once its copies are done."""
         pinned = self.place.type != "cpu"
-        tensor = self.torch.empty(shape, dtype=getattr(self.torch, dtype.name), device="cpu", pin_memory=pinned)
+        tensor = self.torch.empty(shape, dtype=_torch_type(dtype), device="cpu", pin_memory=pinned)
         return tensor, tensor.view(getattr(self.torch, f"int{8 * dtype.itemsize}")).numpy().view(dtype)
 
     def fill(self, destination: Any, array: Array) -> None:
@@ -74,7 +84,22 @@ class Device:
         staged.copy_(array.tensor)
         return contents.copy()
 
-    def resident(self, name: str, value: Any) -> DeviceArray | None:
+    def ready(self, value: Any) -> DeviceArray:
+        """For a kernel to read."""
+        return value.kernel_ready() if isinstance(value, DeviceArray) else self.upload(np.asarray(value))
+
+    def handed_over(self, value: Any, on_device: bool) -> Any:
+        """An output as a caller gets it."""
+        if isinstance(value, DeviceArray):
+            return value.tensor if on_device else self.download(value)
+        if on_device and isinstance(value, np.ndarray) and value.dtype in NATIVE:
+            return self.upload(value).tensor
+        return value
+
+    def residents(self, values: Mapping[str, Any]) -> dict[str, DeviceArray]:
+        return {name: array for name, value in values.items() if (array := self._resident(str(name), value))}
+
+    def _resident(self, name: str, value: Any) -> DeviceArray | None:
         """A caller's tensor, if it is on this device. Other libraries' come through DLPack."""
         if not isinstance(value, self.torch.Tensor):
             if not hasattr(value, "__dlpack_device__") or value.__dlpack_device__()[0] in _DLPACK_HOST:
@@ -91,7 +116,7 @@ class Device:
 
 @dataclass(frozen=True, eq=False)
 class DeviceArray:
-    """Has enough of an array's face to pass through checks and control flow. NumPy reads it by downloading it."""
+    """Has enough of an array's face for checks, control flow and a stream's caches. NumPy downloads it to read it."""
 
     tensor: Any
     device: Device
@@ -114,6 +139,33 @@ class DeviceArray:
     def nbytes(self) -> int:
         return int(self.tensor.nbytes)
 
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def flat(self) -> Any:
+        return np.asarray(self).flat
+
+    def __getitem__(self, index: Any) -> DeviceArray:
+        return DeviceArray(self.tensor[index], self.device)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        there = self.device.upload(value) if isinstance(value, np.ndarray) else value
+        self.tensor[index] = there.tensor if isinstance(there, DeviceArray) else there
+
+    def view(self, dtype: DType) -> DeviceArray:
+        return DeviceArray(self.tensor.view(_torch_type(dtype)), self.device)
+
+    def reshape(self, shape: int | tuple[int, ...]) -> DeviceArray:
+        return DeviceArray(self.tensor.reshape(shape), self.device)
+
+    def take(self, places: range, axis: int) -> DeviceArray:
+        return self[(*[slice(None)] * axis, list(places))]
+
+    def copy(self) -> DeviceArray:
+        return DeviceArray(self.tensor.clone(memory_format=self.device.torch.contiguous_format), self.device)
+
     def data_ptr(self) -> int:
         return int(self.tensor.data_ptr())
 
@@ -124,11 +176,11 @@ class DeviceArray:
         return np.asarray(self.device.download(self), dtype)
 
     def __deepcopy__(self, memo: object) -> DeviceArray:
-        return DeviceArray(self.tensor.clone(memory_format=self.device.torch.contiguous_format), self.device)
+        return self.copy()
 
     def kernel_ready(self) -> DeviceArray:
         as_it_is = self.tensor.is_contiguous() and self.data_ptr() % POINTER_ALIGNMENT == 0
-        return self if as_it_is else self.__deepcopy__(None)
+        return self if as_it_is else self.copy()
 
 
 def open_device(name: Any, precision: Any = "fp32", graphs: bool = True) -> Device:

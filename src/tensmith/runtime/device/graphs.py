@@ -45,7 +45,7 @@ class Graphs:
         self._kept: list[_Captured] = []
         self._last_symbols: OrderedDict[bytes, tuple[int, ...]] = OrderedDict()  # By forms.
         self._last: tuple[tuple[int, ...], _Captured] | None = None
-        self._repeats = 0
+        self._repeats = self.captures = 0
 
     def graph_for(self, symbols: tuple[int, ...], rows: Rows, launcher: Launcher) -> Any:
         """None the first time that these kernels run together, which may well be the only time."""
@@ -94,4 +94,5 @@ class Graphs:
                 launch()
             finally:
                 graph.capture_end()
+        self.captures += 1
         return _Captured(forms, grids, graph)

@@ -47,10 +47,12 @@ class KernelSource:
     def decoded(data: bytes) -> KernelSource:
         return KernelSource(**json.loads(data))
 
+    def text(self, wide: bool) -> str:
+        return f"def {self.name}(piece, row):\n{self.body.replace('INDEX', 'tl.int64' if wide else 'tl.int32')}"
+
     def function(self, wide: bool, names: dict[str, Any]) -> Any:
         """A Python function that sees those global names."""
-        text = f"def {self.name}(piece, row):\n{self.body.replace('INDEX', 'tl.int64' if wide else 'tl.int32')}"
-        path = f"<tensmith {self.name}{' wide' * wide}>"
+        text, path = self.text(wide), f"<tensmith {self.name}{' wide' * wide}>"
         linecache.cache[path] = len(text), None, text.splitlines(keepends=True), path  # Triton reads the source back.
         namespace = {"__name__": "tensmith_kernels", **names}
         exec(compile(text, path, "exec"), namespace)

@@ -7,21 +7,25 @@ from typing import Any
 import numpy as np
 
 from tensmith.errors import InputError, quoted
-from tensmith.graph.dtypes import NATIVE, DType
 from tensmith.runtime.device.device import Device, DeviceArray
 from tensmith.runtime.device.segment import Engine, LoadedSegment
+from tensmith.runtime.device.stream import DeviceStream
 from tensmith.runtime.executor import Executor
-from tensmith.runtime.feeds import check_names
+from tensmith.runtime.feeds import check_destination, check_names
 from tensmith.runtime.model import Model
 from tensmith.runtime.program import HostCall, Program, Segment
+from tensmith.runtime.shortcut import shortcut_of
+from tensmith.runtime.stream import Stream
 from tensmith.tiling.run.device import DeviceTiledCall
 
 
 class DeviceExecutor(Executor):
     """Arrays stay on the device between segments, and through If and Loop."""
 
+    array_types = np.ndarray, DeviceArray
+
     def __init__(self, program: Program, threads: int, device: Device) -> None:
-        self.device = device
+        self.device, self.ready, self.empty = device, device.ready, device.empty
         with device.active():
             super().__init__(program, threads)
         self.tiled = {key: DeviceTiledCall(t.call, self.segments, program, device) for key, t in self.tiled.items()}
@@ -36,10 +40,7 @@ class DeviceExecutor(Executor):
             return super().run(arguments, symbols, out)
 
     def _entering(self, value: Any) -> Any:
-        return value.kernel_ready() if isinstance(value, DeviceArray) else self.device.upload(np.asarray(value))
-
-    def _leaving(self, shape: tuple[int, ...], dtype: DType, offered: Any) -> Any:
-        return self.device.empty(shape, dtype)
+        return self.device.ready(value)
 
     def _for_python(self, call: HostCall, value: Any) -> Any:
         return np.asarray(value) if isinstance(value, DeviceArray) and call.op not in ("If", "Loop") else value
@@ -52,34 +53,37 @@ class DeviceModel(Model):
         self.device, self._device = device.name, device
         super().__init__(program, *arguments, **options)
         self._programs = (self._executors[0].program,)
+        self._shortcut = shortcut if (shortcut := shortcut_of(self._executors[0])) and shortcut.segment else None
 
     def _executor(self, program: Program) -> Executor:
         return DeviceExecutor(program, self.threads, self._device)
 
-    def _run(self, feeds: Mapping[str, Any], out: Mapping[str, Any]) -> dict[str, Any]:
-        device = self._device
-        if not isinstance(feeds, Mapping):
-            return super()._run(feeds, out)
+    def stream(self, carry: Mapping[str, str] | None = None, initial: Mapping[str, Any] | None = None) -> Stream:
+        return DeviceStream(self, carry, initial)
+
+    def run(self, feeds: Mapping[str, Any], out: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        device, out = self._device, out or {}
+        if self._blended or not isinstance(feeds, Mapping):
+            return super().run(feeds, out)
         check_names(out, self.outputs, "output")
         with device.active():
-            resident, destinations = (
-                {name: array for name, value in each.items() if (array := device.resident(str(name), value))}
-                for each in (feeds, out)
-            )
-            outputs = super()._run({**feeds, **resident}, {n: y for n, y in out.items() if n not in destinations})
-            for name, destination in destinations.items():
-                result = outputs[name]
+            resident, destinations = device.residents(feeds), device.residents(out)
+            for name in out.keys() - destinations.keys():
+                check_destination(name, out[name])
+            outputs = super().run({**feeds, **resident})
+            for name, given in out.items():
+                result, destination = outputs[name], destinations.get(name, given)
                 if (np.shape(result), getattr(result, "dtype", None)) != (destination.shape, destination.dtype):
                     found, made = f"{destination.dtype} {destination.shape}", getattr(result, "dtype", "a sequence")
                     raise InputError(f"out[{quoted(name)}] is {found}; the output is {made} {np.shape(result)}")
-            for name, destination in destinations.items():
+            for name, given in out.items():
                 with device.torch.inference_mode():  # The destination may have been made in it.
-                    destination.tensor.copy_(self._handed_over(outputs[name], True))
-            return {n: out[n] if n in out else self._handed_over(y, bool(resident)) for n, y in outputs.items()}
+                    destinations.get(name, given)[...] = outputs[name]
+            return {n: out[n] if n in out else device.handed_over(y, bool(resident)) for n, y in outputs.items()}
 
-    def _handed_over(self, value: Any, on_device: bool) -> Any:
-        if isinstance(value, DeviceArray):
-            return value.tensor if on_device else np.asarray(value)
-        if on_device and isinstance(value, np.ndarray) and value.dtype in NATIVE:
-            return self._device.upload(value).tensor
-        return value
+    def _run(self, feeds: Mapping[str, Any], out: Mapping[str, Any]) -> dict[str, Any]:
+        outputs = super()._run(feeds, out)
+        if not self._blended:
+            return outputs
+        with self._device.active():  # Tiles are blended on the host.
+            return {name: self._device.handed_over(y, False) for name, y in outputs.items()}

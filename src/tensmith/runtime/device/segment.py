@@ -11,6 +11,7 @@ import numpy as np
 
 from tensmith.errors import TensmithError, UnsupportedError, quoted
 from tensmith.graph.arrays import Array
+from tensmith.runtime.device.arithmetic import CompiledArithmetic
 from tensmith.runtime.device.compiled import CompiledKernel, load_all
 from tensmith.runtime.device.device import Device, DeviceArray
 from tensmith.runtime.device.graphs import Graphs
@@ -18,7 +19,7 @@ from tensmith.runtime.device.interpreted import InterpretedKernel
 from tensmith.runtime.device.kernels import FAULT_WORDS, KernelSource
 from tensmith.runtime.device.table import IDLE, WIDE, Rows, Table
 from tensmith.runtime.program import ALIGNMENT, Program, Segment
-from tensmith.runtime.segment import Arithmetic, Layouts, out_of_range
+from tensmith.runtime.segment import Layouts, out_of_range
 
 # For each segment. The one used longest ago goes first.
 KEPT_PLANS = 64
@@ -99,7 +100,7 @@ class Engine:
 
 class LoadedSegment:
     def __init__(self, segment: Segment, engine: Engine) -> None:
-        self.segment, self.engine, self._arithmetic = segment, engine, Arithmetic(segment)
+        self.segment, self.engine, self._arithmetic = segment, engine, CompiledArithmetic(segment)
         device, self._table = engine.device, Table(segment, engine.sources)
         self._plans: OrderedDict[tuple[int, ...], Plan] = OrderedDict()
         self._words = device.empty((self._table.length,), np.dtype(np.int64)).tensor
@@ -107,7 +108,7 @@ class LoadedSegment:
         self._filled_for: tuple[Rows, int, list[int]] | None = None
         self._faults = device.upload(np.zeros((self._table.checks + 1, FAULT_WORDS), np.int64))
         engine.tables += [self._words, self._faults.tensor]
-        self._graphs = Graphs(segment, device) if device.api and device.graphs and len(self._rows) > 1 else None
+        self.graphs = Graphs(segment, device) if device.api and device.graphs and len(self._rows) > 1 else None
 
     def plan(self, symbols: tuple[int, ...]) -> Plan:
         with self.engine.lock:
@@ -157,7 +158,7 @@ class LoadedSegment:
                 words = self._table.filled(rows, arena, engine.weights.data_ptr(), addresses, self._faults.data_ptr())
                 device.fill(self._words, words)
                 self._filled_for = rows, arena, addresses
-            graphs = self._graphs if workspace is None and busy > 1 else None
+            graphs = self.graphs if workspace is None and busy > 1 else None
             if plan.alone:
                 plan.alone()
                 device.synchronize()

@@ -13,6 +13,8 @@ from tensmith.backends.cpu.generate import generate
 from tensmith.backends.cpu.methods.choice import METHODS
 from tensmith.backends.cpu.plan import Planned
 from tensmith.backends.loop_nests import loads_under
+from tensmith.backends.triton.methods.choice import METHODS as DEVICE_METHODS
+from tensmith.backends.triton.plan import Planned as PlannedForDevice
 from tensmith.compiler import stages
 from tensmith.frontend.read.model import import_graph
 from tensmith.frontend.source import Source
@@ -21,6 +23,7 @@ from tensmith.graph.sizes import Shape
 from tensmith.ops.tensor import loop_variables
 from tensmith.options import Options
 from tensmith.rewrite.search import Outcome
+from tensmith.runtime.device.kernels import KernelSource
 from tensmith.runtime.program import CONTROL_FLOW, HostCall, Routine, Segment
 from tensmith.schedule.storage import Buffer
 from tensmith.schedule.work import HostWork, Kernel, Loops, Procedure, Schedule
@@ -28,7 +31,7 @@ from tensmith.schedule.work import HostWork, Kernel, Loops, Procedure, Schedule
 
 @dataclass(frozen=True)
 class LayerRow:
-    """A MatMul or convolution. `declined` gives the reason of each method that it does not use."""
+    """A MatMul or convolution, or on a device an attention. `declined` gives the reason of each other method."""
 
     op: str
     nodes: tuple[str, ...]
@@ -105,6 +108,12 @@ def _rows_of(kernel: Kernel) -> Iterator[LayerRow]:
             larger = f", or {choice.at_large_batch.name} for a large batch" if choice.at_large_batch else ""
             declined = {m.name: choice.declined[m.name] for m in METHODS if m.name in choice.declined}
             yield LayerRow(work.node.op, work.node.origins, choice.method.name + larger + banded, declined)
+    elif isinstance(last, PlannedForDevice):
+        usual, *others = (variant.name for variant in last.plan.variants)
+        elsewhere = f", or {' or '.join(dict.fromkeys(others))} at other sizes" if others else ""
+        reasons = last.plan.choice.declined
+        declined = {m.name: reasons[m.name] for m in DEVICE_METHODS if m.name in reasons}
+        yield LayerRow(last.node.op, last.node.origins, usual + elsewhere, declined)
 
 
 def layer_lines(layers: tuple[LayerRow, ...], why: bool) -> Iterator[str]:
@@ -154,6 +163,10 @@ class Listing:
         return layer_lines(self.layers(), self._why)
 
     def code(self) -> Iterator[str]:
+        if self._options.device:
+            for data in stages.generated(self._planned, self._typical, self._options).objects:
+                yield from KernelSource.decoded(data).text(wide=False).splitlines()
+            return
         work, target = self._planned, stages.cpu_target(self._typical, self._options)
         codes = work.each_kernel(lambda kernel: [(kernel, code) for code in generate(kernel.work, target)])
         for text, (kernel, code) in {code.text: (kernel, code) for kernel, code in chain(*codes)}.items():

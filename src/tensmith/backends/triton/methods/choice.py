@@ -44,6 +44,10 @@ class Variant:
     tiling: Tiling
     condition: Size = 1
 
+    @property
+    def name(self) -> str:
+        return self.method.described(self.tiling)
+
 
 @dataclass(frozen=True)
 class LayerPlan:

@@ -58,14 +58,15 @@ class Tiling:
 class Method(BaseMethod[Extents, Target]):
     """One family of tilings. Costs are in the cycles of `costs.py`."""
 
-    splits = False
-
     @abstractmethod
     def tilings(self, layer: Extents, target: Target) -> Iterable[Tiling]:
         """For a layer that it does not decline, whose sizes are numbers."""
 
     @abstractmethod
     def time(self, layer: Extents, tiling: Tiling, target: Target) -> Size: ...
+
+    def described(self, tiling: Tiling) -> str:
+        return self.name
 
     def tiling(self, layer: Extents, target: Target) -> Tiling:
         return min(self.tilings(layer, target), key=lambda each: target.typical(self.time(layer, each, target)))

@@ -24,6 +24,9 @@ class _Blocks(Method):
     def __init__(self, name: str, splits: bool) -> None:
         self.name, self.splits = name + " split" * splits, splits
 
+    def described(self, tiling: Tiling) -> str:
+        return f"{self.name} in {tiling.parts}" if self.splits else self.name
+
     @abstractmethod
     def shapes(self, layer: Extents, target: Target) -> Iterator[Tiling]: ...
 
