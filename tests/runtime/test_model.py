@@ -86,8 +86,7 @@ def test_results_go_into_the_callers_arrays(model, tmp_path):
 
 
 def test_torch_tensors_in_give_torch_tensors_out(model):
-    import torch
-
+    torch = pytest.importorskip("torch")
     image, gain = map(torch.from_numpy, feeds().values())
     assert torch.equal(model(image, gain)[0], image * gain)
     with pytest.raises(tensmith.InputError, match="gradients"):

@@ -15,7 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from tensmith.errors import quoted
-from tensmith.progress import Progress
+from tensmith.progress import Progress, silently
 
 if TYPE_CHECKING:
     from tensmith.runtime.model import Model
@@ -88,9 +88,11 @@ def _as_data(value: Any) -> Any:
 @contextmanager
 def progress_bar() -> Iterator[Progress]:
     """A bar on stderr, if that is a terminal. It is redrawn only when told, so no thread disturbs a timing."""
-    console = Console(stderr=True)
+    if not (console := Console(stderr=True)).is_terminal:
+        yield silently
+        return
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn())
-    with Bar(*columns, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal) as bar:
+    with Bar(*columns, console=console, transient=True, auto_refresh=False) as bar:
         task = bar.add_task("", total=None)
         yield lambda stage, done, total: bar.update(task, description=stage, completed=done, total=total, refresh=True)
 

@@ -4,11 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import torch
-from torch.nn.functional import conv2d, pad
 
 from tests.backends.cpu.harness import RUNNABLE, assert_computes, compiled, kinds, on_each_instruction_set
 from tests.support import parse, random
+
+torch = pytest.importorskip("torch")
+conv2d, pad = torch.nn.functional.conv2d, torch.nn.functional.pad
 
 
 def with_small_cache(isa):

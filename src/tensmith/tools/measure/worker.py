@@ -1,5 +1,6 @@
 """One engine in a process of its own, so that engines share no threads, heap or libraries."""
 
+import ctypes
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -109,6 +110,10 @@ class Runner:
             import resource
 
             return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        if sys.platform == "win32":
+            counters, this_process = (ctypes.c_size_t * 9)(), ctypes.c_void_p(-1)
+            ctypes.WinDLL("kernel32").K32GetProcessMemoryInfo(this_process, counters, ctypes.sizeof(counters))
+            return int(counters[1])  # PeakWorkingSetSize
         return None
 
 
