@@ -3,6 +3,7 @@
 import _thread
 import cProfile
 import pstats
+import signal
 import sys
 import threading
 import time
@@ -120,6 +121,7 @@ def stopped_by_ctrl_c(seconds):
                 return _thread.interrupt_main()
         return None
 
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts out ignoring it.
     (thread := threading.Thread(target=press)).start()
     try:
         with pytest.raises(KeyboardInterrupt):
@@ -127,3 +129,4 @@ def stopped_by_ctrl_c(seconds):
     finally:
         left.set()
         thread.join()
+        signal.signal(signal.SIGINT, previous)
