@@ -20,8 +20,17 @@ import tensmith
 
 # The newest that ONNX Runtime reads.
 IR_VERSION = 10
+# That of the onnx in requirements-dev.txt. `make test-lowest` has an older one.
+_NEWEST_OPSET, _KNOWN_OPSET = 29, onnx.defs.onnx_opset_version()
 
 needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed: it is made for Linux only")
+needs_new_onnx = pytest.mark.skipif(_KNOWN_OPSET < _NEWEST_OPSET, reason="an older onnx is no oracle for this")
+
+
+def _known(opset):
+    if _KNOWN_OPSET < opset <= _NEWEST_OPSET:
+        pytest.skip(f"this onnx does not know opset {opset}")
+    return opset
 
 
 def not_on_windows(lacking):
@@ -40,7 +49,7 @@ def random(*shape, dtype=np.float32, seed=0):
 
 def parse(text, opset=17, **weights):
     """A model from a graph in ONNX's text syntax, with the keyword arrays as initializers."""
-    model = onnx.parser.parse_model(f'<ir_version: {IR_VERSION}, opset_import: ["": {opset}]>\n{text}')
+    model = onnx.parser.parse_model(f'<ir_version: {IR_VERSION}, opset_import: ["": {_known(opset)}]>\n{text}')
     model.graph.initializer.extend(numpy_helper.from_array(np.asarray(a), name) for name, a in weights.items())
     return model
 
@@ -68,7 +77,9 @@ def one_node(op, inputs, *, fed=1, dynamic=True, outputs=1, opset=21, **attribut
         [onnx.ValueInfoProto(name=name) for name in names],
         [numpy_helper.from_array(a, name) for name, a in arrays.items() if name not in feeds],
     )
-    return helper.make_model(graph, ir_version=IR_VERSION, opset_imports=[helper.make_opsetid("", opset)]), feeds
+    return helper.make_model(
+        graph, ir_version=IR_VERSION, opset_imports=[helper.make_opsetid("", _known(opset))]
+    ), feeds
 
 
 def onnxruntime_outputs(model, feeds):

@@ -4,7 +4,7 @@ import pytest
 import tensmith
 from tensmith.frontend.read.model import import_graph
 from tensmith.frontend.source import load_source
-from tests.support import check, one_node, parse, random, reference_outputs
+from tests.support import check, needs_new_onnx, one_node, parse, random, reference_outputs
 
 SPECIAL = np.array([0.0, -0.0, 0.5, -0.5, 1.5, 2.5, 1, -1, 30, -30, 200, -200, np.inf, -np.inf, np.nan], np.float32)
 
@@ -36,7 +36,9 @@ def test_activations_pass_nan_on():
     assert np.isnan(list(outputs.values())).all()
 
 
-@pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "uint32", "int64", "uint64"])
+@pytest.mark.parametrize(
+    "dtype", ["int8", "uint8", "int32", "uint32", *(pytest.param(x, marks=needs_new_onnx) for x in ("int64", "uint64"))]
+)
 def test_integer_arithmetic_wraps_and_keeps_its_signs(dtype):
     names = "Add Sub Mul Div Mod Mod<fmod=1> Max Min Less GreaterOrEqual Equal BitwiseAnd BitwiseOr BitwiseXor"
     model = side_by_side([f"{name}(a, b)" for name in names.split()], f"{dtype}[n, 1] a, {dtype}[m] b")

@@ -4,7 +4,7 @@ import pytest
 from tensmith.graph.dtypes import FLOAT32
 from tensmith.graph.nodes import Type, Value, constant
 from tensmith.ops.build import apply
-from tests.support import calls_made, check, one_node, random, reference_outputs
+from tests.support import calls_made, check, needs_new_onnx, one_node, random, reference_outputs
 
 Q, K, V = random(2, 4, 5, 8), random(2, 2, 7, 8), random(2, 2, 7, 3)
 PAST = [random(2, 2, 3, 8), random(2, 2, 3, 3)]
@@ -28,6 +28,7 @@ def test_attention_with_grouped_heads_masks_and_caches(more, outputs, attributes
     check(model, feeds, oracle=reference_outputs)
 
 
+@needs_new_onnx
 def test_attention_splits_and_joins_heads():
     inputs = [random(2, 5, 32), random(2, 7, 16), random(2, 7, 6)]
     check(*one_node("Attention", inputs, fed=3, opset=23, q_num_heads=4, kv_num_heads=2), oracle=reference_outputs)

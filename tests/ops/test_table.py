@@ -7,8 +7,10 @@ from docs.contributed_operators import known_to_onnxruntime
 from docs.generate_operators import PAGE, page
 from tensmith.frontend.read.binding import CONTRIBUTED, READERS, full_name
 from tensmith.ops.registry import OPERATORS
+from tests.support import needs_new_onnx
 
 
+@needs_new_onnx
 def test_the_list_of_operators_is_current():
     assert PAGE.read_text("utf-8") == page(), "run `make docs`"
 
