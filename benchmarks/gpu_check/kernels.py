@@ -58,7 +58,7 @@ def _attention(depth: int) -> Case:
     return Case(nodes, {"q": q, "k": k, "v": v, "mask": mask}, {"scale": np.float32(depth**-0.5)}, "float")
 
 
-def _four_bits(rows: int, depth: int, columns: int, **kind) -> Case:
+def four_bits(rows: int, depth: int, columns: int, **kind) -> Case:
     nodes = f"y = com.microsoft.MatMulNBits <K = {depth}, N = {columns}, block_size = 32> (x, codes, scales)"
     codes, scales = whole(0, 256, columns, depth // 32, 16, dtype=np.uint8), normal(columns * depth // 32, scale=0.02)
     return Case(nodes, {"x": normal(rows, depth)}, {"codes": codes, "scales": scales}, **kind)
@@ -131,7 +131,7 @@ CASES = {
         {"codes": whole(-128, 128, 144, 72, dtype=np.int8), **_SCALES},
         "float",
     ),
-    "4-bit weights": _four_bits(37, 96, 72, product="float"),
+    "4-bit weights": four_bits(37, 96, 72, product="float"),
     "lstm": Case(
         "y = LSTM <hidden_size = 20> (x, w, r)",
         {"x": normal(4, 3, 9)},
@@ -164,7 +164,7 @@ SPREAD_CASES = {
         method="split",
     ),
     "one row": Case("y = MatMul(x, w)", {"x": normal(1, 300)}, {"w": normal(300, 73, scale=0.1)}, method="by rows"),
-    "4-bit weights, one row": _four_bits(1, 192, 72, method="by rows"),
+    "4-bit weights, one row": four_bits(1, 192, 72, method="by rows"),
     "attention to many keys": Case(
         "kt = Transpose <perm = [0, 1, 3, 2]> (k)  s = MatMul(q, kt)  p = Softmax(s)  y = MatMul(p, v)",
         _STEP,

@@ -30,11 +30,11 @@ class Cubin:
     ptx: str
 
 
-def program_for(model, architecture, precision="fp32", cores=None, shapes=None):
+def program_for(model, architecture, precision="fp32", cores=None, shapes=None, **options):
     source = load_source(model)
     hardware = Hardware(VENDORS["cuda"], cores or CARDS[architecture][1], architecture >= 80)
     device = SimpleNamespace(hardware=hardware, precision=precision)
-    return build_program(source, Options(1, True, shapes or {}, device=device))
+    return build_program(source, Options(1, True, shapes or {}, device=device, **options))
 
 
 def dumped(cubin: bytes, option: str) -> str:

@@ -1,13 +1,15 @@
 """Compiling is slow, so by default each kind of kernel gets one tile on each architecture. `make cubins` takes all."""
 
+import itertools
 import os
 import re
 
 import pytest
 
-from benchmarks.gpu_check.kernels import CASES, SPREAD_CASES
+from benchmarks.gpu_check.kernels import CASES, SPREAD_CASES, four_bits
 from tensmith.backends.triton.abi import Target
 from tensmith.backends.triton.assemble import assemble
+from tensmith.backends.triton.methods import choice
 from tensmith.backends.weight_store import WeightStore
 from tensmith.graph.dtypes import FLOAT32
 from tensmith.runtime.device.kernels import KernelSource
@@ -68,6 +70,20 @@ def test_kernels_that_spread_little_work_fit_the_card(name):
         assert own
         for source in program.objects if EVERYTHING else own[:1]:
             fitting(source, architecture)
+
+
+@pytest.mark.skipif(not EVERYTHING, reason="it takes minutes")
+@pytest.mark.parametrize("method", [m.name for m in choice.PRODUCT_METHODS if m.name not in ("wide tiles", "loops")])
+@pytest.mark.parametrize("architecture", [80, 90])
+def test_every_method_fits_the_card_whatever_the_costs_say(method, architecture, monkeypatch):
+    monkeypatch.setattr(choice, "PLAIN", ())
+    monkeypatch.setattr(choice, "MOST_VARIANTS", 1)
+    others = tuple(m.name for m in choice.PRODUCT_METHODS if m.name != method)
+    cases = [SPREAD_CASES["deep matmul"], four_bits(67, 2048, 136)]
+    cases += [] if "rows" in method else [SPREAD_CASES["deep convolution"]]
+    for case, precision in itertools.product(cases, ["tf32", "fp16"] + ["fp32"] * (not method.startswith("128"))):
+        program = program_for(case.model(), architecture, precision, without_methods=others)
+        fitting(max(program.objects, key=lambda source: b"for n" in source), architecture)
 
 
 @pytest.mark.parametrize("name", ["matmul", "attention"])

@@ -25,7 +25,7 @@ from tensmith.runtime.device.device import open_device
 from tensmith.runtime.device.vendors import INTERPRETER
 from tensmith.tools.measure.resnet import resnet50
 from tests.backends.triton.harness import guarded_device
-from tests.support import assert_same, onnxruntime_outputs
+from tests.support import assert_same, onnxruntime_outputs, parse, random
 
 CASE = CASES["int8 weights"]
 
@@ -111,6 +111,17 @@ print(llvmlite.origin)"""
 
 def test_one_image_fills_a_large_card():
     assert plans.share_in_many_blocks(resnet50(), {"input": (1, 3, 224, 224)}) >= 0.9
+
+
+def test_one_text_fills_a_large_card():
+    """A layer of BERT-base."""
+    nodes = """q = MatMul(x, wq)  k = MatMul(x, wk)  v = MatMul(x, wv)
+        a = Attention <q_num_heads = 12, kv_num_heads = 12> (q, k, v)  o = MatMul(a, wo)  n = RMSNormalization(o, gain)
+        u = MatMul(n, up)  g = Gelu(u)  y = MatMul(g, down)"""
+    weights = {f"w{part}": random(768, 768, seed=n) for n, part in enumerate("qkvo")}
+    weights |= {"gain": random(768), "up": random(768, 3072), "down": random(3072, 768)}
+    model = parse(f"g (float[b, 128, 768] x) => (y) {{ {nodes} }}", opset=23, **weights)
+    assert plans.share_in_many_blocks(model, {"x": (1, 128, 768)}) >= 0.9
 
 
 @pytest.mark.parametrize("command", [["inspect", "--stage", "methods"], ["profile", "--runs", "1"]], ids=lambda c: c[0])

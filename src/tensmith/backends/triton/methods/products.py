@@ -83,7 +83,7 @@ class Tiles(_Blocks):
         rows, columns = self._rows, power_of_two(cast(int, layer.columns), 16, self._columns)
         if target.uses_tensor_cores(layer.dtype):  # A thread holds at most 64 sums.
             depth, stages = self._depth_bytes // layer.dtype.itemsize, self._stages
-            warps = 8 if rows * columns > 64 * 128 else 4
+            warps = 8 if rows * columns > 64 * 64 else 4
         else:  # Plain multiply-adds also keep their rows and columns of both operands in registers.
             depth, stages, warps = 32 if layer.dtype == INT8 else 16, 2, 8 if rows * columns > 32 * 32 else 4
         if layer.codes and layer.codes.block:
