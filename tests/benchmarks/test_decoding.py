@@ -7,6 +7,7 @@ import pytest
 from benchmarks.decoding import __main__ as decoding
 from benchmarks.decoding import language, llama_cpp, memory_rate, turns
 from benchmarks.decoding.language import OURS, RUN
+from tests.support import reads_proc
 from tests.tools.measure.models import parse
 
 DECODER = """g (int64[1, n] input_ids, float[1, 1, past, 8] "past_key_values.0.key")
@@ -20,6 +21,7 @@ DECODER = """g (int64[1, n] input_ids, float[1, 1, past, 8] "past_key_values.0.k
 }"""
 
 
+@reads_proc
 def test_a_decoder_is_timed_and_checked(tmp_path, monkeypatch, capsys):
     table, head = (np.random.default_rng(0).standard_normal(shape, np.float32) for shape in [(11, 8), (8, 11)])
     (tmp_path / "smol").mkdir()

@@ -24,6 +24,7 @@ from benchmarks import (
     weights,
 )
 from tests.backends.cpu.library.harness import needs_cc
+from tests.support import reads_proc
 from tests.tools.measure.models import parse
 
 
@@ -44,12 +45,22 @@ def models(tmp_path):
         (plain, ["tiny", "--seconds", "0"], "tiny"),
         (scaling, ["tiny", "--seconds", "0"], "tiny"),
         (search, ["tiny", "--seconds", "0"], "tiny"),
-        (weights, ["tiny", "--scale", "0.01"], "Peak memory up to the first answer, with 0 MB of inline weights"),
+        pytest.param(
+            weights,
+            ["tiny", "--scale", "0.01"],
+            "Peak memory up to the first answer, with 0 MB of inline weights",
+            marks=reads_proc,
+        ),
         (startup, ["tiny", "--repeats", "1"], "tiny"),
         pytest.param(library, ["tiny", "--seconds", "0", "--starts", "1"], "tiny", marks=needs_cc),
         (growth, ["tiny", "--copies", "3"], "tiny x 3"),
         (cross, ["tiny", "--cpu", "plain", "--python", shlex.quote(sys.executable)], "tiny"),
-        (serving, ["tiny", "--scale", "0.01"], "8 threads, 10 calls each, 8 batch sizes: answers unlike one thread's"),
+        pytest.param(
+            serving,
+            ["tiny", "--scale", "0.01"],
+            "8 threads, 10 calls each, 8 batch sizes: answers unlike one thread's",
+            marks=reads_proc,
+        ),
     ],
 )
 def test_a_script_prints_a_full_table(models, capsys, script, options, label):

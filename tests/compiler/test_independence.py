@@ -4,7 +4,6 @@ import gc
 import os
 import pickle
 import shutil
-import sys
 import threading
 import weakref
 
@@ -16,11 +15,10 @@ import tensmith
 from tensmith.compiler import stages
 from tensmith.runtime import spool
 from tests.runtime.models import broadcasting, dense, python
-from tests.support import assert_same, not_on_windows, random
+from tests.support import assert_same, not_on_windows, random, reads_proc
 
 LARGE = random(600, 700) / 24  # Enough to be mapped.
 X = random(3, 600)
-on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 
 
 @pytest.fixture(autouse=True)
@@ -149,7 +147,7 @@ def test_the_compiler_leaves_no_graph_and_no_thread_behind(monkeypatch):
     assert_recompiles(model)
 
 
-@on_linux
+@reads_proc
 def test_models_hold_no_descriptors():
     onnx.save(broadcasting(LARGE), "m.onnx")
     tensmith.compile("m.onnx").save("m.tsm")
@@ -159,7 +157,7 @@ def test_models_hold_no_descriptors():
     assert len(os.listdir("/proc/self/fd")) == before
 
 
-@on_linux
+@reads_proc
 def test_processes_that_compile_at_once_end_up_with_one_copy(entries, monkeypatch):
     """Here the second finds no program, as when it looked before the first had finished."""
     onnx.save(dense(LARGE), "m.onnx")
@@ -170,7 +168,7 @@ def test_processes_that_compile_at_once_end_up_with_one_copy(entries, monkeypatc
     assert len(files) == len(models) and len(set(files)) == 1 and "deleted" not in files[0]
 
 
-@on_linux
+@reads_proc
 @pytest.mark.parametrize("external", [False, True])
 def test_weights_are_never_in_memory_twice(external):
     weight = np.tile(random(64, 4096), (96, 1)) + np.arange(6144, dtype=np.float32)[:, None]

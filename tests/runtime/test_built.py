@@ -19,7 +19,7 @@ from tensmith.runtime import built, container
 from tensmith.runtime.memory import aligned_copy
 from tensmith.runtime.system import host_architecture
 from tests.runtime.models import WEIGHT, broadcasting, dense, eventful, eventful_feeds, python, squeezing
-from tests.support import assert_same, onnxruntime_outputs, parse, random
+from tests.support import assert_same, onnxruntime_outputs, parse, random, reads_proc
 
 
 @pytest.fixture
@@ -175,7 +175,7 @@ def test_a_file_is_saved_over_while_it_is_loaded(path):
     assert os.listdir(path.parent) == [path.name]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@reads_proc
 def test_large_weights_are_mapped_until_the_model_is_dropped(path):
     model = saved(dense(random(600, 500)), path)
     assert str(path) in Path("/proc/self/maps").read_text()
