@@ -72,6 +72,7 @@ class Driver:
     def __init__(self, folder: Path, cores: int) -> None:
         os.environ.update(TRITON_LIBCUDA_PATH=str(folder), TRITON_CACHE_DIR=str(folder / "cache"))
         self.shared_limit, self.sources, self.functions, self.launches = 227 << 10, {}, [], []
+        self.extra_spills = 0
         self.api, self._cache, self._images = Recorder(self._run), folder / "cache", []
         self.device, self.bands = guarded_device("fp16", cores, api=self.api, module="cuda", graph="CUDAGraph")
         self._hook, self._message = _HOOK(self._call), b"refused by the stand-in"
@@ -118,6 +119,7 @@ class Driver:
         sizes = [int(size, 16) for _, size in sorted(parameters)]
         shared = json.loads(cubin.with_suffix(".json").read_text())["shared"]
         self.functions.append(Function(name, sizes, [int(n, 16) for n in threads], shared, *usage_of(image)))
+        self.functions[-1].spilled += self.extra_spills
         _put(ctypes.c_uint64, function, len(self.functions))
 
     def cuFuncGetAttribute(self, value, attribute, function, _):

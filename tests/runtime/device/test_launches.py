@@ -39,6 +39,11 @@ def launches(folder):
         case = Case("r = Sigmoid(x)  y = MatMul(r, w)", {"x": x}, {"w": w})
         relative_error(on_the_driver(driver, case, arithmetic="plain")(x), 1 / (1 + np.exp(-x)) @ w, 1e-3)
         assert least < driver.launches[-1][0].shared <= limit
+
+    # A kernel that spills is compiled once more, and only once.
+    driver.extra_spills, loaded = 8, len(driver.functions)
+    relative_error(on_the_driver(driver, Case("y = Neg(x)", {"x": x}))(x), -x, 0)
+    assert len(driver.functions) == loaded + 2 and driver.launches[-1][0] is driver.functions[-1]
     driver.bands.assert_intact()
 
 
