@@ -64,9 +64,10 @@ def test_transposing_reshaping_and_transposing_again(seed):
     assert_computes(model, {"x": x}, x.transpose(first).reshape(shape).transpose(second), tolerance=0)
 
 
-def test_a_long_sum_stays_accurate():
+@on_each_instruction_set
+def test_a_long_sum_stays_accurate(isa):
     x = np.full(1 << 24, 0.1, np.float32)
-    model = compiled(one_node("ReduceSum", [x], keepdims=0)[0], RUNNABLE[0])
+    model = compiled(one_node("ReduceSum", [x], keepdims=0)[0], isa)
     assert_computes(model, {"x0": x}, np.asarray(x.sum(dtype=float)))
 
 

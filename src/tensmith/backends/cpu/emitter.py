@@ -16,7 +16,7 @@ from tensmith.backends.cpu.language import WORD, Function, Number, Pointer, Regi
 from tensmith.backends.cpu.primitives import across_lanes, floor_division, primitive
 from tensmith.backends.loop_nests import conjuncts, contiguous_loads, extent_of, grouped_terms, hoistable, loops_of
 from tensmith.graph import expr, sizes
-from tensmith.graph.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOATS, HALVES, INT32, DType
+from tensmith.graph.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, FLOATS, HALVES, INT32, DType
 from tensmith.graph.expr import Expr
 from tensmith.graph.sizes import Atom, Size
 from tensmith.runtime.call import BASES, FAULT_CHECK, FAULT_EXTENT, FAULT_VALUE, TURN
@@ -447,10 +447,13 @@ class Emitter:
                 with self.loop(0, extent, variable=variables[0]):
                     accumulate(total, nest(variables[1:]))
             elif kind == "add" and e.dtype in FLOATS and not (isinstance(extent, int) and extent <= block):
+                # Narrow vectors make many parts. Where each is one number, adding them up in float64 costs nothing.
+                parts = Variable(total.get().to(FLOAT64 if own_lanes else total.dtype))
                 with self.loop(0, extent, block) as first:
                     part = Variable(start.spread(total.lanes))
                     run(variables[0], first, (first * -1 + extent).at_most(block), part)
-                    accumulate(total, part.get())
+                    accumulate(parts, part.get().to(parts.dtype))
+                total.set(parts.get().to(total.dtype))
             else:
                 run(variables[0], 0, extent, total)
             return total.get()
