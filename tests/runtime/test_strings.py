@@ -98,12 +98,14 @@ def test_no_pattern_takes_more_than_linear_time():
 
 
 def test_case_and_stop_words():
-    locale = {"win32": "en-US", "darwin": "en_US.UTF-8"}.get(sys.platform, "C.UTF-8")  # For ONNX Runtime.
+    # ONNX Runtime asks the C library, and only Linux's knows the cases of rare letters such as "ǅ".
+    locale = {"win32": "en-US", "darwin": "en_US.UTF-8"}.get(sys.platform, "C.UTF-8")
+    texts = [text for text in TEXTS if sys.platform == "linux" or text.isascii()]
     nodes = [
         node("StringNormalizer", case_change_action=action, is_case_sensitive=flag, stopwords=stop, locale=locale)
         for action, flag, stop in itertools.product(["NONE", "LOWER", "UPPER"], [0, 1], [None, ["the", "É"]])
     ]
-    compare(nodes, strings(*TEXTS, "The", "the", "é"), strings("the"))
+    compare(nodes, strings(*texts, "The", "the", "é"), strings("the"))
 
 
 def test_splitting_and_joining():

@@ -115,7 +115,7 @@ def test_what_cannot_be_blended_is_refused():
 
 
 def test_a_long_run_shows_a_bar_on_a_terminal_only(limited, monkeypatch, capsys):
-    monkeypatch.setattr(limits, "_PATIENCE", 0)
+    monkeypatch.setattr(limits, "_PATIENCE", -1)  # On Windows a whole run may fit in one tick of the clock.
     expected = limited(x := random(1, C, 150, 170))
     assert not capsys.readouterr().err
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
