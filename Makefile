@@ -8,8 +8,8 @@ ARM ?= .venv-arm
 MODELS ?= build/models
 ROWS ?=
 
-# These need no PyTorch, OpenVINO or scikit-learn.
-LOWEST_TESTS = tests/backends/cpu tests/cli tests/compiler tests/ops tests/platforms tests/runtime tests/test_files.py
+# These run without PyTorch, OpenVINO or scikit-learn.
+LOWEST_TESTS = $(addprefix tests/,backends/cpu cli compiler frontend ops platforms runtime schedule tiling tools/optimize test_files.py)
 # An emulator is slow, so these are what differs on Arm.
 ARM_TESTS = tests/platforms tests/runtime/test_built.py $(addprefix tests/backends/cpu/test_,two_by_two.py narrow.py compressed.py)
 

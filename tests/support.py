@@ -25,7 +25,9 @@ _NEWEST_OPSET, _KNOWN_OPSET = 29, onnx.defs.onnx_opset_version()
 
 needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed: it is made for Linux only")
 reads_proc = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
-needs_new_onnx = pytest.mark.skipif(_KNOWN_OPSET < _NEWEST_OPSET, reason="an older onnx is no oracle for this")
+needs_new_onnx = pytest.mark.skipif(
+    _KNOWN_OPSET < _NEWEST_OPSET, reason="an older onnx lacks a type or errs as an oracle"
+)
 
 
 def _known(opset):

@@ -8,7 +8,7 @@ from onnx import helper
 import tensmith
 from tensmith.graph.dtypes import SMALL, SMALL_INTEGERS
 from tests.frontend.read.ml.nodes import node, side_by_side
-from tests.support import one_node, parse, random
+from tests.support import needs_new_onnx, one_node, parse, random
 
 TYPES = sorted(SMALL, key=str)
 FLOATS = [dtype for dtype in TYPES if dtype not in SMALL_INTEGERS and dtype != ml_dtypes.float8_e8m0fnu]
@@ -24,6 +24,7 @@ def assert_equal(actual, expected):
     np.testing.assert_array_equal(actual.astype(float), expected.astype(float))
 
 
+@needs_new_onnx
 def test_every_number_is_decoded_also_by_a_built_file(tmp_path):
     feeds = {str(dtype): np.arange(256, dtype=np.uint8).view(dtype).astype(np.float32).astype(dtype) for dtype in TYPES}
     wanted = [(name, np.float32, {}) for name in feeds] + [("int4", np.int64, {}), ("float8_e5m2", np.float16, {})]
@@ -45,6 +46,7 @@ def test_floats_round_to_the_nearest_and_saturate_unless_told_not_to():
             assert_equal(actual, np.clip(given, -most, most).astype(to))
 
 
+@needs_new_onnx
 def test_integers_are_rounded_and_keep_their_low_bits():
     feeds = {"whole": np.arange(-300, 300), "half": np.arange(-20, 20, 0.25, np.float16)}
     wanted = [(name, to, {}) for name in feeds for to in TYPES if to in SMALL_INTEGERS]

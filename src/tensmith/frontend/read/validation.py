@@ -44,7 +44,7 @@ def function_key(node: NodeProto) -> FunctionKey:
 def schema_of(domain: str, op: str, opset: int) -> OpSchema | None:
     try:
         return onnx.defs.get_schema(op, opset, domain)
-    except (onnx.defs.SchemaError, TypeError):
+    except (onnx.defs.SchemaError, TypeError, UnicodeDecodeError):  # The last two for a name that is not UTF-8.
         return None
 
 
