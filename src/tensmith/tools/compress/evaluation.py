@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain, islice
-from typing import Any, Literal, TypeAlias, TypedDict, TypeGuard, cast
+from typing import Any, TypeAlias, TypedDict, TypeGuard
 
 import numpy as np
 import onnx
@@ -22,11 +23,11 @@ from tensmith.progress import Progress, silently
 from tensmith.runtime.model import Model
 from tensmith.timing import median_milliseconds, time_call
 from tensmith.tools.compress import tokens
+from tensmith.tools.compress.budget import Accuracy, Budget, with_defaults
 from tensmith.tools.compress.network import Network, open_network, refuse_quantized
 from tensmith.tools.compress.probes import compiled
 from tensmith.tools.compress.sample_files import Normalization
 from tensmith.tools.compress.samples import Calibration, Samples, Spool, example_among, gather_samples
-from tensmith.tools.compress.statistics import ChannelStats
 from tensmith.tools.measure.array_files import flattened
 from tensmith.tools.measure.check_inputs import at_several_sizes
 from tensmith.tools.measure.compare import drift
@@ -34,14 +35,6 @@ from tensmith.tools.measure.feeds import Feeds, given_or_made_up, shapes_of
 
 Metric: TypeAlias = Callable[[Model], float]
 
-# By default, the error may be this share of an output's standard deviation. An offset that all scores have in common
-# would hide it: ResNet-50's logits lie about -10, and at a relative error of 0.065 it loses 2.5 points.
-_SHARE_OF_DEVIATION = 0.2
-# The default stays between int8's own noise and what, for an embedding, is a cosine of 0.99.
-_LEAST_DEFAULT_ERROR, _MOST_DEFAULT_ERROR = 0.02, 0.15
-_DEFAULT_MAX_DROP = 0.01  # One point of accuracy.
-# For a language model, by the bits of its weights. A divergence of 0.025 raises the perplexity by about 2.5%.
-_DEFAULT_DIVERGENCE, _DIVERGENCE_IN_4_BITS = 0.025, 0.2
 # Ranking runs the model for each layer: on this many batches, or for a language model on about this many tokens.
 _FEW_BATCHES, _FEW_TOKENS = 4, 128
 
@@ -64,50 +57,11 @@ class CommonArguments(TypedDict, total=False):
 
 
 @dataclass(frozen=True)
-class Accuracy:
-    """`error` and `agreement` are as in `Drift`. The scores are the metric's.
-
-    `divergence` is that of a language model's next-token distribution, in nats.
-    """
-
-    measured_on: Literal["held-out samples", "the given inputs", "made-up inputs", "unchecked"]
-    error: float | None = None
-    agreement: float | None = None
-    score_before: float | None = None
-    score: float | None = None
-    divergence: float | None = None
-
-
-@dataclass(frozen=True)
 class Figures:
     """`milliseconds` is the median of `model.run` in Tensmith."""
 
     bytes: int
     milliseconds: float | None
-
-
-@dataclass(frozen=True)
-class Budget:
-    """Limits on the error, on the metric's drop and on the divergence."""
-
-    max_error: float | None
-    max_drop: float | None
-    max_divergence: float | None = None
-
-    def excess(self, accuracy: Accuracy) -> float:
-        """What is used of the tighter limit: 1 or less if the budget holds."""
-        before, after = accuracy.score_before, accuracy.score
-        drop = None if before is None or after is None else before - after
-        limits = (accuracy.error, self.max_error), (drop, self.max_drop), (accuracy.divergence, self.max_divergence)
-        used = [
-            0 if found <= 0 else found / limit if limit and not math.isnan(found) else math.inf
-            for found, limit in limits
-            if found is not None and limit is not None
-        ]
-        return max(used, default=0)
-
-    def holds(self, accuracy: Accuracy) -> bool:
-        return self.excess(accuracy) <= 1
 
 
 def is_number(value: object) -> TypeGuard[float]:
@@ -132,15 +86,6 @@ def _check(options: CommonArguments) -> None:
         raise InputError("metric must be a function from a compiled model to a score, where higher is better")
     if not (is_number(seconds) and 0 <= seconds < math.inf):
         raise InputError("seconds must be finite and at least 0")
-
-
-def _default_error(batches: Iterable[Feeds]) -> float:
-    stats: dict[str, ChannelStats] = {}
-    for name, array in (entry for outputs in batches for entry in flattened(outputs) if entry[1].dtype.kind == "f"):
-        stats.setdefault(name, ChannelStats(axis=0)).add(array.astype(float).reshape(1, -1))
-    shares = (math.sqrt(own.variance[0] / own.power[0]) for own in stats.values() if own.power[0])
-    error = np.clip(_SHARE_OF_DEVIATION * min(shares, default=1), _LEAST_DEFAULT_ERROR, _MOST_DEFAULT_ERROR)
-    return float(f"{error:.2g}")
 
 
 @dataclass(frozen=True)
@@ -210,21 +155,9 @@ class Baseline:
         for feeds in self.validation:
             self._expected.append(self._original.run(feeds))
         self.logits = tokens.logits_among(self._expected[0], source) if self._expected else None
-        self.budget = self._budget(options, bits)
+        limits = Budget(options.get("max_error"), options.get("max_drop"), options.get("max_divergence"))
+        self.budget = with_defaults(limits, self._expected, bool(self._metric), bool(self.logits), bits)
         self.has_data = bool(self.calibration or self._given or self._metric)  # Else the error is too vague to act on.
-
-    def _budget(self, options: CommonArguments, bits: int) -> Budget:
-        """The defaults apply if no limit is given."""
-        max_error, max_drop, max_divergence = map(options.get, ("max_error", "max_drop", "max_divergence"))
-        if max_divergence is not None and not self.logits:
-            raise InputError("max_divergence is for a model that scores the next token; use max_error")
-        if self._metric:
-            max_drop = _DEFAULT_MAX_DROP if max_drop is None else max_drop
-        elif max_error is None and max_divergence is None and self.logits:
-            max_divergence = _DIVERGENCE_IN_4_BITS if bits == 4 else _DEFAULT_DIVERGENCE
-        elif max_error is None and max_divergence is None:
-            max_error = _default_error(self._expected)
-        return Budget(*cast(tuple[float | None, ...], (max_error, max_drop, max_divergence)))
 
     def _refuse_unhandled(self) -> None:
         """A mask or a missing reading is in order, if the model makes something of it."""
@@ -257,9 +190,21 @@ class Baseline:
 
     def harm(self, batches: Iterable[tuple[Feeds, Feeds, Feeds]]) -> float:
         """Of found and expected outputs, and their inputs. It is the error, or like that the root of the divergence."""
-        if name := self.logits:
-            return math.sqrt(tokens.divergence((found[name], expected[name], x) for found, expected, x in batches))
-        return drift((found, expected) for found, expected, _ in batches).error
+        divergence = tokens.Divergence()
+        pairs = self._adding_to(divergence, batches)
+        if not self.logits:
+            return drift(pairs).error
+        deque(pairs, maxlen=0)
+        return math.sqrt(divergence.mean)
+
+    def _adding_to(
+        self, divergence: tokens.Divergence, batches: Iterable[tuple[Feeds, Feeds, Feeds]]
+    ) -> Iterator[tuple[Feeds, Feeds]]:
+        """A language model's outputs are too large to keep, and too slow to make twice."""
+        for found, expected, feeds in batches:
+            if self.logits:
+                divergence.add(found[self.logits], expected[self.logits], feeds)
+            yield found, expected
 
     def _compiled(self, model: Source | onnx.ModelProto) -> Model:
         """A metric may call it as it would the module."""
@@ -291,11 +236,10 @@ class Baseline:
         runnable = self._compiled(model)
         accuracy = Accuracy("unchecked")
         if self.validation:
-            found = drift(zip(map(runnable.run, self.validation), self._expected, strict=True))
-            accuracy = Accuracy("the given inputs" if self._given else "made-up inputs", *found)
-        if self.logits:
             batches = zip(map(runnable.run, self.validation), self._expected, self.validation, strict=True)
-            accuracy = replace(accuracy, divergence=self.harm(batches) ** 2)
+            found = drift(self._adding_to(divergence := tokens.Divergence(), batches))
+            accuracy = Accuracy("the given inputs" if self._given else "made-up inputs", *found)
+            accuracy = replace(accuracy, divergence=divergence.mean if self.logits else None)
         if self.calibration:
             accuracy = replace(accuracy, measured_on="held-out samples")
         if self._metric:

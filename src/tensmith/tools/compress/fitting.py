@@ -14,8 +14,9 @@ from tensmith.errors import CheckError, InputError, UnsupportedError, needing_me
 from tensmith.frontend.source import SourceLike
 from tensmith.frontend.write.saving import size_on_disk
 from tensmith.tiling.run.limits import in_bytes
+from tensmith.tools.compress.budget import Accuracy, Budget
 from tensmith.tools.compress.channel_pruning import without_channels
-from tensmith.tools.compress.evaluation import Accuracy, Baseline, Budget, Candidate, CommonArguments, Summary
+from tensmith.tools.compress.evaluation import Baseline, Candidate, CommonArguments, Summary
 from tensmith.tools.compress.guard import guarded
 from tensmith.tools.compress.magnitude_pruning import sparsified
 from tensmith.tools.compress.network import Network

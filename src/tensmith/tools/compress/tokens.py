@@ -1,6 +1,6 @@
 """Models that read tokens: the other inputs that go with those, and how far two predictions of the next are apart."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -104,19 +104,25 @@ def first_tokens(feeds: Feeds, ports: Sequence[Port], count: int) -> Feeds:
     }
 
 
-def divergence(batches: Iterable[tuple[Array, Array, Feeds]]) -> float:
+class Divergence:
     """Kullback-Leibler, of found from expected logits, in nats for a token. Padding is left out."""
-    total, count = 0.0, 0
-    for found, expected, feeds in batches:
+
+    def __init__(self) -> None:
+        self._total, self._count = 0.0, 0
+
+    def add(self, found: Array, expected: Array, feeds: Feeds) -> None:
         mask = np.asarray(feeds.get(_MASK, ()))
         is_real = mask > 0 if mask.shape == expected.shape[:-1] else np.ones(expected.shape[:-1], bool)
         rows = np.flatnonzero(is_real)
         for some in np.array_split(rows, max(len(rows) // _ROWS_AT_ONCE, 1)):
             q, p = (_log_softmax(y.reshape(-1, y.shape[-1])[some]) for y in (found, expected))
             with np.errstate(invalid="ignore"):
-                total += float(np.where(p > -np.inf, np.exp(p) * (p - q), 0).sum(dtype=float))
-        count += len(rows)
-    return max(total, 0) / max(count, 1) if np.isfinite(total) else np.inf
+                self._total += float(np.where(p > -np.inf, np.exp(p) * (p - q), 0).sum(dtype=float))
+        self._count += len(rows)
+
+    @property
+    def mean(self) -> float:
+        return max(self._total, 0) / max(self._count, 1) if np.isfinite(self._total) else np.inf
 
 
 def _log_softmax(logits: Array) -> Array:
