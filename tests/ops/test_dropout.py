@@ -45,21 +45,21 @@ def test_the_mask_is_the_documented_function_of_seed_call_and_index():
             first, second = high ^ (key + step * 0x9E3779B9) % 2**32 ^ second, low
         return first, second
 
-    def number(start, index):
-        low, high = words(start + index // 4, seed)
-        return ((high << 32 | low) * (2**64 + 1) >> index % 4 * 16) % 2**32
-
     seed = 0x12345678_9ABCDEF0
     for call, mask in enumerate(masks(*dropout(0.25, random(3, 37), seed=seed), calls=2)):
         low, high = words(call, seed >> 32)
-        assert mask.ravel().tolist() == [number((high << 32) + low, i) >= 2**30 for i in range(mask.size)]
+        assert mask.ravel().tolist() == [words((high << 32) + low + i, seed)[0] >= 2**30 for i in range(mask.size)]
 
 
 def test_the_share_is_right_and_masks_are_independent():
     first, second = masks(*dropout(0.1), calls=2, seed=0)
     (other_seed,) = masks(*dropout(0.1), seed=1)
-    # Each statistic is normal, and may stray by 4.5 deviations.
-    a, b, c = ((mask - 0.9) / 0.3 for mask in (first, second, other_seed))
+    assert_independent(first, second, other_seed)
+
+
+def assert_independent(*kept):
+    """Of three masks of `ONES`, with a ratio of 0.1. Each statistic is normal, and may stray by 4.5 deviations."""
+    a, b, c = ((mask - 0.9) / 0.3 for mask in kept)
     neighbours = [a * np.roll(a, shift) for shift in (1, 2, 3, 16, 64, 501, 250 * 501)]
     for terms in (a, b, a * b, a * c, *neighbours):
         assert abs(terms.mean()) * terms.size**0.5 < 4.5

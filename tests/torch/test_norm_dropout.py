@@ -7,6 +7,7 @@ from torch.testing import assert_close
 
 import tensmith
 from tensmith.torch import InstanceNormDropout
+from tests.ops.test_dropout import ONES, assert_independent
 
 CHANNELS = 19
 LAYOUTS = pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=["planes", "pixels"])
@@ -76,6 +77,12 @@ def test_masks_follow_the_seed_whatever_the_layout_and_threads():
         assert torch.equal(first, masks(x))
     finally:
         torch.set_num_threads(threads)
+
+
+def test_neighbours_that_share_a_random_number_are_independent():
+    torch.manual_seed(0)
+    layer, x = InstanceNormDropout(len(ONES), dropout_p=0.1), torch.randn(ONES.shape)
+    assert_independent(*((layer(x) != 0).numpy() for _ in range(3)))
 
 
 def test_nothing_or_everything_is_dropped():

@@ -43,18 +43,18 @@ def _words(key: Tensor, offset: Expr) -> tuple[Expr, Expr]:
 
 
 @operator("DropoutMask", Kind.MAPPED)
-def dropout_mask(key: Tensor, ratio: Tensor, *, shape: Shape) -> Tensor:
-    """Whether each element is kept. Four neighbours share a call, which Triton makes once if one thread has them all.
+def dropout_mask(key: Tensor, ratio: Tensor, *, shape: Shape, sharing: int) -> Tensor:
+    """Whether each element is kept. `sharing` neighbours have one call, which a Triton thread with all makes once.
 
-    Each turns the call's 64 bits by another 16, and takes 32. So the share that is kept is exact, and another element's
-    bits count only where its own upper 16 tie with the threshold's.
+    Each turns the call's 64 bits a little further, and takes 32. So the share that is kept is exact, and among four,
+    another element's bits count only where its own upper 16 tie with the threshold's.
     """
     threshold = (ratio[()] * 2.0**32).to(INT64)
 
     def at(*i: Size) -> Expr:
         index = of_size(sizes.flatten(i, shape), _UINT64)
-        low, high = _words(key, index / 4)
-        bits, turn = high << 32 | low, (index & 3) * 16
+        low, high = _words(key, index / sharing)
+        bits, turn = high << 32 | low, (index & sharing - 1) * (64 // sharing)
         return ((bits >> turn | bits << (64 - turn & 63)) & _WORD).to(INT64) >= threshold
 
     return Tensor(shape, np.dtype(bool), at)
@@ -77,9 +77,9 @@ def random_numbers(key: Tensor, *, shape: Shape, dtype: DType, normal: bool) -> 
     return Tensor(shape, dtype, at)
 
 
-def dropped(x: Value, key: Value, ratio: Value) -> tuple[Value, Value]:
+def dropped(x: Value, key: Value, ratio: Value, sharing: int = 1) -> tuple[Value, Value]:
     """The result and the mask. As in PyTorch and in ONNX's formula, a NaN stays one even where it is dropped."""
     wide = FLOAT64 if x.dtype == FLOAT64 else FLOAT32
-    mask = apply("DropoutMask", key, cast(ratio, FLOAT32), shape=x.shape)
+    mask = apply("DropoutMask", key, cast(ratio, FLOAT32), shape=x.shape, sharing=sharing)
     factor = apply("Where", mask, apply("Reciprocal", apply("Sub", 1, cast(ratio, wide))), 0)
     return cast(apply("Mul", cast(x, wide), factor), x.dtype), mask

@@ -66,7 +66,7 @@ class _Parts:
     def dropped(self, x: Value) -> Value:
         if not self.variant.dropping:
             return x
-        return dropped(x, self._input("key", INT64, 2), self._input("ratio", self.wide))[0]
+        return dropped(x, self._input("key", INT64, 2), self._input("ratio", self.wide), sharing=4)[0]
 
     def graph(self, image: Value, **vectors: Value) -> Graph:
         image = cast(image, self.variant.dtype)
