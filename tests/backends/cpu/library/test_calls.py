@@ -10,6 +10,7 @@ import pytest
 
 import tensmith
 from tensmith.backends.cpu.isa import INSTRUCTION_SETS
+from tensmith.backends.cpu.library import systems
 from tensmith.runtime.system import host_architecture, host_features
 from tests.backends.cpu.library import harness as h
 from tests.backends.cpu.library.harness import Library, Tensor, assert_same_bits, fails
@@ -190,6 +191,25 @@ def test_it_starts_the_threads_that_are_asked_for_and_leaves_none():
         before |= started
         assert not any(map(_lives, started))
     assert str(lib.folder / "model.weights") not in open("/proc/self/maps").read()  # noqa: SIM115
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="it counts threads in /proc")
+def test_a_mac_gets_a_thread_for_each_core_that_is_not_an_efficiency_core(monkeypatch):
+    monkeypatch.setattr(systems.Linux, "cores", systems.MacOS().cores)
+    folder = h.build(models.dense())
+    (folder / "mac.c").write_text("""#include <string.h>
+        int sysctlbyname(const char *name, void *value) {
+            const char *kinds[] = {"Super", "Performance", "Efficiency"};
+            int level = name[strlen("hw.perflevel")] - '0', cores = 2 + level;
+            if (strncmp(name, "hw.perflevel", strlen("hw.perflevel")) || level > 2) return -1;
+            strstr(name, ".name") ? strcpy(value, kinds[level]) : memcpy(value, &cores, sizeof cores);
+            return 0;
+        }""")
+    h.cc(folder, "-shared", "-fPIC", "model.o", "mac.c", "-omac.so")
+    c, handle, before = ctypes.CDLL(str(folder / "mac.so")), ctypes.c_void_p(), set(os.listdir("/proc/self/task"))
+    assert c.model_load(bytes(folder / "model.weights"), 0, ctypes.byref(handle), None) == h.OK
+    assert len(set(os.listdir("/proc/self/task")) - before) == 2 + 3 - 1
+    c.model_free(handle)
 
 
 def _lives(thread):

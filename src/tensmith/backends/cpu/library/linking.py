@@ -13,7 +13,7 @@ from tensmith.backends.cpu.library.description import Description, Unlinked
 from tensmith.backends.cpu.library.exports import EXPORTS
 from tensmith.backends.cpu.library.module import Routine, defined
 from tensmith.backends.cpu.library.systems import SYSTEMS
-from tensmith.backends.cpu.objects import architecture_of, machine_code, optimized, processor_of, start_llvm
+from tensmith.backends.cpu.objects import TUNED_FOR, architecture_of, machine_code, optimized, processor_of, start_llvm
 from tensmith.backends.cpu.pool import pool_source
 from tensmith.backends.weight_store import WeightStore
 from tensmith.runtime.workers import Workers
@@ -23,7 +23,9 @@ from tensmith.schedule.work import Schedule
 def _machine(architecture: str, system: str) -> llvm.TargetMachine:
     start_llvm()
     target = llvm.Target.from_triple(SYSTEMS[system].triple(architecture))
-    return target.create_target_machine(opt=2, reloc="pic", codemodel="small", jit=False)
+    return target.create_target_machine(
+        TUNED_FOR.get(architecture, ""), opt=2, reloc="pic", codemodel="small", jit=False
+    )
 
 
 def _bitcode(text: str, isa: InstructionSet, system: str) -> bytes:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 
 from tensmith.backends.cpu.language import WORD, Register, Variable
 from tensmith.backends.cpu.library.module import Record, Routine, words
-from tensmith.graph.dtypes import BOOL, INT32, UINT8
+from tensmith.graph.dtypes import BOOL, UINT8
 
 _SEEK_END = 2
 
@@ -153,15 +153,18 @@ class MacOS(_Posix):
         return f"{'arm64' if architecture == 'aarch64' else architecture}-apple-macosx11.0"
 
     def setting(self, f: Routine, name: str) -> Register:
-        """0 if the system does not know it."""
-        value, size = f.local(INT32, 1), f.local(WORD, 1)
-        value[0], size[0] = 0, 4
+        """A number, or the first letters of a text. 0 if the system does not know it."""
+        value, size = f.local(WORD, 8), f.local(WORD, 1)
+        value[0], size[0] = 0, 64
         f.c("sysctlbyname", f.string(name), value, size, 0, 0)
-        return value[0].to(WORD)
+        return value[0]
 
     def cores(self, f: Routine) -> Register:
-        """The fastest kind, where there are several."""
-        fast = self.setting(f, "hw.perflevel0.logicalcpu")
+        """All but the efficiency cores, as in `runtime/system.py`."""
+        fast, slow = self.setting(f, "hw.perflevel0.logicalcpu"), int.from_bytes(b"Efficiency"[:8], "little")
+        for level in "hw.perflevel1", "hw.perflevel2":
+            name = self.setting(f, f"{level}.name")
+            fast += (name.equals(0) | name.equals(slow)).choose(0, self.setting(f, f"{level}.logicalcpu"))
         return fast.equals(0).choose(self.setting(f, "hw.logicalcpu"), fast)
 
 
