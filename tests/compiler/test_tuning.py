@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import tensmith
-from tensmith.backends.cpu.isa import best_for_host
 from tensmith.compiler import tuning
+from tests.backends.cpu.harness import kinds
 from tests.support import check, parse, random
 
 FEEDS = {"x": random(37, 96)}
@@ -37,8 +37,10 @@ def tuned(model, rows=37, **options):
 
 
 def test_the_runner_up_and_each_tile_variant_are_timed_and_stay_right(contests):
+    # Where pairing is chosen, leaving it out is one more contest.
+    is_paired = "MatMul paired" in kinds(check(gated(), FEEDS, shapes={"x": (37, 96)}, atol=1e-3))
     tuned(gated())
-    assert len(contests) == 1 + len(tuning.TILE_VARIANTS) + best_for_host().pairs
+    assert len(contests) == 1 + len(tuning.TILE_VARIANTS) + is_paired
 
 
 def test_winners_are_remembered_for_the_structure_but_not_for_other_sizes(contests, monkeypatch):

@@ -24,7 +24,7 @@ from tensmith.schedule.storage import Buffer
 # The most row tiles that pass over a panel of weights while it is in cache.
 MOST_TILES = 32
 # Tiles that a thread needs, to hide fetching all of the weights for itself, and to hide widening them too.
-OWN_TILES, OWN_TILES_TO_WIDEN = 4, 16
+OWN_TILES, OWN_TILES_TO_WIDEN = 6, 16
 # Rows that are prepared take half of the cache, but more if fewer than this would not hide the weights.
 FEWEST_PREPARED_TILES = 11
 # Up to this many steps, and this many operations after them, a tile's epilogue is worth running in registers,

@@ -1,6 +1,6 @@
 """The instruction sets that kernels are generated for. To add one, add a row."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from tensmith.errors import InputError, quoted
@@ -18,6 +18,14 @@ class Narrow(NamedTuple):
     in_assembly: bool = False  # LLVM can read the assembly of its host alone.
 
 
+class Pairing(NamedTuple):
+    """How paired steps fare, as measured."""
+
+    percent: int = 80  # Their time: two thirds on a core of its own, more if it is shared.
+    preparing: int = 1  # The factor on what a row costs besides.
+    embeds: bool = True  # Whether there are loads enough for each addition to broadcast its own input.
+
+
 @dataclass(frozen=True)
 class InstructionSet:
     name: str
@@ -30,7 +38,7 @@ class InstructionSet:
     byte_step: str  # How it multiplies bytes: one of `microkernels.STEPS`.
     pairs: bool = False  # Whether it can add while it multiplies at full rate: see `pairing.py`.
     strassen_fetch: int = 0  # The multiply-adds, for each weight, that fetching Strassen's larger weights delays.
-    paired_percent: int = 80  # The time of paired steps: two thirds on a core of its own, more if it is shared.
+    pairing: Pairing = field(default_factory=Pairing)
     narrow_steps: tuple[Narrow, ...] = ()
     suits_apple: bool = True  # Apple's cores run Arm's matrix steps no faster than dot products, and bf16 slowly.
     precision: str = "fp32"  # What a compilation allows, and no property of the processor.
@@ -76,12 +84,13 @@ _ZEN4 = InstructionSet(
 INSTRUCTION_SETS = {
     row.name: row
     for row in (
-        # Only AMD has SSE4a. On Zen 5 pairing gains only in deep and wide layers.
+        # Only AMD has SSE4a. Zen 5 has twice the arithmetic of Zen 4, but not twice the loads.
         replace(
             _ZEN4,
             name="zen5",
             features=(*_ZEN4.features, "avx512vp2intersect"),
-            paired_percent=93,
+            strassen_fetch=_WIDE_FETCH,
+            pairing=Pairing(78, preparing=2, embeds=False),
             narrow_steps=(_INT16_DOT, _BF16_DOT),
         ),
         _ZEN4,

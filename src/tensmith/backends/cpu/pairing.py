@@ -96,11 +96,11 @@ def may_pair(rows: Sequence[Pointer]) -> Register:
     return total.equals(total)
 
 
-def add_triple(f: Function, sums: Sums, rows: Sequence[Pointer], step: Register, weights: Pointer) -> None:
+def add_triple(isa: InstructionSet, sums: Sums, rows: Sequence[Pointer], step: Register, weights: Pointer) -> None:
     """Three steps from `step` on."""
-    lanes, vectors = sums[0][0].lanes, len(sums[0])
+    lanes, vectors = isa.lanes, len(sums[0])
     if lanes == 16:
-        _add_triple_in_avx512(f, sums, rows, step, weights)
+        _add_triple_in_avx512(isa, sums, rows, step, weights)
         return
     for row, totals in zip(rows, sums, strict=True):
         x0, x1, x2 = (row[step + n] for n in range(TRIPLE))
@@ -109,12 +109,15 @@ def add_triple(f: Function, sums: Sums, rows: Sequence[Pointer], step: Register,
             total.set(w2.fma(x2, (w1 + x0).fma(w0 + x1, total.get())))
 
 
-def _add_triple_in_avx512(f: Function, sums: Sums, rows: Sequence[Pointer], step: Register, weights: Pointer) -> None:
+def _add_triple_in_avx512(
+    isa: InstructionSet, sums: Sums, rows: Sequence[Pointer], step: Register, weights: Pointer
+) -> None:
     """The same, written out because LLVM would spill the sums."""
     vectors, count, of_floats = len(sums[0]), len(sums) * len(sums[0]), sums[0][0].dtype == FLOAT32
     add, multiply_add = ("vaddps", "vfmadd231ps") if of_floats else ("vpaddw", "vpdpwssd")
     # Only floats can be broadcast as they are added. Integers have the plain step first: see `narrowing.py`.
-    (first, second, plain), spare = (0, 1, 2) if of_floats else (1, 2, 0), range(31, 25 if of_floats else 23, -1)
+    (first, second, plain), embeds = (0, 1, 2) if of_floats else (1, 2, 0), of_floats and isa.pairing.embeds
+    spare = range(31, 25 if embeds else 23, -1)
     left, right, *held = (f"%zmm{n}" for n in spare)
     index, panel, lines = f"${count + len(rows)}", f"${count + len(rows) + 1}", []
 
@@ -127,9 +130,11 @@ def _add_triple_in_avx512(f: Function, sums: Sums, rows: Sequence[Pointer], step
     for start in range(0, vectors, 2):
         some = list(zip(range(start, vectors), held[:2], held[2:4], strict=False))
         lines += [line for v, w0, w1 in some for line in (load(first, v, w0), load(second, v, w1))]
-        for r in range(len(rows)):
-            x0, x1 = (f"{x(r, nth)}{{1to16}}" for nth in (first, second)) if of_floats else held[4:]
-            lines += [] if of_floats else [f"vpbroadcastd {x(r, first)}, {x0}", f"vpbroadcastd {x(r, second)}, {x1}"]
+        # The second half starts with the row that the first ended on, whose inputs are still in registers.
+        for nth, r in enumerate(range(len(rows))[:: -1 if start else 1]):
+            x0, x1 = (f"{x(r, n)}{{1to16}}" for n in (first, second)) if embeds else held[4:]
+            if not embeds and (nth or not start):
+                lines += [f"vpbroadcastd {x(r, first)}, {x0}", f"vpbroadcastd {x(r, second)}, {x1}"]
             for v, w0, w1 in some:
                 lines += [f"{add} {x0}, {w1}, {left}", f"{add} {x1}, {w0}, {right}"]
                 lines.append(f"{multiply_add} {left}, {right}, ${r * vectors + v}")
@@ -138,7 +143,8 @@ def _add_triple_in_avx512(f: Function, sums: Sums, rows: Sequence[Pointer], step
         # vbroadcastss would take an adder's turn. The integer form needs the load unit alone.
         lines.append(f"vpbroadcastd {x(r, plain)}, {left}")
         lines += [f"{multiply_add} {left}, {held[v]}, ${r * vectors + v}" for v in range(vectors)]
-    f.assembly(lines, [total for row in sums for total in row], [*rows, step, weights], [f"zmm{n}" for n in spare])
+    totals = [total for row in sums for total in row]
+    weights.f.assembly(lines, totals, [*rows, step, weights], [f"zmm{n}" for n in spare])
 
 
 def correct(f: Function, sums: Sums, rows: Sequence[Pointer], terms: Pointer) -> None:

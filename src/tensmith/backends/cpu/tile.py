@@ -41,6 +41,7 @@ class Tile:
     wishes: Pointer | None = None
     terms: Register | None = None
     wished: int = 1  # At each turn of the loop. A power of two.
+    streamed: int = 1  # The lines that the stream may advance by at each step.
 
     def accumulate(self, f: Function, sums: list[list[Variable]]) -> None:
         """Adds the product to sums in registers, one list of vectors for each row."""
@@ -50,12 +51,14 @@ class Tile:
         blocks = two_by_two.Blocks(sums, multiply_add) if self.microkernel.step.lanewise else None
         # A small tile does few multiply-adds a step, so the loop's own instructions would show.
         unroll = 1 if vectors >= 3 and not blocks else 2
-        pace = self.stream[1] * unroll if self.stream else 0
 
         def fetch(turn: Register, steps: int) -> None:
-            for _ in range(-(-steps // unroll) if self.stream else 0):
-                ahead.get().pointer(dtype).prefetch(level=2)
-                ahead.set(ahead.get() + pace)
+            if self.stream:
+                # Paired steps are bound by the number of their instructions. Two lines serve six tiles or more.
+                lines, advance = min(-(-steps // unroll), 2) * self.streamed, self.stream[1] * steps
+                for n in range(lines):
+                    (ahead.get() + advance * n // lines).pointer(dtype).prefetch(level=2)
+                ahead.set(ahead.get() + advance)
             if self.wishes:
                 for n in range(self.wished):
                     self.wishes[turn * self.wished % WISHES + n].pointer(dtype).prefetch()
@@ -90,7 +93,7 @@ class Tile:
             with f.loop(0, f.matched(self.depth)[0] // pairing.TRIPLE) as turn:
                 d = turn * pairing.TRIPLE
                 fetch(turn, pairing.TRIPLE)
-                pairing.add_triple(f, sums, a, d, self.panel + d * self.width)
+                pairing.add_triple(isa, sums, a, d, self.panel + d * self.width)
 
         with f.loop(0, self.taps if self.terms is None else 1) as tap:
             rows = [self.starts[tap * self.microkernel.rows + r].pointer(dtype) for r in range(len(sums))]
@@ -156,19 +159,21 @@ class Tile:
         """Stores the product in rows of `out`, or with `resume` adds it to them."""
         stored = self.panel.dtype if self.panel.dtype in HALVES else self.microkernel.step.dtype
         wished = self.wished if self.wishes else 0
-        function = _shared_function(self.microkernel, self.width, wished, self.terms is not None, stored)
+        function = _shared_function(self.microkernel, self.width, wished, self.terms is not None, stored, self.streamed)
         operands = (self.starts, self.depth, self.panel, self.taps, self.shift, *(self.stream or (self.panel, 0)))
         k.run(function, rows, out, stride, resume, *operands, self.wishes or 0, 0 if self.terms is None else self.terms)
 
 
 @cache
-def _shared_function(microkernel: Microkernel, width: int, wished: int, paired: bool, stored: DType) -> tuple[str, str]:
+def _shared_function(
+    microkernel: Microkernel, width: int, wished: int, paired: bool, stored: DType, streamed: int = 1
+) -> tuple[str, str]:
     """One function serves all kernels, since its loops take every extent as an argument."""
     f, dtype, isa = Function(13), microkernel.step.dtype, microkernel.isa
     rows, out, stride, resume, starts, depth, panel, taps, shift, ahead, pace, wishes, terms = f.parameters
     stream, wanted = (ahead.pointer(dtype), pace), wishes.pointer(WORD) if wished else None
     tile = Tile(microkernel, starts.pointer(WORD), depth, panel.pointer(stored), width, taps, shift, stream, wanted)
-    tile = replace(tile, terms=terms if paired else None, wished=wished)
+    tile = replace(tile, terms=terms if paired else None, wished=wished, streamed=streamed)
     for count in range(microkernel.rows, 0, -1):
         with f.when(rows.equals(count)):
             if microkernel.step.scaled:
@@ -184,7 +189,7 @@ def _shared_function(microkernel: Microkernel, width: int, wished: int, paired: 
             tile.correct(f, sums)
             for total, place in cells:
                 (out.pointer(dtype) + place).store(total.get())
-    name = f"tile_{isa.name}_{width}_{microkernel.name}_{wished}_{int(paired)}_{stored.name}"
+    name = f"tile_{isa.name}_{width}_{microkernel.name}_{wished}_{streamed}_{int(paired)}_{stored.name}"
     return name, f.text(name)
 
 
@@ -207,11 +212,11 @@ def _add_blocks(f: Function, tile: Tile, rows: int, out: Pointer, stride: Regist
 
 
 def share_of_next(
-    panel: Pointer, steps: Register | int, width: int, tile: Register, tiles: Register
+    panel: Pointer, steps: Register | int, width: int, tile: Register, tiles: Register, lines: int = 1
 ) -> tuple[Pointer, Register]:
     """The stream by which one of a block's tiles fetches its share of the panel that the block will need next."""
     size = panel.dtype.itemsize
-    pace = ((tiles + (width * size - 1)) // tiles).at_most(CACHE_LINE)
+    pace = ((tiles + (width * size - 1)) // tiles).at_most(lines * CACHE_LINE)
     return panel + tile * pace // size * steps, pace
 
 

@@ -76,11 +76,9 @@ class Paired(Direct):
     def cost(self, layer: Layer, isa: InstructionSet) -> Size:
         # As measured, for one row: preparing it, and correcting its sums.
         extra = 60 * isa.lanes + 5 * layer.depth + 3 * sizes.round_up(layer.columns, isa.lanes)
-        return (
-            tile_cost(layer.rows, layer.depth, layer.columns, isa) * isa.paired_percent // 100
-            + layer.rows * extra
-            + remade.cost(layer)
-        )
+        multiplying = tile_cost(layer.rows, layer.depth, layer.columns, isa) * isa.pairing.percent // 100
+        fetching = tile_cost(0, layer.depth, layer.columns, isa)
+        return sizes.maximum(multiplying, fetching) + layer.rows * extra * isa.pairing.preparing + remade.cost(layer)
 
     def weights(self, layer: Layer, isa: InstructionSet) -> tuple[Buffer, ...]:
         scales, panels, depth = layer.balance, layer.panels(isa), cast(int, layer.depth)

@@ -340,14 +340,16 @@ class _Kernel:
         starts, tiles = k.f.local(WORD, height), (slots + (height - 1)) // height
         weights = k.pointer(self.packed) + panel * (points * depth * self.panels.width)
         stretch = depth if self.form.narrow_for else -(-depth // -(-depth // LONGEST_SUM))
+        # Between them, a block's tiles must ask for all lines of the next panel, however few tiles there are.
+        lines = 1 if k.target.typical(sizes.product(self.grid)) > height * (width * LANE // CACHE_LINE - 1) else 2
         with k.loop(0, points) as point, k.loop(0, depth, stretch) as done, k.loop(0, slots, height) as r:
             b, steps = weights + (point * depth + done) * width, (done * -1 + depth).at_most(stretch)
             point_at_rows(
                 self.microkernel, starts, self.inputs + (point * self.in_plane + r * self.length), self.length
             )
-            stream = share_of_next(b + steps * width, steps, width, r // height, tiles)
+            stream = share_of_next(b + steps * width, steps, width, r // height, tiles, lines)
             out = self.products + (point * self.out_plane + r * self.panels.width)
-            tile = Tile(self.microkernel, starts, steps, b, width, shift=done, stream=stream)
+            tile = Tile(self.microkernel, starts, steps, b, width, shift=done, stream=stream, streamed=lines)
             tile.into(k, (slots - r).at_most(height), out, self.panels.width, resume=done)
 
     def _finish(self, slot: Register, first_column: Register, width: int, columns: Register | int) -> None:
