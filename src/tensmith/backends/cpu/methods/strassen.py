@@ -48,11 +48,14 @@ from tensmith.schedule.work import Loops
 
 # With fewer rows, fetching 7/4 as many weights takes longer than the multiplications that are saved.
 FEWEST_ROWS = 64
-# Pairs in a block: enough to hide the fetching of weights, few enough for their sums to stay in cache.
-MOST_PAIRS, FEWEST_PAIRS = 24, 16
 PRODUCTS, PRODUCTS_ALONE = 7, 4
 # The cost of the additions, for each input and each output. It is twice their time, so that a slight gain is forgone.
 ADDING_ROWS, ADDING_SUMS = 15, 13
+
+
+def _most_pairs(isa: InstructionSet) -> int:
+    """In a block: enough to fetch each line of the next weights meanwhile, few enough for the sums to stay in cache."""
+    return 24 if isa.panel_width * LANE <= CACHE_LINE else 36
 
 
 def _right_factors(matrices: Array, scales: Balance, taps: int, panels: Panels) -> Iterator[Array]:
@@ -151,7 +154,7 @@ class _Kernel:
         self.stack, self.position = (0,) * len(p.stack), sizes.unflatten(self.row, p.rows)
         self.store = p.store(self.stack, self.position, self.column)
         # Each slot holds a pair, or a row on its own. A line of slack keeps rows out of each other's cache sets.
-        slots, self.length = 2 * MOST_PAIRS, self.steps + CACHE_LINE // LANE
+        slots, self.length = 2 * _most_pairs(k.isa), self.steps + CACHE_LINE // LANE
         self.in_plane, self.out_plane = slots * self.length, slots * self.panels.width + CACHE_LINE // LANE
         self.inputs, self.products = k.scratch(PRODUCTS * self.in_plane), k.scratch(PRODUCTS * self.out_plane)
         self.members, self.fit, self.used = k.scratch(2 * slots, WORD), k.scratch(slots, BOOL), k.scratch(1, WORD)
@@ -160,9 +163,9 @@ class _Kernel:
 
     def generate(self) -> Code:
         k, pairs, count = self.k, sizes.ceildiv(self.rows, 2), cast(int, self.panels.count)
-        fewest = sizes.ceildiv(pairs, MOST_PAIRS)
+        fewest, smallest = sizes.ceildiv(pairs, _most_pairs(k.isa)), _most_pairs(k.isa) * 2 // 3
         # Threads that have rows of their own do not repeat each other's additions.
-        blocks = sizes.maximum(fewest, sizes.minimum(sizes.round_up(fewest, threads), pairs // FEWEST_PAIRS))
+        blocks = sizes.maximum(fewest, sizes.minimum(sizes.round_up(fewest, threads), pairs // smallest))
         block, panel = k.task // count, k.task % count
         first, end = (((block + n) * k.size(pairs) // k.size(blocks) * 2).at_most(k.size(self.rows)) for n in (0, 1))
         with k.when(k.opens_run(count)):
