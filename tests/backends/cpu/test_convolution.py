@@ -5,7 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from tensmith.backends.cpu.halves import readable
 from tensmith.backends.cpu.methods.winograd import Winograd
+from tensmith.backends.cpu.methods.winograd_remade import Remade
 from tests.backends.cpu.harness import RUNNABLE, assert_computes, compiled, kinds, on_each_instruction_set, prefer
 from tests.support import one_node, parse, random
 
@@ -84,15 +86,21 @@ def test_groups_that_are_narrower_than_a_vector(seed):
 
 @on_each_instruction_set
 @pytest.mark.parametrize(
-    ("tile", "channels", "filters", "pads"), [(2, 19, 70, (1, 0, 2, 1)), (4, 32, 33, (1, 1, 1, 1))]
+    ("form", "channels", "filters", "pads"),
+    [
+        (Winograd(2, 2), 19, 70, (1, 0, 2, 1)),
+        (Winograd(4, 2), 32, 33, (1, 1, 1, 1)),
+        (Remade(2, 2), 131, 33, (1, 1, 1, 1)),
+        (Remade(4, 2), 67, 70, (1, 0, 2, 1)),
+    ],
 )
-def test_winograd_with_bias_residual_and_activation_is_one_kernel(isa, tile, channels, filters, pads, monkeypatch):
-    prefer(monkeypatch, Winograd(tile, 2))
+def test_winograd_with_bias_residual_and_activation_is_one_kernel(isa, form, channels, filters, pads, monkeypatch):
+    prefer(monkeypatch, form)
     w, bias = random(filters, channels, 3, 3), random(filters)
     text = f"""g (float[n,{channels},h,w] x, float[n,{filters},i,j] r) => (y) {{
         c = Conv<pads={list(pads)}>(x, w, b)  s = Add(c, r)  y = Relu(s) }}"""
     model = compiled(parse(text, w=w, b=bias), isa)
-    assert [kind for kind in kinds(model) if "copy" not in kind] == [f"Conv Winograd F({tile},3)"]
+    assert [kind for kind in kinds(model) if "copy" not in kind] == [f"Conv {form.name}"]
     for batch, height, width in [(1, 3, 3), (2, 7, 13), (5, 17, 22), (0, 4, 4)]:
         x = random(batch, channels, height, width)
         plain = convolve(x, w, pads=pads) + bias[:, None, None]
@@ -129,7 +137,8 @@ def test_the_algorithm_follows_the_batch_without_compiling():
         RUNNABLE[0],
         shapes={"x": (1, 256, 7, 7)},
     )
-    assert sum("Winograd" in kind for kind in set(kinds(model))) == 2
+    methods = set(kinds(model)) - {"Conv copy", "copy"}
+    assert len(methods) == 2 and "Conv Winograd F(4,3)" in methods
     for batch in (1, 9):
         x = random(batch, 256, 7, 7)
         assert_computes(model, {"x": x}, convolve(x, w))
@@ -170,9 +179,21 @@ def test_a_large_strided_convolution_runs_by_a_fast_method(isa):
     assert_computes(model, {"x0": x}, convolve(x, w, strides=(2, 2)))
 
 
-@pytest.mark.parametrize(("axes", "most"), [(1, 7e-7), (2, 1.6e-6)])
-def test_winograd_rounds_little_and_without_bias(axes, most, monkeypatch):
-    prefer(monkeypatch, Winograd(4, axes))
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_beyond_the_allowance_winograd_keeps_the_plain_weights(dtype, monkeypatch):
+    monkeypatch.setattr("tensmith.backends.cpu.plan.MOST_GROWTH", 0)
+    x, w = random(1, 200, 24, 24), random(192, 200, 3, 3, seed=1).astype(dtype)
+    model = compiled(one_node("Conv", [x, w.astype(np.float32)], pads=[2] * 4, dilations=[2, 2])[0], RUNNABLE[0])
+    assert "Conv Winograd F(4,3) remade" in kinds(model)
+    assert len(model._programs[0].weights) < 1.05 * w.size * readable(w.dtype, RUNNABLE[0]).itemsize
+    x[0, 150, 9, 9] = 1e6  # The tiles that hold it run plainly, on the same weights.
+    error = model(x) - convolve(x, w, pads=[2] * 4, dilations=[2, 2])
+    assert (np.abs(error) < 1e-5 * convolve(np.abs(x), np.abs(w), pads=[2] * 4, dilations=[2, 2])).all()
+
+
+@pytest.mark.parametrize(("form", "most"), [(Winograd(4, 1), 7e-7), (Winograd(4, 2), 1.6e-6), (Remade(4, 2), 1.6e-6)])
+def test_winograd_rounds_little_and_without_bias(form, most, monkeypatch):
+    prefer(monkeypatch, form)
     x, w = random(1, 384, 32, 32), random(64, 384, 3, 3, seed=1)
     expected = convolve(x, w)
     error = compiled(one_node("Conv", [x, w], pads=[1, 1, 1, 1])[0], RUNNABLE[0])(x) - expected

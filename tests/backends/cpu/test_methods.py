@@ -66,8 +66,8 @@ def test_larger_weights_go_where_they_gain_most_within_the_allowance(monkeypatch
     model = parse(text, u=random(64, 64, 3, 3), v=random(64, 64, 3, 3, seed=1))
     assert all("Winograd" in layer.method for layer in layers(model))
     monkeypatch.setattr(plan, "MOST_GROWTH", 4 * 64 * 64 * 36)
-    assert [layer.method for layer in layers(model)] == ["direct", "Winograd F(4,3)"]
-    narrow = layers(model, replace(AVX2, precision="int16"))
+    assert [layer.method for layer in layers(model)] == ["Winograd F(4,3) remade", "Winograd F(4,3)"]
+    narrow = layers(model, replace(AVX2, precision="int16"), without_methods=("Winograd F(4,3) remade",))
     assert [layer.method for layer in narrow] == ["Winograd F(4,3) 1-D int16", "Winograd F(4,3)"]
 
 

@@ -27,7 +27,7 @@ class Case:
         return w * (random(*self.w, seed=1) > 1.3) if self.method == "sparse" else w
 
     def model(self, w, isa, bias=None):
-        isa = replace(isa, pairs=self.method == "paired", strassen_fetch=0)
+        isa = replace(isa, pairs=self.method == "paired", fetch_cost=14, strassen_fetch=0)
         if len(self.w) > 2:
             node = one_node("Conv", [random(*self.x), w, bias], dynamic=False, **self.window)[0]
         else:
@@ -44,6 +44,7 @@ class Case:
 CASES = {
     "F(4,3)": Case("Winograd F(4,3)", (1, 32, 30, 33), (32, 32, 3, 3), {"pads": (1, 1, 1, 1)}),
     "F(2,3)": Case("Winograd F(2,3)", (20, 43, 4, 4), (48, 43, 3, 3)),
+    "remade": Case("Winograd F(4,3) remade", (1, 83, 8, 16), (80, 83, 3, 3), {"pads": (1, 1, 1, 1)}),
     "long": Case(
         "Winograd F(4,3) 1-D", (2, 64, 301), (64, 64, 11), {"pads": (10, 10), "dilations": (2,), "strides": (1,)}
     ),

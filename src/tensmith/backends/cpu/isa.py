@@ -1,7 +1,7 @@
 """The instruction sets that kernels are generated for. To add one, add a row."""
 
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tensmith.errors import InputError, quoted
 from tensmith.runtime.system import host_architecture, host_features, is_apple_silicon
@@ -37,6 +37,7 @@ class InstructionSet:
     cache: int  # Bytes of a core's own cache that block sizes count on: the smallest level 2 among such processors.
     byte_step: str  # How it multiplies bytes: one of `microkernels.STEPS`.
     pairs: bool = False  # Whether it can add while it multiplies at full rate: see `pairing.py`.
+    fetch_cost: int = 14  # The multiply-adds with a weight that take as long as fetching it, which they overlap.
     strassen_fetch: int = 0  # The multiply-adds, for each weight, that fetching Strassen's larger weights delays.
     pairing: Pairing = field(default_factory=Pairing)
     narrow_steps: tuple[Narrow, ...] = ()
@@ -64,8 +65,9 @@ class InstructionSet:
 
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi", "bmi2")
-# As measured on Sapphire Rapids, where Strassen loses below about 500 rows. On Zen 3 it gains from 64.
-_WIDE_FETCH = 40
+# For processors that multiply 512 bits at once. The first is as measured on Zen 5, and the second on Sapphire Rapids,
+# where Strassen loses below about 500 rows. On Zen 3 it gains from 64.
+_WIDE: dict[str, Any] = {"fetch_cost": 22, "strassen_fetch": 40}
 _AVX512 = (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq")
 _VNNI = (*_AVX512, "avx512vnni")
 # Intel's processors multiply bfloat16 vectors no faster than float32, and those with AVX-512 but no VNNI int16 neither.
@@ -89,24 +91,13 @@ INSTRUCTION_SETS = {
             _ZEN4,
             name="zen5",
             features=(*_ZEN4.features, "avx512vp2intersect"),
-            strassen_fetch=_WIDE_FETCH,
             pairing=Pairing(78, preparing=2, embeds=False),
             narrow_steps=(_INT16_DOT, _BF16_DOT),
+            **_WIDE,
         ),
         _ZEN4,
-        InstructionSet(
-            "avx512vnni",
-            "x86_64",
-            _VNNI,
-            16,
-            6,
-            4,
-            1 << 20,
-            "vnni",
-            strassen_fetch=_WIDE_FETCH,
-            narrow_steps=(_INT16_DOT,),
-        ),
-        InstructionSet("avx512", "x86_64", _AVX512, 16, 6, 4, 1 << 20, "words", strassen_fetch=_WIDE_FETCH),
+        InstructionSet("avx512vnni", "x86_64", _VNNI, 16, 6, 4, 1 << 20, "vnni", narrow_steps=(_INT16_DOT,), **_WIDE),
+        InstructionSet("avx512", "x86_64", _AVX512, 16, 6, 4, 1 << 20, "words", **_WIDE),
         InstructionSet("avxvnni", "x86_64", (*_AVX2, "avxvnni"), 8, 6, 2, 1 << 20, "vnni", narrow_steps=(_INT16_DOT,)),
         InstructionSet("avx2", "x86_64", _AVX2, 8, 6, 2, 1 << 18, "words", narrow_steps=(_INT16_PAIRS,)),
         InstructionSet(

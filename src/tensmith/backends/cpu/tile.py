@@ -14,6 +14,8 @@ from tensmith.graph.dtypes import FLOAT32, HALVES, INT32, UINT8, DType
 
 # Addresses in a tile's list of lines to fetch: enough for a destination and a residual.
 WISHES = 64
+# Where a tile starts to fetch, and by how many bytes it goes on at each step.
+Stream = tuple[Pointer, Register | int]
 
 
 @dataclass(frozen=True)
@@ -21,8 +23,7 @@ class Tile:
     """sums[r, :width] = the sum over taps t and steps d of starts[t, r][shift + d] * panel[t, d, :width].
 
     `starts` holds a full tile's addresses for each tap. Each step also asks for two cache lines, so that fetching is
-    spread thinly over the arithmetic: the next of a stream, given as an address and the bytes by which it advances,
-    and the next in `wishes`, a list of `WISHES` addresses.
+    spread thinly over the arithmetic: the next of a stream, and the next in `wishes`, a list of `WISHES` addresses.
 
     A panel of 16-bit floats is widened as it is read.
 
@@ -37,7 +38,7 @@ class Tile:
     width: int
     taps: Register | int = 1
     shift: Register | int = 0
-    stream: tuple[Pointer, Register | int] | None = None
+    stream: Stream | None = None
     wishes: Pointer | None = None
     terms: Register | None = None
     wished: int = 1  # At each turn of the loop. A power of two.

@@ -14,7 +14,7 @@ from tensmith.backends.cpu.epilogue import finish_row
 from tensmith.backends.cpu.isa import InstructionSet
 from tensmith.backends.cpu.language import WORD, Pointer, Register
 from tensmith.backends.cpu.methods.layer import Layer
-from tensmith.backends.cpu.methods.method import FETCH_COST, Method
+from tensmith.backends.cpu.methods.method import Method
 from tensmith.backends.cpu.panels import LANE, Reader
 from tensmith.backends.cpu.product import Product
 from tensmith.backends.cpu.tile import Tile
@@ -96,7 +96,7 @@ class _Kernel(ABC):
         blocks = sizes.maximum(
             sizes.ceildiv(self.tiles, self.most_tiles), sizes.minimum(2 * threads // count, self.tiles)
         )
-        work = sizes.maximum(self.rows, FETCH_COST // 4) * self.depth * p.panels.padded
+        work = sizes.maximum(self.rows, k.isa.fetch_cost // 4) * self.depth * p.panels.padded
         runs = sizes.clamp(sizes.minimum(work // TASK_WORK, 2 * TASKS_PER_THREAD * threads), 1, count)
         block, run, sums = sizes.index("block", blocks), sizes.index("run", runs), k.scratch(self.held * p.panels.width)
         k.bind_all([block, run], k.task)

@@ -17,6 +17,7 @@ from tensmith.backends.cpu.methods.short import ShortSums
 from tensmith.backends.cpu.methods.sparse import Sparse
 from tensmith.backends.cpu.methods.strassen import Strassen
 from tensmith.backends.cpu.methods.winograd import Winograd
+from tensmith.backends.cpu.methods.winograd_remade import Remade
 from tensmith.graph import sizes
 from tensmith.graph.sizes import Size
 
@@ -27,6 +28,8 @@ METHODS: tuple[Method, ...] = (
     *PLAIN,
     Paired(),
     Strassen(),
+    Remade(2, 2),
+    Remade(4, 2),
     Winograd(4, 1),
     Winograd(2, 2),
     Winograd(4, 2),

@@ -65,10 +65,11 @@ def _in_passes(matrices: Array, microkernel: Microkernel, taps: int, block: int)
         yield from packed_for_passes(microkernel, (steps, matrices.shape[-1]), words_of, taps, block)
 
 
-def in_one_pass(layer: Layer, isa: InstructionSet) -> Buffer:
-    """The float weights of one matrix, for a tile that takes all taps and channels at once."""
-    form = Weight(layer.known, _in_passes, (layer.microkernel(isa), 1, 0))
-    return Buffer(layer.dtype, (1, layer.depth * layer.panels(isa).padded), form)
+def in_passes(layer: Layer, isa: InstructionSet, channels: int) -> Buffer:
+    """The float weights of one matrix, for a tile that takes that many channels of every tap at once."""
+    order = (layer.taps, channels) if channels < cast(int, layer.channels) else (1, 0)
+    form = Weight(layer.known, _in_passes, (layer.microkernel(isa), *order))
+    return Buffer(layer.stored, (1, layer.depth * layer.panels(isa).padded), form)
 
 
 def _column_totals(matrices: Array, factor: int) -> Iterator[Array]:

@@ -20,9 +20,6 @@ from tensmith.schedule.storage import Buffer, plain_weight
 from tensmith.schedule.weights import Constant
 from tensmith.schedule.work import Loops
 
-# Fetching a weight from memory takes as long as this many multiply-adds with it, and overlaps with them.
-FETCH_COST = 14
-
 
 class Method(BaseMethod[Layer, InstructionSet]):
     """One way to run a layer. Costs count the time of one multiply-add in the plain register tile."""
@@ -63,7 +60,7 @@ class Method(BaseMethod[Layer, InstructionSet]):
 
 def tile_cost(rows: Size, depth: Size, columns: Size, isa: InstructionSet) -> Size:
     """Columns fill whole vectors, used or not."""
-    return sizes.maximum(rows, FETCH_COST) * depth * sizes.round_up(columns, isa.lanes)
+    return sizes.maximum(rows, isa.fetch_cost) * depth * sizes.round_up(columns, isa.lanes)
 
 
 def needs_one_float_matrix(layer: Layer, fewest_channels: int = FEW_CHANNELS) -> str | None:

@@ -15,7 +15,6 @@ from tensmith.backends.cpu.methods.balance import Balance, balanced
 from tensmith.backends.cpu.methods.direct import Direct
 from tensmith.backends.cpu.methods.layer import Layer
 from tensmith.backends.cpu.methods.method import (
-    FETCH_COST,
     needs_one_float_matrix,
     needs_ordinary_weights,
     solid_steps,
@@ -66,7 +65,7 @@ class Paired(Direct):
             return "this processor has no idle adders"
         if isa.architecture not in (None, host_architecture()):
             return "LLVM can read the assembly of its host alone"
-        if cast(int, layer.rows) < FETCH_COST:
+        if cast(int, layer.rows) < isa.fetch_cost:
             return "with so few rows, fetching the weights takes all of the time"
         return needs_one_float_matrix(layer, fewest_channels=1)
 

@@ -12,7 +12,7 @@ from tensmith.backends.cpu.epilogue import finish_row
 from tensmith.backends.cpu.isa import InstructionSet
 from tensmith.backends.cpu.language import Pointer, Register
 from tensmith.backends.cpu.methods.layer import Layer
-from tensmith.backends.cpu.methods.method import FETCH_COST, Method
+from tensmith.backends.cpu.methods.method import Method
 from tensmith.backends.cpu.panels import LANE, Panels
 from tensmith.backends.cpu.product import Product, padding_row, row_or_padding
 from tensmith.backends.cpu.short_sums import CHUNK, CHUNK_BYTES, LIFT, Prepared, limits_and_mean, multiplying, preparing
@@ -78,7 +78,7 @@ class ShortSums(Method):
         percent = PERCENT_OF_PAIRS if layer.microkernel(isa).name == "pairs" else PERCENT
         each_row = PREPARING * (depth + 4 * CHUNK_BYTES) + STARTING * columns
         # Rows count as they do in the plain tile, so that one of the two wins at every batch and is the only one kept.
-        return layer.groups * sizes.maximum(layer.rows, FETCH_COST) * (depth * columns * percent // 100 + each_row)
+        return layer.groups * sizes.maximum(layer.rows, isa.fetch_cost) * (depth * columns * percent // 100 + each_row)
 
     def weights(self, layer: Layer, isa: InstructionSet) -> tuple[Buffer, ...]:
         panels, chunks, count = _panels(layer.columns, isa), sizes.ceildiv(layer.depth, CHUNK_BYTES), layer.groups

@@ -11,7 +11,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from typing import cast
 
 import numpy as np
@@ -23,7 +23,7 @@ from tensmith.backends.cpu.epilogue import finish_row, streams_of
 from tensmith.backends.cpu.isa import InstructionSet
 from tensmith.backends.cpu.language import WORD, Function, Pointer, Register
 from tensmith.backends.cpu.methods.balance import Balance, power_of_two, reciprocal
-from tensmith.backends.cpu.methods.direct import in_one_pass
+from tensmith.backends.cpu.methods.direct import in_passes
 from tensmith.backends.cpu.methods.layer import Layer
 from tensmith.backends.cpu.methods.method import (
     Method,
@@ -37,7 +37,7 @@ from tensmith.backends.cpu.methods.winograd_guard import guard_function, has_wea
 from tensmith.backends.cpu.microkernels import Microkernel, narrow_microkernel
 from tensmith.backends.cpu.panels import LANE
 from tensmith.backends.cpu.product import Product, padding_row, row_or_padding
-from tensmith.backends.cpu.tile import Tile, point_at_rows, share_of_next
+from tensmith.backends.cpu.tile import Stream, Tile, point_at_rows, share_of_next
 from tensmith.graph import sizes
 from tensmith.graph.dtypes import FLOAT32, Array
 from tensmith.graph.sizes import Shape, Size
@@ -53,6 +53,8 @@ NEAR, FAR = 5 / 8, 3 / 2
 LONGEST_SUM = 192
 # The cost of transforming one point of one channel, on its way in or out.
 TRANSFORM_COST = 10
+# Register tiles in a block.
+MOST_TILES = 6
 
 
 def _input_2(d: Line) -> Line:
@@ -93,7 +95,7 @@ def _lagrange(*points: float) -> tuple[Array, Array]:
 
 
 _TRANSFORMS = {2: (_input_2, _output_2), 4: (_input_4, _output_4)}
-_WEIGHT_TRANSFORMS = {2: _lagrange(0, 1, -1), 4: _lagrange(0, NEAR, -NEAR, FAR, -FAR)}
+WEIGHT_TRANSFORMS = {2: _lagrange(0, 1, -1), 4: _lagrange(0, NEAR, -NEAR, FAR, -FAR)}
 
 
 @dataclass(frozen=True)
@@ -154,8 +156,15 @@ class Winograd(Method):
     def depth(self, layer: Layer) -> int:
         return cast(int, sizes.product(self.pieces(layer.window)) * layer.channels)
 
+    def pass_channels(self, layer: Layer, isa: InstructionSet) -> int:
+        """Of the plain weights."""
+        return cast(int, layer.channels)
+
+    def tiles(self, layer: Layer) -> Size:
+        return layer.batch * sizes.product(self.grid(layer.extents, layer.window))
+
     def cost(self, layer: Layer, isa: InstructionSet) -> Size:
-        tiles, depth = layer.batch * sizes.product(self.grid(layer.extents, layer.window)), self.depth(layer)
+        tiles, depth = self.tiles(layer), self.depth(layer)
         transforms = tiles * TRANSFORM_COST * (depth + sizes.round_up(layer.columns, isa.lanes))
         if self.narrow_for:
             return self.points * (narrow_cost(tiles, depth, layer.columns, self.microkernel(isa).isa) + transforms)
@@ -168,10 +177,14 @@ class Winograd(Method):
         )
         form = Weight(layer.known, _transformed, (self, layer.window.kernel, steps, microkernel, layer.balance))
         packed = Buffer(microkernel.step.dtype, (steps * panels.padded,), form)
-        return packed, in_one_pass(layer, isa), *map(plain_weight, (self._weighing(layer), *factors))
+        return (
+            packed,
+            in_passes(layer, isa, self.pass_channels(layer, isa)),
+            *map(plain_weight, (self._weighing(layer), *factors)),
+        )
 
     def generate(self, product: Product, weights: Sequence[Buffer], target: Target) -> Code:
-        return _Kernel(product, weights, self, target).generate()
+        return Kernel(product, weights, self, target).generate()
 
 
 def _along_each(transform: Callable[[Line], Line], element: Callable[[int], Register], form: Winograd) -> Line:
@@ -222,7 +235,7 @@ def _transformed(
     matrices: Array, form: Winograd, kernel: tuple[int, ...], steps: int, microkernel: Microkernel, balance: Balance
 ) -> Iterator[Array]:
     """(point, piece, channel) by filter."""
-    matrix, divisors = (reduce(np.kron, [part] * form.axes) for part in _WEIGHT_TRANSFORMS[form.tile])
+    matrix, divisors = (reduce(np.kron, [part] * form.axes) for part in WEIGHT_TRANSFORMS[form.tile])
     cuts, ends = list(zip(kernel, form.per_axis(len(kernel), 3), strict=True)), 2 * len(kernel)
 
     def columns_of(some: slice) -> Array:
@@ -245,13 +258,13 @@ def _transformed(
     return microkernel.panels(matrices.shape[-1]).pack(steps, columns_of)
 
 
-class _Kernel:
+class Kernel:
     def __init__(self, p: Product, weights: Sequence[Buffer], form: Winograd, target: Target) -> None:
         self.work, self.x, self.window, self.form, self.k = p.work, p.x, p.window, form, Emitter(target)
         self.microkernel, self.panels, self.depth = form.microkernel(target.isa), p.panels, form.depth(p.layer)
         self.packed, self.plain, self.weighing, *self.factors = weights
         k, self.channels, extents, window = self.k, cast(int, p.layer.channels), p.layer.extents, p.window
-        self.padding = padding_row(self.channels)
+        self.padding, self.pass_channels = padding_row(self.channels), form.pass_channels(p.layer, k.isa)
         self.tile = form.per_axis(len(extents), form.tile)
         self.grid = (p.layer.batch, *form.grid(extents, window))
         self.place = loop_variables(self.grid)
@@ -259,7 +272,7 @@ class _Kernel:
         self.corner = tuple(t if tile == 1 else t // gap * (tile * gap) + t % gap for t, tile, gap in each)
 
         # Weights that stay in cache leave little room for a block. Others need a long block to hide their fetching.
-        self.most = 2 if cast(int, self.packed.bytes) < 0.6 * k.isa.cache else 6
+        self.most = 2 if cast(int, self.packed.bytes) < 0.6 * k.isa.cache else MOST_TILES
         # A line of slack keeps the planes of the points out of each other's cache sets.
         self.floats = cast(int, sizes.round_up(self.depth + -self.channels % k.isa.lanes, k.isa.lanes))
         self.lanes = form.lanes(p.layer, k.isa)
@@ -267,7 +280,7 @@ class _Kernel:
         rows, slack = self.most * self.microkernel.rows, CACHE_LINE // LANE
         self.in_plane, self.out_plane = (rows * length + slack for length in (self.length, self.panels.width))
         self.inputs, self.products = k.scratch(form.points * self.in_plane), k.scratch(form.points * self.out_plane)
-        self.fit = k.scratch(rows, WORD)
+        self.fit, self.starts = k.scratch(rows, WORD), k.f.local(WORD, self.microkernel.rows)
 
     def generate(self) -> Code:
         k, height, count, total = self.k, self.microkernel.rows, self.panels.count, sizes.product(self.grid)
@@ -332,25 +345,35 @@ class _Kernel:
             with k.loop(0, rows) as r, k.loops(tap):
                 k.bind_all(pixel, top + r)
                 starts[k.size(sizes.flatten(tap, self.window.kernel) * height) + r] = self._pixel(position, tap)
-            tile = Tile(Microkernel(k.isa), starts, self.channels, panel, width, taps)
-            tile.into(k, rows, results + top * k.isa.panel_width, k.isa.panel_width)
+            with k.loop(0, self.channels, self.pass_channels) as done:
+                steps = (done * -1 + self.channels).at_most(self.pass_channels)
+                tile = Tile(Microkernel(k.isa), starts, steps, panel + done * (taps * width), width, taps, shift=done)
+                tile.into(k, rows, results + top * k.isa.panel_width, k.isa.panel_width, resume=done)
 
     def _multiply(self, slots: Register, panel: Register, width: int) -> None:
         k, height, depth, points = self.k, self.microkernel.rows, self.lanes, self.form.points
-        starts, tiles = k.f.local(WORD, height), (slots + (height - 1)) // height
         weights = k.pointer(self.packed) + panel * (points * depth * self.panels.width)
         stretch = depth if self.form.narrow_for else -(-depth // -(-depth // LONGEST_SUM))
         # Between them, a block's tiles must ask for all lines of the next panel, however few tiles there are.
         lines = 1 if k.target.typical(sizes.product(self.grid)) > height * (width * LANE // CACHE_LINE - 1) else 2
-        with k.loop(0, points) as point, k.loop(0, depth, stretch) as done, k.loop(0, slots, height) as r:
+        with k.loop(0, points) as point, k.loop(0, depth, stretch) as done:
             b, steps = weights + (point * depth + done) * width, (done * -1 + depth).at_most(stretch)
-            point_at_rows(
-                self.microkernel, starts, self.inputs + (point * self.in_plane + r * self.length), self.length
+            stream = partial(share_of_next, b + steps * width, steps, width, lines=lines)
+            self._add(
+                slots, point, Tile(self.microkernel, self.starts, steps, b, width, shift=done, streamed=lines), stream
             )
-            stream = share_of_next(b + steps * width, steps, width, r // height, tiles, lines)
+
+    def _add(
+        self, slots: Register, point: Register, tile: Tile, stream: Callable[[Register, Register], Stream]
+    ) -> None:
+        """One pass of a point, for the whole block. `stream` is given a tile's number and how many there are."""
+        k, height = self.k, self.microkernel.rows
+        with k.loop(0, slots, height) as r:
+            first = self.inputs + (point * self.in_plane + r * self.length)
+            point_at_rows(self.microkernel, self.starts, first, self.length)
             out = self.products + (point * self.out_plane + r * self.panels.width)
-            tile = Tile(self.microkernel, starts, steps, b, width, shift=done, stream=stream, streamed=lines)
-            tile.into(k, (slots - r).at_most(height), out, self.panels.width, resume=done)
+            own = replace(tile, stream=stream(r // height, (slots + (height - 1)) // height))
+            own.into(k, (slots - r).at_most(height), out, self.panels.width, resume=tile.shift)
 
     def _finish(self, slot: Register, first_column: Register, width: int, columns: Register | int) -> None:
         k, results = self.k, self.k.f.local(FLOAT32, math.prod(self.tile) * self.k.isa.panel_width)
