@@ -1,6 +1,6 @@
 """The instruction sets that kernels are generated for. To add one, add a row."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from tensmith.errors import InputError, quoted
@@ -39,7 +39,7 @@ class InstructionSet:
     pairs: bool = False  # Whether it can add while it multiplies at full rate: see `pairing.py`.
     fetch_cost: int = 14  # The multiply-adds with a weight that take as long as fetching it, which they overlap.
     strassen_fetch: int = 0  # The multiply-adds, for each weight, that fetching Strassen's larger weights delays.
-    pairing: Pairing = field(default_factory=Pairing)
+    pairing: Pairing = Pairing()  # noqa: RUF009  (an old pickle finds only a default that the class holds)
     narrow_steps: tuple[Narrow, ...] = ()
     suits_apple: bool = True  # Apple's cores run Arm's matrix steps no faster than dot products, and bf16 slowly.
     precision: str = "fp32"  # What a compilation allows, and no property of the processor.
