@@ -1,6 +1,7 @@
 """Runs models on a chosen instruction set, with guard bands round every buffer and poison in unwritten memory."""
 
 from dataclasses import replace
+from operator import attrgetter
 
 import numpy as np
 import pytest
@@ -12,7 +13,16 @@ from tensmith.runtime import segment
 from tensmith.runtime.memory import aligned_bytes
 
 RUNNABLE = [row for row in INSTRUCTION_SETS.values() if row.runs_here()]
-on_each_instruction_set = pytest.mark.parametrize("isa", RUNNABLE, ids=lambda row: row.name)
+
+
+def on_rows_that_differ_in(*fields):
+    """Of the instruction sets that the host can run and that are alike in those fields, only the best."""
+    best = {attrgetter(*fields)(row): row for row in reversed(RUNNABLE)}
+    return pytest.mark.parametrize("isa", best.values(), ids=lambda row: row.name)
+
+
+on_each_instruction_set = on_rows_that_differ_in("lanes", "tile_vectors", "pairs")
+on_each_byte_step = on_rows_that_differ_in("lanes", "byte_step")
 
 BAND = 1024
 # As a float this is NaN, which spreads to the result from wherever it is read.

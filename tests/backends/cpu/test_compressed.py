@@ -4,7 +4,14 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tests.backends.cpu.harness import RUNNABLE, assert_computes, compiled, kinds, on_each_instruction_set
+from tests.backends.cpu.harness import (
+    RUNNABLE,
+    assert_computes,
+    compiled,
+    kinds,
+    on_each_byte_step,
+    on_each_instruction_set,
+)
 from tests.backends.cpu.test_convolution import convolve
 from tests.support import one_node, onnxruntime_outputs, parse, random, reference_outputs
 
@@ -17,7 +24,7 @@ def extreme(*shape, dtype, shrink=1):
     )
 
 
-@on_each_instruction_set
+@on_each_byte_step
 @pytest.mark.parametrize(
     ("left", "right", "depth", "shrink", "zero"),
     [(np.uint8, np.int8, 4100, 1, 0), (np.uint8, np.int8, 64, 2, 0), (np.int8, np.uint8, 37, 1, 3)],
@@ -30,7 +37,7 @@ def test_integer_products_never_saturate(isa, left, right, depth, shrink, zero):
     assert_computes(model, {"x0": a}, (a.astype(int) - 5) @ (b.astype(int) - zero), tolerance=0, dtype=np.int32)
 
 
-@on_each_instruction_set
+@on_each_byte_step
 @pytest.mark.parametrize(("group", "depth", "filters"), [(1, 3, 17), (2, 12, 70), (19, 1, 19)])
 def test_integer_convolution_pads_with_its_zero_point(isa, group, depth, filters):
     x, w = extreme(2, group * depth, 9, 11, dtype=np.uint8), extreme(filters, depth, 3, 3, dtype=np.int8)

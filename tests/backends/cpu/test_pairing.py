@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from tensmith.backends.cpu.isa import Pairing
 from tensmith.backends.cpu.methods.paired import Paired
 from tests.backends.cpu.harness import RUNNABLE, assert_computes, compiled, kinds, prefer
 from tests.support import one_node, parse, random
@@ -29,11 +30,12 @@ def row_errors(model, x, w):
 
 
 @pytest.mark.parametrize(("depth", "columns"), [(48, 400), (97, 96), (200, 81), (2051, 17), (1300, 130)])
-def test_awkward_sizes_with_an_epilogue(depth, columns):
+@pytest.mark.parametrize("embeds", [True, False] if ISA.lanes == 16 else [True])
+def test_awkward_sizes_with_an_epilogue(depth, columns, embeds):
     w, bias = random(depth, columns), random(columns)
     text = f"""g (float[b,m,{depth}] x, float[b,m,{columns}] r) => (y) {{
         p = MatMul(x, w)  s = Add(p, c)  t = Relu(s)  y = Sub(t, r) }}"""
-    model = compiled(parse(text, w=w, c=bias), ISA)
+    model = compiled(parse(text, w=w, c=bias), replace(ISA, pairing=Pairing(embeds=embeds)))
     assert kinds(model) == ["MatMul paired"]
     for batch, rows in [(1, 1), (1, 8), (3, 67), (2, 0), (1, 16), (1, 401)]:
         x, r = random(batch, rows, depth), random(batch, rows, columns, seed=1)

@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 import pytest
 
-from tests.backends.cpu.harness import RUNNABLE, compiled, kinds
+from tests.backends.cpu.harness import compiled, kinds, on_rows_that_differ_in
 from tests.backends.cpu.test_convolution import convolve
 from tests.support import one_node, random
 
@@ -56,7 +56,7 @@ CASES = {
 }
 pytestmark = [
     pytest.mark.parametrize("case", CASES.values(), ids=CASES),
-    pytest.mark.parametrize("isa", RUNNABLE, ids=lambda row: row.name),
+    on_rows_that_differ_in("lanes", "tile_vectors"),
 ]
 
 
