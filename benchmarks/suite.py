@@ -110,6 +110,7 @@ def main(argv: list[str] | None = None) -> int:
     # In float32, ONNX Runtime gains from wider vectors and from nothing else that a row leaves out.
     unheld = ("onnxruntime",) * (isa.lanes < best_for_host().lanes)
     options = {"threads": arguments.threads, "seconds": arguments.seconds, "precision": arguments.precision}
+    options |= {"_isa": isa} if limit else {}
     jobs = {}
     for row in arguments.rows:
         name, _, batch = row.partition("@")
@@ -121,7 +122,7 @@ def main(argv: list[str] | None = None) -> int:
     for label, (path, feeds) in jobs.items():
         try:
             with tempfile.TemporaryDirectory() as empty, cache_in(empty), mock.patch.dict(os.environ, limit):
-                result = tensmith.benchmark(path, inputs=feeds, against=PEERS, strict=True, _isa=isa, **options)
+                result = tensmith.benchmark(path, inputs=feeds, against=PEERS, strict=True, **options)
             peak = peak or measure_peak(result.tensmith.threads)
             at_peak = count_flops(path, result.shapes) / peak.flops_per_second
             # A row with a problem gets no ratio: the missing peer might be the faster.

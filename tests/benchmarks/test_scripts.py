@@ -23,6 +23,7 @@ from benchmarks import (
     suite,
     weights,
 )
+from tensmith.backends.cpu.isa import INSTRUCTION_SETS
 from tests.backends.cpu.library.harness import needs_cc
 from tests.support import reads_proc
 from tests.tools.measure.models import parse
@@ -78,6 +79,13 @@ def test_the_suite_s_ratios_leave_out_a_peer_that_is_not_held_and_find_openvino_
     assert suite.ratios_of(result, ()) == (2, 1.5) and suite.ratios_of(result, ("onnxruntime",)) == (3, 1.5)
     result.peers_at_default = []
     assert suite.ratios_of(result, ()) == (2, 3)
+
+
+@pytest.mark.skipif(not INSTRUCTION_SETS["avx2"].runs_here(), reason="it takes AVX2")
+def test_held_to_fewer_instructions_no_peer_runs_in_16_bits(models, capsys):
+    assert suite.main([*models, "tiny", "--seconds", "0", "--cpu", "avx2"]) == 0
+    printed = capsys.readouterr().out
+    assert "its avx2 kernels" in printed and "bf16" not in printed
 
 
 def test_control_flow_is_timed_and_checked(capsys):

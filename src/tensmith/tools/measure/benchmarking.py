@@ -131,7 +131,8 @@ def benchmark(
             label, peer_job = peer, replace(job, engine=peer, threads=own[0].started.threads)
             try:
                 alike.append(worker := stack.enter_context(Worker(peer_job)))
-                if worker.started.precision != worker.started.default_precision:
+                # Held to fewer instructions, OpenVINO still chooses bfloat16, and then emulates it or fails.
+                if worker.started.precision != worker.started.default_precision and not options.get("_isa"):
                     label = f"{peer} at its default"
                     defaults.append(stack.enter_context(Worker(replace(peer_job, at_default=True))))
             except EngineError as error:
