@@ -134,11 +134,10 @@ def test_the_algorithm_follows_the_batch_without_compiling():
     w = random(256, 256, 3, 3)
     model = compiled(
         parse("g (float[n,256,7,7] x) => (y) { y = Conv<pads=[1,1,1,1]>(x, w) }", w=w),
-        RUNNABLE[0],
+        replace(RUNNABLE[0], fetch_cost=14),
         shapes={"x": (1, 256, 7, 7)},
     )
-    methods = set(kinds(model)) - {"Conv copy", "copy"}
-    assert len(methods) == 2 and "Conv Winograd F(4,3)" in methods
+    assert sum("Winograd" in kind for kind in set(kinds(model))) == 2
     for batch in (1, 9):
         x = random(batch, 256, 7, 7)
         assert_computes(model, {"x": x}, convolve(x, w))

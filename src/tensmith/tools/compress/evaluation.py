@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -190,11 +189,11 @@ class Baseline:
 
     def harm(self, batches: Iterable[tuple[Feeds, Feeds, Feeds]]) -> float:
         """Of found and expected outputs, and their inputs. It is the error, or like that the root of the divergence."""
-        divergence = tokens.Divergence()
-        pairs = self._adding_to(divergence, batches)
         if not self.logits:
-            return drift(pairs).error
-        deque(pairs, maxlen=0)
+            return drift((found, expected) for found, expected, _ in batches).error
+        divergence = tokens.Divergence()
+        for found, expected, feeds in batches:
+            divergence.add(found[self.logits], expected[self.logits], feeds)
         return math.sqrt(divergence.mean)
 
     def _adding_to(

@@ -163,9 +163,12 @@ class Winograd(Method):
     def tiles(self, layer: Layer) -> Size:
         return layer.batch * sizes.product(self.grid(layer.extents, layer.window))
 
+    def transforming(self, layer: Layer, isa: InstructionSet) -> Size:
+        """The cost of one point of all tiles, on their way in and out."""
+        return self.tiles(layer) * TRANSFORM_COST * (self.depth(layer) + sizes.round_up(layer.columns, isa.lanes))
+
     def cost(self, layer: Layer, isa: InstructionSet) -> Size:
-        tiles, depth = self.tiles(layer), self.depth(layer)
-        transforms = tiles * TRANSFORM_COST * (depth + sizes.round_up(layer.columns, isa.lanes))
+        tiles, depth, transforms = self.tiles(layer), self.depth(layer), self.transforming(layer, isa)
         if self.narrow_for:
             return self.points * (narrow_cost(tiles, depth, layer.columns, self.microkernel(isa).isa) + transforms)
         return self.points * (tile_cost(tiles, depth, layer.columns, isa) + transforms)

@@ -16,14 +16,7 @@ from tensmith.backends.cpu.isa import InstructionSet
 from tensmith.backends.cpu.language import Function, Register
 from tensmith.backends.cpu.methods.layer import Layer
 from tensmith.backends.cpu.methods.method import tile_cost
-from tensmith.backends.cpu.methods.winograd import (
-    MOST_TILES,
-    TRANSFORM_COST,
-    WEIGHT_TRANSFORMS,
-    Kernel,
-    Line,
-    Winograd,
-)
+from tensmith.backends.cpu.methods.winograd import MOST_TILES, WEIGHT_TRANSFORMS, Kernel, Line, Winograd
 from tensmith.backends.cpu.panels import LANE
 from tensmith.backends.cpu.product import Product
 from tensmith.backends.cpu.tile import Stream, Tile, share_of_next
@@ -54,7 +47,7 @@ class Remade(Winograd):
         # As measured, making a weight in the cache takes about a quarter as long as fetching one.
         each = tiles + sizes.ceildiv(tiles, MOST_TILES * isa.tile_rows) * (isa.fetch_cost // 4 + 1)
         multiplying = sizes.maximum(self.points * each * depth * columns, tile_cost(0, layer.depth, columns, isa))
-        return multiplying + self.points * tiles * TRANSFORM_COST * (depth + columns)
+        return multiplying + self.points * self.transforming(layer, isa)
 
     def weights(self, layer: Layer, isa: InstructionSet) -> tuple[Buffer, ...]:
         _, plain, weighing = super().weights(layer, isa)
@@ -94,10 +87,8 @@ class _Kernel(Kernel):
         k, points, stretch = self.k, self.form.points, self.pass_channels
         # A line of slack keeps the planes of the points out of each other's cache sets.
         plane = stretch * width + CACHE_LINE // LANE
-        remade, plain = (
-            k.scratch(points * plane),
-            k.pointer(self.plain) + panel * (TAPS * self.depth * self.panels.width),
-        )
+        remade = k.scratch(points * plane)
+        plain = k.pointer(self.plain) + panel * (TAPS * self.depth * self.panels.width)
 
         def stream(tile: Register, tiles: Register) -> Stream:
             following = taps + steps * (TAPS * width)
